@@ -42,27 +42,36 @@ def assign_offsets(
 class _Arena:
     def __init__(self) -> None:
         self.size = 0
-        self._gaps: list[tuple[int, int]] = []  # (start, end), sorted and never adjacent
+        # The gaps, which are never adjacent, in three ways.
+        self._ends: dict[int, int] = {}  # by their starts
+        self._starts: dict[int, int] = {}  # by their ends
+        self._by_size: list[tuple[int, int]] = []  # (size, start), sorted
 
     def take(self, size: int) -> int:
         """From the tightest gap that fits, or else from the end."""
-        fitting = [gap for gap in self._gaps if gap[1] - gap[0] >= size]
-        if fitting:
-            start, end = min(fitting, key=lambda gap: gap[1] - gap[0])
-            self._gaps.remove((start, end))
-            self.release(start + size, end)
-            return start
-        start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.size else self.size
-        self.size = start + size
+        at = bisect.bisect_left(self._by_size, (size, 0))
+        start = self._by_size[at][1] if at < len(self._by_size) else self._starts.get(self.size)
+        if start is None:
+            start = self.size
+        else:
+            self.release(start + size, self._close(start))
+        self.size = max(self.size, start + size)
         return start
 
     def release(self, start: int, end: int) -> None:
-        if start == end:
+        if start >= end:
             return
-        at = bisect.bisect(self._gaps, (start, end))
-        if at < len(self._gaps) and self._gaps[at][0] == end:
-            end = self._gaps.pop(at)[1]
-        if at and self._gaps[at - 1][1] == start:
-            at -= 1
-            start = self._gaps.pop(at)[0]
-        self._gaps.insert(at, (start, end))
+        if end in self._ends:
+            end = self._close(end)
+        if start in self._starts:
+            start = self._starts[start]
+            self._close(start)
+        self._ends[start], self._starts[end] = end, start
+        bisect.insort(self._by_size, (end - start, start))
+
+    def _close(self, start: int) -> int:
+        """Forgets the gap that starts here, and returns its end."""
+        end = self._ends.pop(start)
+        del self._starts[end]
+        del self._by_size[bisect.bisect_left(self._by_size, (end - start, start))]
+        return end

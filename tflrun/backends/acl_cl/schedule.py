@@ -53,7 +53,7 @@ def schedule(kernels: Sequence[Kernel], traits: Traits, selector: Selector) -> l
         large = [kernel for kernel in level if _is_large(kernel, traits)]
         alone = replace(traits, threads=min(traits.threads, 128))
         waves += [Wave([selector.task(kernel, alone)], large=True) for kernel in large]
-        for siblings in _batches([kernel for kernel in level if kernel not in large]):
+        for siblings in _batches([kernel for kernel in level if not _is_large(kernel, traits)]):
             total = sum(map(_effort, siblings))
             shares = [max(traits.units * _effort(kernel) // total, 1) for kernel in siblings]
             pairs = zip(siblings, shares, strict=True)

@@ -62,7 +62,8 @@ def arrange(
     """The quickest way to group the routines. The `kept` buffers must exist whole."""
     users = Counter([*kept, *(b for r in routines for b in (*r.kernel.reads, *r.kernel.writes))])
     links = [_link(*pair, users, target) for pair in pairwise(routines)]
-    best: list[tuple[float, list[Routine | _Chain]]] = [(0, [])]  # for each number of routines
+    best = [0.0]  # the cycles for each number of routines
+    endings: list[tuple[int, Routine | _Chain]] = []  # for each, its last group and where it starts
     for end, routine in enumerate(routines, 1):
         cycles = routine.cycles / min(threads, routine.rows * routine.columns)
         options: list[tuple[float, int, Routine | _Chain]] = [(cycles, end - 1, routine)]
@@ -73,12 +74,17 @@ def arrange(
             chained = [link, *chained]
             for chain in _variants(routines[first:end], chained, target, threads):
                 options.append((chain.cycles(target, threads), first, chain))
-        cycles, first, last = min(options, key=lambda option: option[0] + best[option[1]][0])
-        cycles += best[first][0] + _STEP_CYCLES * (threads > 1)
+        cycles, first, last = min(options, key=lambda option: option[0] + best[option[1]])
+        cycles += best[first] + _STEP_CYCLES * (threads > 1)
         if end < len(routines) and (link := links[end - 1]):
             cycles += _spill_cycles(link.buffer.nbytes / threads, target)
-        best.append((cycles, [*best[first][1], last]))
-    return [p.stage() if isinstance(p, _Chain) else alone(p, threads) for p in best[-1][1]]
+        best.append(cycles)
+        endings.append((first, last))
+    stages, end = [], len(routines)
+    while end:
+        end, last = endings[end - 1]
+        stages.append(last.stage() if isinstance(last, _Chain) else alone(last, threads))
+    return stages[::-1]
 
 
 def _spill_cycles(size: float, target: Target) -> float:

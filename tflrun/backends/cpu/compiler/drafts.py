@@ -1,5 +1,6 @@
 """The list of kernels that a segment becomes, as each of its own is prepared."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -26,9 +27,12 @@ class Drafts:
     def __init__(self) -> None:
         self.origin = 0
         self._drafts: list[Draft] = []
+        self._writers: dict[Buffer, list[int]] = defaultdict(list)
         self._recoded: dict[tuple[Buffer, Hashable], Buffer] = {}
 
     def add(self, label: str, kernel: Kernel) -> None:
+        for buffer in kernel.writes:
+            self._writers[buffer].append(len(self._drafts))
         self._drafts.append(Draft(kernel, label, self.origin))
 
     def map(self, label: str, shape: Shape, element: Element) -> View:
@@ -47,7 +51,8 @@ class Drafts:
         buffer = view.buffer
         if (buffer, recode) not in self._recoded:
             twin = View.new((buffer.size,), recode(variable("x", buffer.dtype)).dtype)
-            writers = [n for n, draft in enumerate(self._drafts) if buffer in draft.kernel.writes]
+            writers = self._writers[buffer]
+            self._writers[twin.buffer] = list(writers)
             for number in writers:
                 kernel = self._drafts[number].kernel
                 added = [

@@ -127,7 +127,8 @@ class Linker:
     def _place_literal(self, buffer: Buffer) -> _Place:
         assert buffer.data is not None
         content = buffer.data.tobytes().ljust(round_up(buffer.nbytes, ALIGNMENT), b"\0")
-        start = self._literals.setdefault(content, sum(map(len, self._literals)))
+        last, last_start = next(reversed(self._literals.items()), (b"", 0))
+        start = self._literals.setdefault(content, last_start + len(last))
         return self._places.setdefault(buffer, (LITERALS, start, 0))
 
     def _module(self) -> str:
