@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tflrun.ir.builder import Builder
 from tflrun.ir.expr import TRUE, Expr, constant
 from tflrun.ir.functions import (
     atan2,
@@ -23,7 +24,9 @@ from tflrun.ir.functions import (
 )
 from tflrun.ir.graph import Node
 from tflrun.ir.types import INT16, INT32
+from tflrun.ir.view import View
 from tflrun.ops.common.activation import clamp_to, fused_activation
+from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.fixed_point import (
     multiply_by_quantized_multiplier,
     quantize_multiplier,
@@ -34,7 +37,16 @@ from tflrun.ops.common.fixed_point import (
     to_output,
 )
 from tflrun.ops.common.fixed_point_math import reciprocal
-from tflrun.ops.common.formula import centred, formula, is_quantized, power_of_two, scales
+from tflrun.ops.common.formula import (
+    centred,
+    check_kind,
+    formula,
+    is_quantized,
+    narrowed,
+    power_of_two,
+    scales,
+    widened,
+)
 from tflrun.ops.common.shortcuts import as_weighted_sum
 
 _ZERO_DIVISOR = "division by zero"
@@ -170,8 +182,18 @@ formula("MINIMUM", kinds="fiu")(lambda node, x, y: where(x < y, x, y))
 formula("STABLEHLO_MAXIMUM", kinds="fiub")(lambda node, x, y: where(x < y, y, x))
 formula("STABLEHLO_MINIMUM", kinds="fiub")(lambda node, x, y: where(y < x, y, x))
 formula("STABLEHLO_MULTIPLY", kinds="fiu")(lambda node, x, y: x * y)
-formula("STABLEHLO_ADD", "ADD_N", kinds="fiu")(lambda node, x, *others: sum(others, x))
+formula("STABLEHLO_ADD", kinds="fiu")(lambda node, x, y: x + y)
 formula("ATAN2")(lambda node, y, x: atan2(y, x))
+
+
+@in_primitives("ADD_N")
+def add_n(build: Builder, node: Node, first: View, *others: View) -> View:
+    """Term by term, so that fusion bounds the size of a kernel however many there are."""
+    check_kind(node.input(0), "fiu")
+    total = build.apply(widened, first)
+    for term in others:
+        total = build.apply(lambda so_far, x: so_far + widened(x), total, term)
+    return build.apply(functools.partial(narrowed, node), total)
 
 
 def _opposes(rest: Expr, divisor: Expr) -> Expr:
