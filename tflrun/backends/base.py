@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -57,6 +57,10 @@ class Program(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         """Host inputs are C-contiguous. Host outputs are new arrays, in the segment's shapes."""
+
+    def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
+        """As `run` on each in turn, but it may start a sample before it gives the one before."""
+        return map(self.run, samples)
 
     @abstractmethod
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:

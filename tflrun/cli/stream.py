@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from tflrun.cli.options import InputOptions, ModelOptions, StreamOptions
@@ -63,8 +64,8 @@ def run_stream(
         sink = stack.enter_context(_sink(model, results, shown.output, as_json))
         to_terminal = shown.output in (None, _STANDARD_OUTPUT) and sys.stdout.isatty()
         advance = stack.enter_context(_progress(path.name, samples.total, to_terminal))
-        blocks = stack.enter_context(streaming.reading_ahead(samples.blocks))
-        run(blocks, stack.enter_context(streaming.writing_behind(write)))
+        bursts = stack.enter_context(streaming.reading_ahead(samples.blocks))
+        run(bursts, stack.enter_context(streaming.writing_behind(write)))
     seconds = time.perf_counter() - start
     if as_json and shown.output:
         emit_json({"samples": written, "seconds": seconds, "output": shown.output})
@@ -73,13 +74,13 @@ def run_stream(
 
 def _engine(
     model: Model, stream: StreamOptions, options: ModelOptions
-) -> Callable[[Iterator[Block], Deliver], None]:
+) -> Callable[[Iterable[Iterable[Block]], Deliver], None]:
     if stream.cluster is None:
         runner = streaming.Runner(model, stream.batch, stream.reset_each)
 
-        def run_here(blocks: Iterator[Block], deliver: Deliver) -> None:
-            for block in blocks:
-                runner.run(block, deliver)
+        def run_here(bursts: Iterable[Iterable[Block]], deliver: Deliver) -> None:
+            for blocks in bursts:
+                runner.run(blocks, deliver)
 
         return run_here
     if streaming.keeps_state(model) and not stream.reset_each:
@@ -93,7 +94,9 @@ def _engine(
         raise InputError("--cluster needs Dask: pip install 'tflrun[cluster]'") from error
     content, address = bytes(model._executor.module.content), stream.cluster
     job = Job(content, options.keywords, options.plugin or (), stream.batch, stream.reset_each)
-    return lambda blocks, deliver: run_on_cluster(address, job, blocks, deliver)
+    return lambda bursts, deliver: run_on_cluster(
+        address, job, chain.from_iterable(bursts), deliver
+    )
 
 
 @contextmanager

@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from numbers import Integral
 from typing import Any, get_args
+
+import numpy as np
 
 from tflrun.backends.base import Precision, Settings
 from tflrun.backends.table import REFERENCE, BackendTable
@@ -63,7 +66,14 @@ class Model:
             raise
 
     def stream(self, samples: Iterable[Any]) -> Iterator[Outputs]:
-        """Run on each sample in turn: an array, a tuple of arrays, or a mapping from names."""
+        """Run on each sample in turn: an array, a tuple of arrays, or a mapping from names.
+
+        The rows of one array may be read a sample early, which keeps a GPU busy.
+        """
+        if isinstance(samples, np.ndarray) and len(self.inputs) == 1:
+            for results in self._run_each(zip(samples)):
+                yield Outputs(self.outputs, list(results))
+            return
         for sample in samples:
             if isinstance(sample, Mapping):
                 yield self.run(**sample)
@@ -102,6 +112,23 @@ class Model:
 
     def __reduce__(self) -> tuple[Callable[[], Model], tuple[()]]:
         return self._reload, ()
+
+    def _run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[Sequence[Array]]:
+        """As `run` on each, but it may take a sample before it gives the one before."""
+        unfinished: deque[Sequence[Any]] = deque()
+        for sample in samples:
+            if shortcut := self._executor.shortcut:
+                runs = shortcut.run_each(chain([sample], samples), unfinished)
+                while True:
+                    with self._turn:
+                        results = next(runs, None)
+                    if results is None:
+                        break
+                    yield results
+            else:
+                unfinished.append(sample)
+            while unfinished:
+                yield self.run(*unfinished.popleft())
 
     def _execute(self, arrays: Sequence[Array]) -> list[Array]:
         """A run on arrays of the right types, whatever their shapes."""

@@ -5,7 +5,9 @@ Most models are one program, and a small one computes in less time than a plan t
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from numpy import ndarray
@@ -55,6 +57,37 @@ class Shortcut:
 
     def run(self, inputs: Sequence[Any]) -> list[Any] | None:
         """The outputs; or None, with nothing changed, where the run must go the long way."""
+        if (fed := self._fed(inputs)) is None:
+            return None
+        try:
+            results = self._stage.program.run(fed)
+        except (BackendError, MemoryError):
+            return None
+        return self._kept(results)
+
+    def run_each(
+        self, samples: Iterable[Sequence[Any]], unfinished: deque[Sequence[Any]]
+    ) -> Iterator[list[Any]]:
+        """It ends early where `run` gives None. What it took and did not run is in `unfinished`."""
+
+        def feed() -> Iterator[Sequence[Value]]:
+            for inputs in samples:
+                unfinished.append(inputs)
+                if (fed := self._fed(inputs)) is None:
+                    return
+                yield fed
+
+        program, segment = self._stage.program, self._stage.segment
+        # A run that was started early could not be taken back, if the one before it failed.
+        independent = not (self._read or self._written or segment.resident)
+        with suppress(BackendError, MemoryError):
+            for results in program.run_each(feed()) if independent else map(program.run, feed()):
+                outputs = self._kept(results)
+                unfinished.popleft()
+                yield outputs
+
+    def _fed(self, inputs: Sequence[Any]) -> Sequence[Value] | None:
+        """The program's inputs, if these arrays and the state are like those of the first run."""
         if len(inputs) != len(self._expected):
             return None
         for position, (dtype, shape) in enumerate(self._expected):
@@ -69,12 +102,10 @@ class Shortcut:
                 inputs.append(value := self._state.get(key, initial))
                 if value.shape != shape:
                     return None
-        if self._feeds is not None:
-            inputs = [inputs[position] for position in self._feeds]
-        try:
-            results = self._stage.program.run(inputs)
-        except (BackendError, MemoryError):
-            return None
+        return inputs if self._feeds is None else [inputs[position] for position in self._feeds]
+
+    def _kept(self, results: list[Value]) -> list[Any]:
+        """Stores the state among the program's results, and returns the outputs."""
         if self._stage.checks:
             self._stage.verify(results)
         for key, position in self._written:

@@ -98,7 +98,7 @@ class _Resident(WorkerPlugin):
             _log.addHandler(notes)
             try:
                 self._runner = self._runner or self._load()
-                self._runner.run(block, finished.append)
+                self._runner.run([block], finished.append)
             except Error as error:
                 failure = error
             finally:

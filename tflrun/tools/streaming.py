@@ -6,9 +6,11 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from tflrun.runtime.model import Model
 
 _log = logging.getLogger("tflrun")
 _LONGEST_HOLD = 0.05  # seconds that a finished result waits for others
+_MOST_HELD_BYTES, _MOST_HELD = 1 << 20, 2048
 _BATCH_TOLERANCE = 1e-3  # of an output's largest value: a batch may sum in another order
 
 
@@ -34,6 +37,7 @@ class Finished(NamedTuple):
 
 
 Deliver = Callable[[Finished], None]
+_Columns = Sequence[Array | Sequence[Array]]  # some samples, as a block holds them
 
 
 def keeps_state(model: Model) -> bool:
@@ -63,67 +67,97 @@ class Runner:
         self._fixed = batch > 1 and any(port.shape_signature[0] > 0 for port in model.inputs)
         self._trusted = self._fixed  # such a model cannot run on one sample, to compare with
 
-    def run(self, block: Block, deliver: Deliver) -> None:
-        """Whatever stops it, what has finished is delivered."""
-        done: list[Sequence[Array]] = []
-        at, due = 0, time.monotonic() + _LONGEST_HOLD
+    def run(self, blocks: Iterable[Block], deliver: Deliver) -> None:
+        """Whatever stops it, what has finished is delivered.
+
+        A block may be taken before the last has finished, so none of them should keep it waiting.
+        """
+        # Of the samples that are taken and not yet delivered:
+        start, files, done = 0, list[str](), list[Sequence[Array]]()
+
+        def taken() -> Iterator[_Columns]:
+            nonlocal start
+            for number, block in enumerate(blocks):
+                start = start if number else block.start
+                files.extend(block.files)
+                yield block.columns
+
+        def results() -> Iterator[Sequence[Array]]:
+            try:
+                yield from (self._in_batches if self._batch > 1 else self._singly)(taken())
+            except Error as error:
+                where = files[len(done)] if files else f"sample {start + len(done)}"
+                raise type(error)(f"{where}: {error}") from error
 
         def hand_over() -> None:
-            nonlocal at, done
-            if done:
-                deliver(Finished(block.start + at, done, block.files[at : at + len(done)]))
-                at, done = at + len(done), []
+            nonlocal start, files, done
+            if count := len(done):
+                deliver(Finished(start, done, files[:count]))
+                start, files, done = start + count, files[count:], []
 
+        room, due = 0, time.monotonic() + _LONGEST_HOLD
         try:
-            for outputs in self._results(block):
+            for outputs in results():
+                if not done:
+                    room = min(_MOST_HELD_BYTES // (sum(a.nbytes for a in outputs) + 1), _MOST_HELD)
                 done.append(outputs)
-                if time.monotonic() > due:
+                if len(done) > room or time.monotonic() > due:
                     hand_over()
                     due = time.monotonic() + _LONGEST_HOLD
         finally:
             hand_over()
 
-    def _results(self, block: Block) -> Iterator[Sequence[Array]]:
-        at = 0
-        try:
-            while at < block.size:
-                step = self._batch if self._batch > 1 else block.size
-                part = [column[at : at + step] for column in block.columns]
-                together = self._together(part) if self._batch > 1 else None
-                for outputs in together or map(
-                    self._alone if self._reset_each else self._model.run, *part
-                ):
-                    yield outputs
-                    at += 1
-        except Error as error:
-            where = block.files[at] if block.files else f"sample {block.start + at}"
-            raise type(error)(f"{where}: {error}") from error
+    def _singly(self, parts: Iterable[_Columns]) -> Iterator[Sequence[Array]]:
+        samples = chain.from_iterable(map(_rows, parts))
+        return map(self._afresh, samples) if self._reset_each else self._model._run_each(samples)
 
-    def _alone(self, *arrays: Array) -> Sequence[Array]:
+    def _afresh(self, sample: Sequence[Array]) -> Sequence[Array]:
         self._model.reset()
-        return self._model.run(*arrays)
+        return self._model.run(*sample)
 
-    def _together(self, part: Sequence[Array | Sequence[Array]]) -> list[Sequence[Array]] | None:
-        """None where the samples must run one by one, which also finds the one at fault."""
-        count, batch = len(part[0]), self._batch
-        if any(len({sample.shape for sample in column}) > 1 for column in part):
-            return None
-        try:
-            outputs = self._model.run(*(_joined(column, batch) for column in part))
-            if any(not output.ndim or len(output) % batch for output in outputs):
-                raise InputError("the first axis of the model's outputs is not the batch")
-            stacks = [out.reshape(batch, len(out) // batch, *out.shape[1:]) for out in outputs]
-            results: list[Sequence[Array]] = [[s[i] for s in stacks] for i in range(count)]
-            if not self._trusted:
-                self._compare(results[-1], self._model.run(*(column[-1] for column in part)))
-        except (InputError, ModelError) as error:
-            if self._fixed:
-                raise
-            if not self._trusted:
-                _log.warning("running one sample at a time, since %s", error)
-                self._batch = 1
-            return None
-        self._trusted = True
+    def _in_batches(self, parts: Iterable[_Columns]) -> Iterator[Sequence[Array]]:
+        batch = self._batch
+        groups = (
+            [column[at : at + batch] for column in part]
+            for part in parts
+            for at in range(0, len(part[0]), batch)
+        )
+        started: deque[_Columns] = deque()
+
+        def batches() -> Iterator[Sequence[Array]]:
+            for group in groups:
+                started.append(group)
+                if not all(map(_is_uniform, group)):
+                    return
+                yield [_joined(column, batch) for column in group]
+
+        while self._batch > 1:
+            try:
+                for outputs in self._model._run_each(batches()):
+                    yield from self._divided(outputs, started[0])
+                    started.popleft()
+            except (InputError, ModelError) as error:
+                if self._fixed:
+                    raise
+                if not self._trusted:
+                    _log.warning("running one sample at a time, since %s", error)
+                    self._batch = 1
+            if not started:
+                return
+            yield from self._singly(started)  # which also finds the sample at fault
+            started.clear()
+        yield from self._singly(groups)
+
+    def _divided(self, outputs: Sequence[Array], group: _Columns) -> list[Sequence[Array]]:
+        """A batch's outputs, for each sample of its group."""
+        batch = self._batch
+        if any(not output.ndim or len(output) % batch for output in outputs):
+            raise InputError("the first axis of the model's outputs is not the batch")
+        stacks = [out.reshape(batch, len(out) // batch, *out.shape[1:]) for out in outputs]
+        results: list[Sequence[Array]] = [[s[i] for s in stacks] for i in range(len(group[0]))]
+        if not self._trusted:
+            self._compare(results[-1], self._model.run(*(column[-1] for column in group)))
+            self._trusted = True
         return results
 
     @staticmethod
@@ -140,8 +174,11 @@ class Runner:
 
 
 @contextmanager
-def reading_ahead(blocks: Iterable[Block]) -> Iterator[Iterator[Block]]:
-    """The same blocks, read by another thread. Its error arrives in its turn."""
+def reading_ahead(blocks: Iterable[Block]) -> Iterator[Iterator[Iterator[Block]]]:
+    """The same blocks, read by another thread, in bursts that end where one is not ready.
+
+    So no result waits for a sample that is slow to come. An error arrives between two bursts.
+    """
     ready: queue.Queue[Block | Exception | None] = queue.Queue(maxsize=1)
     stopped = threading.Event()
 
@@ -162,15 +199,21 @@ def reading_ahead(blocks: Iterable[Block]) -> Iterator[Iterator[Block]]:
             with suppress(queue.Empty):  # Ctrl-C may reach another thread, and wake nothing here
                 return ready.get(timeout=_LONGEST_HOLD)
 
-    def taken() -> Iterator[Block]:
+    def burst(block: Block) -> Iterator[Block]:
+        yield block
+        while not ready.empty() and isinstance(following := ready.queue[0], Block):
+            ready.get()
+            yield following
+
+    def bursts() -> Iterator[Iterator[Block]]:
         while (item := take()) is not None:
             if isinstance(item, Exception):
                 raise item
-            yield item
+            yield burst(item)
 
     threading.Thread(target=read, daemon=True).start()  # a silent pipe must not hold up the exit
     try:
-        yield taken()
+        yield bursts()
     finally:
         stopped.set()
         with suppress(queue.Empty):
@@ -200,6 +243,14 @@ def writing_behind(write: Deliver) -> Iterator[Deliver]:
         yield deliver
         if last:
             last.result()
+
+
+def _rows(columns: _Columns) -> Iterator[Sequence[Array]]:
+    return zip(*columns, strict=False)
+
+
+def _is_uniform(column: Array | Sequence[Array]) -> bool:
+    return isinstance(column, np.ndarray) or len({sample.shape for sample in column}) == 1
 
 
 def _joined(column: Array | Sequence[Array], batch: int) -> Array:

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 import pyopencl as cl
 
 from tflrun.backends.acl_cl import INSTALL_ADVICE, DeviceInfo
+from tflrun.backends.acl_cl.drivers import driver_fault
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.errors import BackendError, InputError
 
@@ -37,6 +38,11 @@ class Device:
     def identity(self) -> str:
         """Changes whenever compiled code might no longer fit."""
         return f"{self.handle.platform.version}/{self.name}/{self.handle.driver_version}"
+
+    @cached_property
+    def upload_queue(self) -> cl.CommandQueue:
+        """For transfers that go on beside the launches."""
+        return cl.CommandQueue(self.context)
 
     @cached_property
     def timing_queue(self) -> cl.CommandQueue:
@@ -82,7 +88,8 @@ def open_device(wanted: int | str | None) -> Device:
     """By its index or a part of its name, or else the best."""
     devices = discover()
     if not devices:
-        raise BackendError(f"there is no OpenCL device. {INSTALL_ADVICE}")
+        fault = driver_fault(working=0) or "there is no OpenCL device"
+        raise BackendError(f"{fault}. {INSTALL_ADVICE}")
     for index, device in enumerate(devices):
         if wanted is None or str(wanted) == str(index):
             return _opened(device)

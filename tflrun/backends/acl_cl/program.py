@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyopencl as cl
@@ -14,7 +14,7 @@ from tflrun.backends.acl_cl.devices import Device, driver_errors
 from tflrun.backends.acl_cl.launches import Launch, plan_launches
 from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.schedule import Wave, chains
-from tflrun.backends.acl_cl.transfers import Transfers
+from tflrun.backends.acl_cl.transfers import EarlyTransfers, Transfers
 from tflrun.backends.base import Program, Timing, Value
 from tflrun.errors import BackendError
 from tflrun.ir.kernel import Segment
@@ -36,11 +36,24 @@ class DeviceProgram(Program):
             for buffer, offset in memory.offsets.items():
                 if buffer.data is not None:
                     cl.enqueue_copy(device.queue, self._constants, buffer.data, dst_offset=offset)
+        self._idle: list[EarlyTransfers] = []
         self._bind(device.traits.resident)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         self._execute(self._device.queue, inputs)
         return self._transfers.results()
+
+    def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
+        """Each run is queued before the last is waited for, so the device never idles."""
+        finish_last = None
+        with driver_errors("running"):
+            for inputs in samples:
+                finish = self._start(inputs)
+                if finish_last:
+                    yield finish_last()
+                finish_last = finish
+            if finish_last:
+                yield finish_last()
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
         uploads, launched, download = self._execute(self._device.timing_queue, inputs)
@@ -66,13 +79,33 @@ class DeviceProgram(Program):
         timings.append(Timing("download", *span(download, download), moved_bytes=moved))
         return self._transfers.results(), timings
 
+    def _start(self, inputs: Sequence[Value]) -> Callable[[], list[Value]]:
+        """Queues a run, and returns what waits for its results."""
+        queue, parts = self._device.queue, (self._device, self._arena, self._segment, self._memory)
+        transfers = self._idle.pop() if self._idle else EarlyTransfers(*parts)
+        transfers.upload(queue, inputs)
+        self._launch(queue)
+        download = transfers.download(queue, wait=False)
+        queue.flush()
+
+        def finish() -> list[Value]:
+            download.wait()
+            results = self.run(inputs) if transfers.stalled else transfers.results()
+            self._idle.append(transfers)
+            return results
+
+        return finish
+
+    def _launch(self, queue: cl.CommandQueue) -> list[cl.Event]:
+        return [cl.enqueue_nd_range_kernel(queue, *bound) for bound in self._bound]
+
     def _execute(
         self, queue: cl.CommandQueue, inputs: Sequence[Value]
     ) -> tuple[list[cl.Event], list[cl.Event], cl.Event]:
         try:
             uploads = self._transfers.upload(queue, inputs)
             while True:
-                launched = [cl.enqueue_nd_range_kernel(queue, *bound) for bound in self._bound]
+                launched = self._launch(queue)
                 download = self._transfers.download(queue)
                 if not self._transfers.stalled:
                     return uploads, launched, download

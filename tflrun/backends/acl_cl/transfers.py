@@ -21,6 +21,7 @@ from tflrun.ir.types import Array, DType, Shape, ceil_div
 
 # One thread cannot keep the bus busy, so an input of several such chunks is staged by many.
 _LEAST_CHUNK = 1 << 20
+_MOST_CHUNKS = 12
 _THREADS = 4
 
 
@@ -46,6 +47,7 @@ class Transfers:
         self, device: Device, arena: cl.Buffer, segment: Segment, memory: MemoryMap
     ) -> None:
         self._device, self._arena, self._memory = device, arena, memory
+        self._destination = arena
         self._pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, memory.fetched_end)
         self._staging = _mapped(device.queue, self._pinned)
         self._inputs = [(memory.offsets[buffer], self._mirror(buffer)) for buffer in segment.inputs]
@@ -87,9 +89,11 @@ class Transfers:
                 start, end = start or offset, offset + mirror.nbytes
         return events + self._send(queue, start, end)
 
-    def download(self, queue: cl.CommandQueue) -> cl.Event:
-        """Waits for the run."""
-        return cl.enqueue_copy(queue, self._incoming, self._arena, src_offset=self._memory.stalled)
+    def download(self, queue: cl.CommandQueue, wait: bool = True) -> cl.Event:
+        start = self._memory.stalled
+        return cl.enqueue_copy(
+            queue, self._incoming, self._arena, src_offset=start, is_blocking=wait
+        )
 
     def results(self) -> list[Value]:
         return [out if isinstance(out, DeviceArray) else out.copy() for out in self._outputs]
@@ -101,7 +105,7 @@ class Transfers:
     def _copy(self, queue: cl.CommandQueue, value: ArenaArray, offset: int, size: int) -> cl.Event:
         return cl.enqueue_copy(
             queue,
-            self._arena,
+            self._destination,
             value.arena,
             byte_count=size,
             src_offset=value.offset,
@@ -111,22 +115,52 @@ class Transfers:
     def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
         if start == end:
             return []
-        staged = self._staging[start:end]
-        return [cl.enqueue_copy(queue, self._arena, staged, dst_offset=start, is_blocking=False)]
+        staged, destination = self._staging[start:end], self._destination
+        return [cl.enqueue_copy(queue, destination, staged, dst_offset=start, is_blocking=False)]
 
     def _send_in_chunks(
         self, queue: cl.CommandQueue, content: Array, offset: int
     ) -> list[cl.Event]:
-        """Each thread stages one chunk and sends it, so the bus starts before the last is done."""
-        size = ceil_div(content.size, min(content.size // _LEAST_CHUNK, _THREADS))
+        """Each chunk is sent once it is staged, so the bus works while the threads do."""
+        size = ceil_div(content.size, min(content.size // _LEAST_CHUNK, _MOST_CHUNKS))
+        starts = iter(range(0, content.size, size))
 
-        def send(start: int) -> list[cl.Event]:
-            chunk = content[start : start + size]
-            self._staging[offset + start : offset + start + chunk.size] = chunk
-            return self._send(queue, offset + start, offset + start + chunk.size)
+        def send() -> list[cl.Event]:
+            events = []
+            for start in starts:
+                chunk = content[start : start + size]
+                self._staging[offset + start : offset + start + chunk.size] = chunk
+                events += self._send(queue, offset + start, offset + start + chunk.size)
+            return events
 
-        others = _stagers(os.getpid()).map(send, range(size, content.size, size))
-        return [event for events in (send(0), *others) for event in events]
+        helpers = min(content.size // size, _THREADS) - 1
+        others = [_stagers(os.getpid()).submit(send) for _ in range(helpers)]
+        return send() + [event for other in others for event in other.result()]
+
+
+class EarlyTransfers(Transfers):
+    """For a run that is queued behind another. Its inputs cross the bus while that one computes,
+    and wait in a buffer of their own until the arena is free."""
+
+    def __init__(
+        self, device: Device, arena: cl.Buffer, segment: Segment, memory: MemoryMap
+    ) -> None:
+        super().__init__(device, arena, segment, memory)
+        self._destination = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, memory.stalled)
+
+    def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
+        if sent := super().upload(self._device.upload_queue, inputs):
+            cl.wait_for_events(sent)
+            start, end = self._memory.inputs_start, self._memory.stalled
+            cl.enqueue_copy(
+                queue,
+                self._arena,
+                self._destination,
+                byte_count=end - start,
+                src_offset=start,
+                dst_offset=start,
+            )
+        return []
 
 
 def _mapped(queue: cl.CommandQueue, buffer: cl.Buffer) -> Array:
