@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable
+from contextvars import ContextVar
 from typing import Literal, TypeAlias
 
 from tflrun.errors import Error, InputError, ModelError
@@ -14,6 +15,7 @@ Limit: TypeAlias = Literal[
     "operators",
     "nesting",
     "loop_turns",
+    "work_per_byte",
     "attachment_bytes",
     "input_bytes",
 ]
@@ -25,10 +27,17 @@ _DEFAULTS: dict[str, int] = {
     "operators": 200_000,
     "nesting": 32,
     "loop_turns": 250_000,
+    "work_per_byte": 10_000_000,
     "attachment_bytes": 64 << 20,
     "input_bytes": 4 << 30,
 }
 _in_force: dict[str, int] = {}
+
+# Work is counted in the multiply-adds of a compiled matrix product. Roughly, these take as long as:
+KERNEL_ELEMENT = 20
+NUMPY_ELEMENT = 500
+PYTHON_STEP = 2_000_000
+_LEAST_BYTES = 32 << 10  # a smaller model may ask for as much work as one of this size
 
 
 def set_limits(**limits: int | None) -> None:
@@ -68,6 +77,34 @@ def check_tensor(shape: Iterable[int], itemsize: int) -> None:
 def check_bytes(size: int) -> None:
     """As `check_tensor`, for a step on the way to a result."""
     check_limit("tensor_bytes", size, "a tensor takes {} bytes")
+
+
+class Budget:
+    """`with Budget(size)` bounds the work within to what that many bytes may ask for."""
+
+    __slots__ = ("_token", "most", "size", "spent")
+
+    def __init__(self, size: int) -> None:
+        self.size, self.spent = max(size, _LEAST_BYTES), 0
+        self.most = self.size * limit("work_per_byte")
+
+    def __enter__(self) -> None:
+        self._token = _budget.set(self)
+
+    def __exit__(self, *raised: object) -> None:
+        _budget.reset(self._token)
+
+
+_budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+def spend(work: int) -> None:
+    """To be called before work whose amount comes from a model's numbers."""
+    if budget := _budget.get():
+        budget.spent += work
+        if budget.spent > budget.most:
+            what = "it asks for at least {} steps of work for each byte of the model and its inputs"
+            check_limit("work_per_byte", budget.spent // budget.size + 1, what)
 
 
 def _variable(name: str) -> str:

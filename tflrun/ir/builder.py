@@ -18,10 +18,11 @@ from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, as_index, coordinates, ravel, unravel
 from tflrun.ir.kernel import Contract, Kernel, Store, Window, accumulator
 from tflrun.ir.layout import Layout
-from tflrun.ir.reduction import reduce
+from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, Array, DType, Shape
 from tflrun.ir.view import View
+from tflrun.limits import NUMPY_ELEMENT, check_bytes, spend
 
 Position = tuple[Index, ...]
 Placed = tuple[View, Callable[[Position], Sequence[Index | int]]]
@@ -77,6 +78,9 @@ class Builder:
             if value.dtype != dtype:
                 raise TypeError(f"the result is {value.dtype} where {dtype} is declared")
             if all(buffer.data is not None for buffer in value.buffers):
+                for part in reductions([value]):  # NumPy holds all its terms at once
+                    check_bytes(result.size * part.extent * part.dtype.itemsize)
+                    spend(result.size * part.extent * NUMPY_ELEMENT)
                 (data,) = evaluate([value], position_grid(result.shape))
                 return View.of(np.broadcast_to(data, (*result.shape, 1))[..., 0])
             self._emit(result.shape, Store(result.buffer, ravel(at, result.shape), value))

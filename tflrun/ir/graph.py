@@ -128,3 +128,4 @@ class Module:
     metadata: Mapping[str, memoryview] = field(default_factory=dict)
     description: str = ""
     content: memoryview = field(default=memoryview(b""), repr=False)
+    stored_bytes: int = 0  # of the file, and of those that hold its weights

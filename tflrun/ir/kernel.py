@@ -22,6 +22,7 @@ from tflrun.ir.reduction import reductions
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import DType, Shape
 from tflrun.ir.view import Load, View
+from tflrun.limits import KERNEL_ELEMENT
 
 ACCUMULATOR = "accumulator"
 
@@ -140,6 +141,13 @@ class Kernel:
             return self.size * self.core.depth * len(self.operands)
         rows = math.prod(self.shape[: self.row_rank])
         return self.size + rows * sum(part.extent for part in reductions(self.expressions))
+
+    @property
+    def work(self) -> int:
+        """What it counts for against the limit on work."""
+        if isinstance(self.core, Contract):
+            return self.size * (self.core.depth + KERNEL_ELEMENT)
+        return self.flops * KERNEL_ELEMENT
 
     @property
     def traffic(self) -> int:

@@ -35,7 +35,11 @@ class ExternalBuffers:
     def __init__(self, groups: Sequence[Table], buffers: Sequence[Table], folder: Path | None):
         self._groups, self._folder = groups, folder
         self._buffers = {buffer.integer(0, "I"): buffer for buffer in buffers}
-        self._opened: dict[str, memoryview] = {}
+        self._opened: dict[Path, memoryview] = {}
+
+    @property
+    def opened_bytes(self) -> int:
+        return sum(map(len, self._opened.values()))
 
     def __getitem__(self, identifier: int) -> memoryview:
         buffer = self._buffers.get(identifier)
@@ -44,12 +48,11 @@ class ExternalBuffers:
         if (packing := buffer.text(4)) not in _PLAIN_PACKINGS:
             raise ModelError(f"the packing {packing!r} of its external buffer is not supported")
         name = self._groups[group].text(0)
-        if name not in self._opened:
-            self._opened[name] = self._open(name)
+        content = self._open(name)
         start, size = buffer.integer(2, "Q"), buffer.integer(3, "Q")
-        if start + size > len(self._opened[name]):
+        if start + size > len(content):
             raise ModelError(f"the file {name!r} is truncated: it needs {start + size:,} bytes")
-        return self._opened[name][start : start + size]
+        return content[start : start + size]
 
     def _open(self, name: str) -> memoryview:
         if self._folder is None:
@@ -61,7 +64,9 @@ class ExternalBuffers:
                 raise ModelError(f"it is stored in {name!r}, which is outside the model's folder")
             if not path.is_file():
                 raise ModelError(f"it is stored in {name!r}, which is not beside the model")
-            return _content(path)
+            if path not in self._opened:
+                self._opened[path] = _content(path)
+            return self._opened[path]
         except (OSError, ValueError, RuntimeError) as error:  # also a NUL, or a loop of links
             raise ModelError(f"it is stored in {name!r}, which cannot be read") from error
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,21 +14,38 @@ from tflrun.ir.types import Array
 
 T = TypeVar("T")
 
+# Offsets may be shared, so a small file can name one part without end. Real files share little.
+_READS_PER_BYTE = 32
+
+
+@dataclass(slots=True)
+class _Allowance:
+    bytes_left: int
+
 
 class Table:
     """Fields go by their position in the schema, where a union takes two."""
 
-    __slots__ = ("_slots", "content", "position")
+    __slots__ = ("_allowance", "_slots", "content", "position")
 
-    def __init__(self, content: memoryview, position: int) -> None:
+    def __init__(
+        self, content: memoryview, position: int, allowance: _Allowance | None = None
+    ) -> None:
         self.content, self.position = content, position
+        self._allowance = allowance or _Allowance(_READS_PER_BYTE * len(content))
         vtable = position - _unpack("<i", content, position)[0]
         count = max(_unpack("<H", content, vtable)[0] // 2 - 2, 0)
         self._slots = _unpack(f"<{count}H", content, vtable + 4)
+        self.count_read(4 + 2 * count)
 
     @staticmethod
     def root(content: memoryview) -> Table:
         return Table(content, _unpack("<I", content, 0)[0])
+
+    def count_read(self, size: int) -> None:
+        self._allowance.bytes_left -= size
+        if self._allowance.bytes_left < 0:
+            raise ModelError("the file is damaged: it points at the same bytes over and over")
 
     @property
     def field_count(self) -> int:
@@ -43,12 +61,12 @@ class Table:
         return int(_unpack("<" + code, self.content, self.position + self._slots[field])[0])
 
     def table(self, field: int) -> Table | None:
-        return Table(self.content, self._target(field)) if self.has(field) else None
+        return self._at(self._target(field)) if self.has(field) else None
 
     def tables(self, field: int) -> list[Table]:
         start, count = self._vector(field, 4)
         offsets = struct.unpack_from(f"<{count}I", self.content, start)
-        return [Table(self.content, start + 4 * i + offset) for i, offset in enumerate(offsets)]
+        return [self._at(start + 4 * i + offset) for i, offset in enumerate(offsets)]
 
     def length(self, field: int) -> int:
         return self._vector(field, 1)[1]
@@ -68,6 +86,9 @@ class Table:
     def text(self, field: int) -> str:
         return str(self.raw(field), "utf-8", "replace")
 
+    def _at(self, position: int) -> Table:
+        return Table(self.content, position, self._allowance)
+
     def _target(self, field: int) -> int:
         at: int = self.position + self._slots[field]
         return at + int(_unpack("<I", self.content, at)[0])
@@ -78,6 +99,7 @@ class Table:
         at = self._target(field)
         count: int = _unpack("<I", self.content, at)[0]
         check_span(self.content, at + 4, count * itemsize)
+        self.count_read(count * itemsize)
         return at + 4, count
 
 

@@ -68,7 +68,8 @@ def read_module(source: Source) -> Module:
         for table in model.tables(_Model.METADATA)
     }
     by_name = {signature.name: signature for signature in signatures}
-    return Module(graphs, by_name, metadata, model.text(_Model.DESCRIPTION), content)
+    stored_bytes = len(content) + reader.external.opened_bytes
+    return Module(graphs, by_name, metadata, model.text(_Model.DESCRIPTION), content, stored_bytes)
 
 
 def _payload(table: Table, inline: int, outside: int) -> memoryview:
@@ -99,6 +100,7 @@ def _read_graph(
         op, custom = pick(codes, operator.integer(_Operator.CODE, "I"), "operator code")
         inputs = operator.integers(_Operator.INPUTS)
         options = _payload(operator, _Operator.CUSTOM_OPTIONS, _Operator.LARGE_CUSTOM_OPTIONS)
+        operator.count_read(len(options))  # they are copied
         return Node(
             op=op,
             inputs=tuple(None if i == -1 else pick(tensors, i, "tensor") for i in inputs),

@@ -54,9 +54,11 @@ def _read_table(name: str, table: Table) -> dict[str, Any]:
     options = generated(name)()
     try:
         options.Init(table.content, table.position)
-        return {field: read(options) for field, read in _fields(name).items()}
+        values = {field: read(options) for field, read in _fields(name).items()}
     except (struct.error, TypeError, ValueError, IndexError) as error:
         raise ModelError(f"the file is damaged: a {name} table cannot be read") from error
+    table.count_read(sum(len(value) for value in values.values() if isinstance(value, tuple | str)))
+    return values
 
 
 @cache

@@ -28,8 +28,9 @@ def _scatter(values: Array, shape: Shape, sparsity: Table) -> Array:
     for level in levels:
         if level.integer(0, "b") == 0:
             extent = level.integer(1)
-            if paths * extent > np.prod(shape):
-                raise ValueError("a level is larger than the tensor")
+            # Every path ends at a stored value, or at a segment of a later level.
+            if max(paths, 1) * extent > values.size + len(sparsity.content):
+                raise ValueError("a level is larger than what is stored")
             children, indices = np.full(paths, extent), np.tile(np.arange(extent), paths)
         else:
             children, indices = np.diff(_index_vector(level, 2)), _index_vector(level, 4)

@@ -14,7 +14,7 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array
-from tflrun.limits import check_tensor
+from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
 from tflrun.ops.common.movement import misfit
 from tflrun.ops.registry import operation
 
@@ -29,6 +29,7 @@ def _overlaps(first: Array, second: Array) -> Array:
         height, width = np.maximum(high - low, 0)
         return np.asarray(height * width)
 
+    spend(PYTHON_STEP + len(first) * len(second) * NUMPY_ELEMENT)
     a, b = first.T.copy()[:, :, None], second.T.copy()[:, None, :]  # far quicker than strided
     shared = area(np.maximum(a[:2], b[:2]), np.minimum(a[2:], b[2:]))
     return np.where(shared > 0, shared / (area(a[:2], a[2:]) + area(b[:2], b[2:]) - shared), 0)
@@ -70,6 +71,7 @@ def non_max_suppression(
     chosen, chosen_scores = np.zeros(limit.item(), INT32), np.zeros(limit.item(), FLOAT32)
     scores, alive = scores.copy(), scores > score_threshold
     queue: list[_Candidate] = []
+    spend(scores.size * 100 * NUMPY_ELEMENT)  # a heap of Python objects
     for box in np.flatnonzero(alive).tolist():
         _push(queue, box, scores[box])
 

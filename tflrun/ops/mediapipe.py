@@ -22,6 +22,7 @@ from tflrun.ops.common.transposed import transposed_product
 _STRIDE_FIELDS = ("padding", "stride_w", "stride_h")
 _POOL_FIELDS = (*_STRIDE_FIELDS, "filter_width", "filter_height", "activation")
 _PADDINGS = {1: Padding.SAME, 2: Padding.VALID}
+_MOST_TAPS = 256  # each is a term of a formula
 
 
 @in_primitives("Convolution2DTransposeBias", custom=True)
@@ -46,6 +47,8 @@ def max_pool_with_argmax(build: Builder, node: Node, x: View) -> list[View]:
     """The second output numbers the maximum's tap, row by row. A tie goes left, as in XNNPACK."""
     options = _options(node, _POOL_FIELDS, x)
     sliding = slide(options, x.shape[1:3], (options["filter_height"], options["filter_width"]))
+    if sliding.taps > _MOST_TAPS:
+        raise ModelError(f"a window of over {_MOST_TAPS} taps is not supported")
     largest = build.window(Window(x, None, sliding, FLOAT32, "max", -float("inf")))
 
     def winner(at: Position) -> Expr:

@@ -14,6 +14,7 @@ from tflrun.ir.index import Index
 from tflrun.ir.reduction import reduce
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
+from tflrun.limits import KERNEL_ELEMENT, PYTHON_STEP, spend
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.fixed_point import multiply_by_quantized_multiplier
 from tflrun.ops.common.fixed_point_math import inverse_sqrt
@@ -53,6 +54,7 @@ def l2_normalization(build: Builder, node: Node, x: View) -> View:
 @operation("LOCAL_RESPONSE_NORMALIZATION")
 def local_response(node: Node, x: Array) -> Array:
     radius, depth = _radius(node, x), x.shape[-1]
+    spend(2 * radius * (PYTHON_STEP + x.size * KERNEL_ELEMENT))
     squares = np.pad(np.square(x), [(0, 0)] * (x.ndim - 1) + [(radius, radius)])
     total = sum(squares[..., start : start + depth] for start in range(2 * radius + 1))
     return apply(partial(_damped, node), x, np.asarray(total))

@@ -1,6 +1,7 @@
 """Pooling."""
 
 import math
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, unravel
 from tflrun.ir.kernel import Window
 from tflrun.ir.reduction import identity, reduce
-from tflrun.ir.sliding import Sliding
+from tflrun.ir.sliding import Pair, Sliding
 from tflrun.ir.types import INT32, Array, DType
 from tflrun.ir.view import View
 from tflrun.ops.common.activation import Activation, clamp_to, fused_activation
@@ -46,7 +47,16 @@ def _window(node: Node, x: View) -> Sliding:
     if x.ndim != 4:
         raise ModelError(f"its input must have 4 axes, not {x.ndim}")
     size = (node.options["filter_height"], node.options["filter_width"])
-    return slide(node.options, x.shape[1:3], size)
+    sliding = slide(node.options, x.shape[1:3], size)
+    (height, top), (width, left) = (_trimmed(sliding, axis, x.shape[1 + axis]) for axis in (0, 1))
+    return replace(sliding, size=(height, width), padding=(top, left))
+
+
+def _trimmed(sliding: Sliding, axis: int, extent: int) -> Pair:
+    """The size and the padding along an axis, without the taps that never fall on the input."""
+    size, padding = sliding.size[axis], sliding.padding[axis]
+    first = max(padding - max(sliding.output[axis] - 1, 0) * sliding.stride[axis], 0)
+    return max(min(size, padding + extent) - first, 1), padding - first
 
 
 def _pooled(

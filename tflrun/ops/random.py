@@ -13,7 +13,7 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, Array, ceil_div, round_up
-from tflrun.limits import check_tensor
+from tflrun.limits import PYTHON_STEP, check_tensor, spend
 from tflrun.ops.common.movement import misfit
 from tflrun.ops.registry import Runtime, operation
 
@@ -105,6 +105,7 @@ def multinomial(runtime: Runtime, node: Node, logits: Array, samples: Array) -> 
     if count < 0 or not classes:
         raise misfit(node, f"cannot draw {count} samples from {classes} classes", 1)
     check_tensor((batch, count), node.output.dtype.itemsize)
+    spend(batch * PYTHON_STEP)
     reserved = 512 * batch * round_up(count, 4)  # TensorFlow sets aside far more than it uses
     words = _generator(runtime, node).draw(2 * batch * count, reserved).astype(np.uint64)
     draws = _fractions(words[::2] * _WORD + words[1::2], 52).reshape(batch, count)

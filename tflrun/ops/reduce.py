@@ -14,6 +14,7 @@ from tflrun.ir.graph import Node
 from tflrun.ir.reduction import Combine, identity
 from tflrun.ir.types import INT32, INT64, Shape
 from tflrun.ir.view import View
+from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.fixed_point import (
     multiply_by_quantized_multiplier,
@@ -90,6 +91,7 @@ def product(build: Builder, node: Node, x: View, axes: Axes) -> View:
         raise InputError("a quantized product needs at least one factor")
     if count > _MOST_FACTORS and x.data is None:
         raise Refused(f"its {count} quantized factors have to be multiplied one after another")
+    spend(count * 5 * PYTHON_STEP)
     # Every factor takes an equal share of the output's scale, and is rounded: so order matters.
     gain = source.quantized.scale / node.output.quantized.scale ** (1 / count)
 

@@ -15,7 +15,7 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
-from tflrun.limits import check_tensor
+from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
 
 Reference = Callable[..., Any]
 Lowering = Callable[..., View | Sequence[View]]
@@ -77,6 +77,10 @@ class Operation:
             results = returned if isinstance(returned, list | tuple) else [returned]
             arrays = [np.asarray(result) for result in results]
             _check_results(node, arrays)
+            # A reference that does more than visit each element counts the rest beforehand.
+            read = () if self.shapes_only else operands[: self.forwards]
+            elements = sum(array.size for array in (*read, *arrays) if array is not None)
+            spend(PYTHON_STEP + elements * NUMPY_ELEMENT)
         except (*_FAULTS, Refused) as error:
             raise _blamed(node, error) from error
         return arrays

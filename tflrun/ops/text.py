@@ -1,5 +1,6 @@
 """The operators of early text models: n-grams, and locality-sensitive hashes."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, INT64, STRING, UINT8, Array
+from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
 from tflrun.ops.common.farmhash import fingerprint64
 from tflrun.ops.registry import operation
 
@@ -20,6 +22,7 @@ def skip_gram(node: Node, sentence: Array) -> Array:
 
     def grams(chosen: list[int]) -> Iterator[bytes]:
         """Those that begin with the chosen words, longer ones first."""
+        spend(PYTHON_STEP)
         if len(chosen) < size:
             for following in range(len(words))[chosen[-1] + 1 :][:reach]:
                 yield from grams([*chosen, following])
@@ -39,7 +42,10 @@ def lsh_projection(node: Node, seeds: Array, x: Array, weights: Array | None = N
     if x.dtype == STRING:
         raise ModelError("it cannot hash strings")
     row_bytes = x[:1].nbytes
-    keys = np.empty((seeds.size, len(x), 4 + row_bytes), UINT8)
+    shape = (seeds.size, len(x), 4 + row_bytes)
+    check_tensor(shape, UINT8.itemsize)
+    spend(row_bytes // 8 * PYTHON_STEP + math.prod(shape) * NUMPY_ELEMENT)
+    keys = np.empty(shape, UINT8)
     keys[..., :4] = np.frombuffer(seeds.tobytes(), UINT8).reshape(-1, 1, 4)
     keys[..., 4:] = np.frombuffer(x.tobytes(), UINT8).reshape(len(x), row_bytes)
     hashes = fingerprint64(keys.reshape(-1, keys.shape[2])).view(INT64).astype(FLOAT64)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Module, Node, Tensor
-from tflrun.limits import check_limit
+from tflrun.limits import PYTHON_STEP, check_limit, spend
 from tflrun.ops import Alias, operation_of
 from tflrun.ops.control_flow import chosen_branch, truth
 from tflrun.passes.fold import fold
@@ -43,6 +43,7 @@ class Inliner:
         check_limit(
             "operators", self._visited, "with its calls inlined, the model has {} operators"
         )
+        spend(10 * PYTHON_STEP)  # for planning it, later
         if fold(node):
             into.folded.append(node)
             made = [t.data for t in node.outputs if t.data is not None and t.data.flags.owndata]

@@ -1,6 +1,7 @@
 """Everything that is done to a model once, between reading it and planning a run."""
 
 from tflrun.ir.graph import Module
+from tflrun.limits import Budget
 from tflrun.ops import check_supported
 from tflrun.passes.calls import callees_first, loop_parts
 from tflrun.passes.counters import hoist_counters
@@ -14,12 +15,13 @@ from tflrun.passes.variables import expose_variables
 def prepare(module: Module) -> Module:
     check_supported(module)
     inliner = Inliner(module)
-    for graph in callees_first(module):
-        attach_regions(graph, module)
-        expose_state(graph)
-        check_dataflow(graph)
-        inliner.simplify(graph)
-    expose_variables(module)
+    with Budget(module.stored_bytes):
+        for graph in callees_first(module):
+            attach_regions(graph, module)
+            expose_state(graph)
+            check_dataflow(graph)
+            inliner.simplify(graph)
+        expose_variables(module)
     for index in set.union(*loop_parts(module)):
         hoist_counters(module.graphs[index])
     return module

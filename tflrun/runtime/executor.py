@@ -10,7 +10,7 @@ from tflrun.backends.table import BackendTable
 from tflrun.errors import BackendError, ModelError
 from tflrun.ir.graph import Graph, Module
 from tflrun.ir.types import Array
-from tflrun.limits import check_limit, limit
+from tflrun.limits import Budget, check_limit, limit
 from tflrun.ops import operation_of
 from tflrun.ops.control_flow import truth
 from tflrun.passes.calls import callees, loop_parts
@@ -49,7 +49,8 @@ class Executor:
         """The outputs may share memory with inputs, constants or each other."""
         self.stages, self._steps, self._inputs, self._turns = {}, steps, inputs, 0
         self.shortcut, graph = None, self.module.graphs[subgraph]
-        values = self._evaluate(subgraph, graph, inputs)
+        with Budget(self.module.stored_bytes + sum(array.nbytes for array in inputs)):
+            values = self._evaluate(subgraph, graph, inputs)
         self._inputs = ()
         if len(self.stages) == 1 and subgraph == self.entry:
             self.shortcut = Shortcut.of(graph, next(iter(self.stages)), inputs, self.state)
@@ -87,7 +88,8 @@ class Executor:
         self.stages, pending = {}, {self.entry}
         while pending:
             subgraph = pending.pop()
-            self.stages.update(dict.fromkeys(self._plan(subgraph).forecast()))
+            with Budget(self.module.stored_bytes):
+                self.stages.update(dict.fromkeys(self._plan(subgraph).forecast()))
             for node in self.module.graphs[subgraph].nodes:
                 if operation_of(node).forwards is not None:
                     pending.update(index for index in callees(node) if index not in self._plans)

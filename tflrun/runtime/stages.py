@@ -17,6 +17,7 @@ from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.kernel import Segment
 from tflrun.ir.types import Array, Shape
 from tflrun.ir.view import View
+from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops import Runtime, operation_of
 from tflrun.runtime.placement import Placement
 
@@ -105,7 +106,12 @@ class SegmentStage(Stage):
     def program(self) -> Program:
         return self.backend.compile(self.segment)
 
+    @cached_property
+    def work(self) -> int:
+        return PYTHON_STEP + sum(kernel.work for kernel in self.segment.kernels)
+
     def run(self, values: Values, runtime: Runtime, steps: list[Step] | None) -> None:
+        spend(self.work)
         inputs = [_as_stored(values[tensor], order) for tensor, order in self.feeds]
         outputs = self.program.run(inputs) if steps is None else self._profile(inputs, steps)
         if self.checks:

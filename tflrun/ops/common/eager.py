@@ -1,6 +1,7 @@
 """Operators that are written once, in primitives: NumPy computes those for their reference."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from tflrun.ir.kernel import Contract, Window
 from tflrun.ir.sliding import taps
 from tflrun.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, Shape
 from tflrun.ir.view import View
-from tflrun.limits import check_tensor
+from tflrun.limits import KERNEL_ELEMENT, PYTHON_STEP, check_tensor, spend
 from tflrun.ops.registry import F, lowering, operation
 
 _MOST_GATHERED = 2**24
@@ -55,6 +56,10 @@ class _EagerBuilder(Builder):
         check_tensor(shape, core.dtype.itemsize)
         if 0 in (*shape, core.x.size, core.depth):
             return View.of(np.zeros(shape, core.dtype))
+        # Beside its sums, each tap moves all that it sees.
+        seen = math.prod(shape[:-1]) * core.x.shape[-1]
+        spend(core.sliding.taps * (PYTHON_STEP + seen * KERNEL_ELEMENT))
+        spend(math.prod(shape) * core.depth)
         total = _contract(core) if isinstance(core, Contract) else _window(core)
         return View.of(total.reshape(shape))
 

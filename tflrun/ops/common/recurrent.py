@@ -14,6 +14,7 @@ from tflrun.ir.builder import Builder, Refused
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import FLOAT32, INT32, Array
 from tflrun.ir.view import View
+from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops.common.hybrid import hybrid_product, quantize_rows, signed_weights
 from tflrun.ops.common.rows import join, part
 
@@ -122,6 +123,7 @@ def unroll(
     steps, batch = sequence.shape[time], sequence.shape[1 - time]
     if steps > _MOST_STEPS and fed.data is None:
         raise Refused(f"its sequence has more than {_MOST_STEPS} steps")
+    spend(steps * 5 * PYTHON_STEP)
     shapes = [view.shape for view in state]
     if any(len(shape) == 2 and shape[0] != batch for shape in shapes):
         raise ModelError(f"its state {list(shapes[0])} is not for a batch of {batch}")

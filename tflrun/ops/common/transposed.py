@@ -16,7 +16,9 @@ def transposed_product(build: Builder, forward: Sliding, image: Sequence[int]) -
 
     Each phase of the stride is an ordinary convolution, so no product is with an inserted zero.
     """
-    (top, left), (rows, columns) = forward.padding, forward.stride
+    top, left = forward.padding
+    # Under any stride that spans the image, only the first input lands on it.
+    rows, columns = map(min, forward.stride, (image[0] + top or 1, image[1] + left or 1))
     size = (ceil_div(forward.size[0], rows), ceil_div(forward.size[1], columns))
     cells = (ceil_div(image[0] + top, rows), ceil_div(image[1] + left, columns))
     sliding = Sliding(cells, size, padding=(size[0] - 1, size[1] - 1))
