@@ -15,7 +15,7 @@ from tflrun.ir.types import FLOAT32, UINT8
 from tflrun.ir.view import View
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.movement import axis_of, misfit
-from tflrun.ops.common.rows import join, part
+from tflrun.ops.common.parts import join, part
 
 
 def _rescaling(node: Node, position: int) -> Formula | None:

@@ -11,7 +11,7 @@ from tflrun.ir.view import View
 from tflrun.ops.common.activation import fused_activation
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.layer import Layer, weight_zero_point
-from tflrun.ops.common.rows import reduce_rows
+from tflrun.ops.common.reduction import reduce_axes
 from tflrun.ops.common.sliding import slide
 
 
@@ -67,6 +67,6 @@ def depthwise_conv_2d(
 def _without_input_zero_point(build: Builder, node: Node, w: View, bias: View | None) -> View:
     x_zero, w_zero = node.input(0).quantized.zero_point, weight_zero_point(node.input(1))
     by_channel = build.reshape(w, (w.shape[1] * w.shape[2], w.shape[3])).transpose((1, 0))
-    sums = reduce_rows(build, "add", lambda w: (w_zero - w.cast(INT32)) * x_zero, by_channel)
+    sums = reduce_axes(build, "add", [-1], lambda w: (w_zero - w.cast(INT32)) * x_zero, by_channel)
     sums = build.reshape(sums, (w.shape[3],))
     return sums if bias is None else build.apply(lambda b, s: b + s.cast(b.dtype), bias, sums)

@@ -11,7 +11,7 @@ from tflrun.ops.common.activation import Activation, activate, fused_activation
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.hybrid import quantize_rows
 from tflrun.ops.common.layer import Layer
-from tflrun.ops.common.rows import reduce_rows
+from tflrun.ops.common.reduction import reduce_axes
 
 
 @in_primitives("FULLY_CONNECTED")
@@ -72,7 +72,9 @@ def _blockwise_product(build: Builder, x: View, w: View, quantization: Quantizat
     if rows < size:
         blocks = build.reshape(centered, (rows, depth // size, size)).transpose((1, 0, 2))
         sums = build.matmul(blocks, w.transpose((1, 0, 2)), INT32).transpose((1, 2, 0))
-        total = reduce_rows(build, "add", lambda t, s: t.cast(FLOAT32) * s, sums, View.of(scales))
+        total = reduce_axes(
+            build, "add", [-1], lambda t, s: t.cast(FLOAT32) * s, sums, View.of(scales)
+        )
         total = build.reshape(total, (rows, outputs))
     else:
         w = build.apply(lambda w, scale: w.cast(FLOAT32) * scale, w, scales[..., None])

@@ -24,8 +24,8 @@ from tflrun.ops.common.fixed_point import (
 )
 from tflrun.ops.common.formula import centred, check_kind, is_quantized, narrowed, widened
 from tflrun.ops.common.movement import axis_of
+from tflrun.ops.common.parts import split
 from tflrun.ops.common.reduction import reduce_axes
-from tflrun.ops.common.rows import split
 from tflrun.ops.registry import F
 
 Axes = list[int]

@@ -7,9 +7,14 @@ from tflrun.ir.graph import Node
 from tflrun.ir.view import View
 from tflrun.ops.common.activation import activate, fused_activation
 from tflrun.ops.common.eager import in_primitives
-from tflrun.ops.common.recurrent import Operands, State, Weights, both_ways, unroll
-
-_AUXILIARY_INPUT = 9
+from tflrun.ops.common.recurrent import (
+    Operands,
+    State,
+    Weights,
+    both_ways,
+    sources_both_ways,
+    unroll,
+)
 
 
 @in_primitives("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", updates=(4,))
@@ -19,12 +24,8 @@ def rnn(build: Builder, node: Node, *views: View | None) -> list[View]:
 
 @in_primitives("BIDIRECTIONAL_SEQUENCE_RNN", updates=(4, 8))
 def bidirectional_rnn(build: Builder, node: Node, *views: View | None) -> list[View]:
-    """An auxiliary input with weights feeds both directions; one without is the backward input."""
-    operands, forward, backward = Operands(node, views), {1: 0}, {5: 0}
-    if operands.get(10):
-        forward[10] = backward[11] = _AUXILIARY_INPUT
-    elif operands.get(_AUXILIARY_INPUT):
-        backward[5] = _AUXILIARY_INPUT
+    operands = Operands(node, views)
+    forward, backward = sources_both_ways(operands, 5, auxiliary=9, weights_each_way=1)
     return both_ways(
         build,
         _one_way(build, operands, 1, forward),
@@ -39,10 +40,8 @@ def _one_way(
 
     `sources` gives the position of each input by that of its weights.
     """
-    recurrent, activation = (
-        Weights.stacked(build, [operands[first + 1]]),
-        fused_activation(build.node),
-    )
+    recurrent = Weights.stacked(build, [operands[first + 1]])
+    activation = fused_activation(build.node)
     fed = operands[first + 2].view
     for weights, x in sources.items():
         product = Weights.stacked(build, [operands[weights]]).times(operands[x].view)

@@ -11,8 +11,9 @@ from tflrun.ir.view import View
 from tflrun.ops.common.activation import activate, fused_activation
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.fixed_point import rescale, to_output
+from tflrun.ops.common.parts import join, part
 from tflrun.ops.common.recurrent import Operands, Weights
-from tflrun.ops.common.rows import join, part, reduce_rows
+from tflrun.ops.common.reduction import reduce_axes
 
 
 @in_primitives("SVDF", updates=(4,))
@@ -49,7 +50,8 @@ def svdf(build: Builder, node: Node, *views: View | None) -> list[View]:
 
     by_unit = (filters // rank, rank * memory)
     weights = build.reshape(time.view if quantized else time.as_float(build), by_unit)
-    total = reduce_rows(build, "add", term, build.reshape(remembered, (batch, *by_unit)), weights)
+    values = build.reshape(remembered, (batch, *by_unit))
+    total = reduce_axes(build, "add", [-1], term, values, weights)
     total = build.reshape(total, (batch, by_unit[0]))
     if bias := operands.get(3):
         total = build.apply(operator.add, total, bias.view)

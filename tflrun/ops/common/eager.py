@@ -56,10 +56,9 @@ class _EagerBuilder(Builder):
         check_tensor(shape, core.dtype.itemsize)
         if 0 in (*shape, core.x.size, core.depth):
             return View.of(np.zeros(shape, core.dtype))
-        # Beside its sums, each tap moves all that it sees.
-        seen = math.prod(shape[:-1]) * core.x.shape[-1]
-        spend(core.sliding.taps * (PYTHON_STEP + seen * KERNEL_ELEMENT))
-        spend(math.prod(shape) * core.depth)
+        seen_by_a_tap = math.prod(shape[:-1]) * core.x.shape[-1]
+        gathering = core.sliding.taps * (PYTHON_STEP + seen_by_a_tap * KERNEL_ELEMENT)
+        spend(gathering + math.prod(shape) * core.depth)
         total = _contract(core) if isinstance(core, Contract) else _window(core)
         return View.of(total.reshape(shape))
 

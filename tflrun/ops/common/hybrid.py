@@ -10,7 +10,7 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.functions import clamp, equal, maximum, minimum, round_away, where
 from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array
 from tflrun.ir.view import View
-from tflrun.ops.common.rows import reduce_rows
+from tflrun.ops.common.reduction import reduce_axes
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
         return build.reshape(per_row, x.shape[:leading] + (1,) * (x.ndim - leading))
 
     if not asymmetric:
-        reach = spread(reduce_rows(build, "max", abs, rows))
+        reach = spread(reduce_axes(build, "max", [-1], abs, rows))
         return QuantizedRows(
             build.apply(lambda x, r: _to_int8(x * (127 / _nonzero(r)), -127), x, reach),
             build.apply(lambda r: r / 127, reach),
         )
-    low = spread(reduce_rows(build, "min", lambda x: minimum(x, 0), rows))
-    high = spread(reduce_rows(build, "max", lambda x: maximum(x, 0), rows))
+    low = spread(reduce_axes(build, "min", [-1], lambda x: minimum(x, 0), rows))
+    high = spread(reduce_axes(build, "max", [-1], lambda x: maximum(x, 0), rows))
 
     def scale(low: Expr, high: Expr) -> Expr:
         return _nonzero((high - low) / 255)
@@ -76,7 +76,7 @@ def hybrid_product(
     if rows.zero_point is None or matrix is None:
         total = multiply(rows.centered(build))
     else:
-        sums = reduce_rows(build, "add", lambda w: w.cast(INT32), matrix)
+        sums = reduce_axes(build, "add", [-1], lambda w: w.cast(INT32), matrix)
         sums = build.reshape(sums, (*matrix.shape[:-2], 1, matrix.shape[-2]))
         total = build.apply(lambda t, z, s: t - z * s, multiply(rows.values), rows.zero_point, sums)
     return build.apply(lambda t, a, b: t.cast(FLOAT32) * (a * b), total, rows.scale, scales)

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Tensor
@@ -100,8 +98,7 @@ class Layer:
 
     def _multipliers(self) -> Array:
         products = self._weight_scales().astype(FLOAT64) * self.x.quantized.scale
-        with np.errstate(all="ignore"):
-            return np.asarray(products / self.build.node.output.quantized.scale)
+        return products / self.build.node.output.quantized.scale
 
 
 def weight_zero_point(w: Tensor) -> int:

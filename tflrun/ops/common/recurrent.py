@@ -16,7 +16,7 @@ from tflrun.ir.types import FLOAT32, INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops.common.hybrid import hybrid_product, quantize_rows, signed_weights
-from tflrun.ops.common.rows import join, part
+from tflrun.ops.common.parts import join, part
 
 # Each step is kernels of its own, and beyond this they take longer to compile than they save.
 _MOST_STEPS = 256
@@ -138,6 +138,21 @@ def unroll(
     else:
         output = View.new(shape, state[0].dtype)
     return [output, *map(build.reshape, state, shapes)]
+
+
+def sources_both_ways(
+    operands: Operands, backward_weights: int, auxiliary: int, weights_each_way: int
+) -> tuple[dict[int, int], dict[int, int]]:
+    """For each direction, the position of each input by that of its weights.
+
+    An auxiliary input that weights follow feeds both directions; one without is the backward input.
+    """
+    forward, backward = {1: 0}, {backward_weights: 0}
+    if any(operands.get(auxiliary + 1 + i) for i in range(weights_each_way)):
+        forward[auxiliary + 1] = backward[auxiliary + 1 + weights_each_way] = auxiliary
+    elif operands.get(auxiliary):
+        backward[backward_weights] = auxiliary
+    return forward, backward
 
 
 def both_ways(build: Builder, forward: list[View], backward: list[View]) -> list[View]:

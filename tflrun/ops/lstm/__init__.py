@@ -4,14 +4,13 @@ from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Node
 from tflrun.ir.view import View
 from tflrun.ops.common.eager import in_primitives
-from tflrun.ops.common.recurrent import Operands, both_ways
+from tflrun.ops.common.recurrent import Operands, both_ways, sources_both_ways
 from tflrun.ops.lstm import basic
 from tflrun.ops.lstm.cell import Positions
 from tflrun.ops.lstm.floating import FloatCell
 from tflrun.ops.lstm.integer import IntegerCell
 
 _ONE_WAY = Positions(sources={1: 0}, recurrent=5, state=18, norms=20)
-_AUXILIARY_INPUT = 39
 
 
 def _is_basic(node: Node) -> bool:
@@ -33,12 +32,8 @@ def lstm(build: Builder, node: Node, *views: View | None) -> list[View]:
 
 @in_primitives("BIDIRECTIONAL_SEQUENCE_LSTM", updates=(35, 36, 37, 38))
 def bidirectional_lstm(build: Builder, node: Node, *views: View | None) -> list[View]:
-    """An auxiliary input with weights feeds both directions; one without is the backward input."""
-    operands, forward, backward = Operands(node, views), {1: 0}, {18: 0}
-    if operands.get(41):
-        forward[40] = backward[44] = _AUXILIARY_INPUT
-    elif operands.get(_AUXILIARY_INPUT):
-        backward[18] = _AUXILIARY_INPUT
+    operands = Operands(node, views)
+    forward, backward = sources_both_ways(operands, 18, auxiliary=39, weights_each_way=4)
     return both_ways(
         build,
         FloatCell(build, operands, Positions(forward, recurrent=5, state=35)).run(),

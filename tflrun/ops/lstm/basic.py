@@ -14,8 +14,8 @@ from tflrun.ops.common.fixed_point import (
     rounding_doubling_high_mul,
     rounding_shift_right,
 )
+from tflrun.ops.common.parts import join, split
 from tflrun.ops.common.recurrent import Operands
-from tflrun.ops.common.rows import join, split
 from tflrun.ops.lstm import int16
 
 STATE = (1, 4)  # the previous output and cell state, which it overwrites

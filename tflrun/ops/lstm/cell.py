@@ -7,8 +7,8 @@ from enum import IntEnum
 
 from tflrun.ir.builder import Builder
 from tflrun.ir.view import View
+from tflrun.ops.common.parts import split
 from tflrun.ops.common.recurrent import Operand, Operands, State, unroll
-from tflrun.ops.common.rows import split
 
 
 class Gate(IntEnum):

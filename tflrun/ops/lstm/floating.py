@@ -8,8 +8,9 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.functions import clamp, sigmoid, sqrt
 from tflrun.ir.view import View
 from tflrun.ops.common.activation import activate, fused_activation
+from tflrun.ops.common.parts import join
 from tflrun.ops.common.recurrent import Operands, Weights, stack
-from tflrun.ops.common.rows import join, reduce_rows
+from tflrun.ops.common.reduction import reduce_axes
 from tflrun.ops.lstm.cell import Cell, Gate, Positions
 
 _LEAST_VARIANCE = 1e-8
@@ -24,10 +25,9 @@ class FloatCell(Cell):
         }
         self._projection = self.projection and Weights.stacked(build, [self.projection])
         # A vector of recurrent weights is the diagonal of a matrix.
-        diagonal = any(weights.view.ndim == 1 for weights in self.recurrent.values())
-        groups = (
-            [[w] for w in self.recurrent.values()] if diagonal else [[*self.recurrent.values()]]
-        )
+        recurrent = [*self.recurrent.values()]
+        diagonal = any(weights.view.ndim == 1 for weights in recurrent)
+        groups = [[weights] for weights in recurrent] if diagonal else [recurrent]
         self._recurrent = [
             group[0].as_float(build) if group[0].view.ndim == 1 else Weights.stacked(build, group)
             for group in groups
@@ -71,9 +71,9 @@ class FloatCell(Cell):
 
     def _normalized(self, x: View, weights: View, bias: View) -> View:
         build, count = self.build, x.shape[1]
-        total = reduce_rows(build, "add", lambda x: x, x)
+        total = reduce_axes(build, "add", [-1], lambda x: x, x)
         centered = build.apply(lambda x, total: x - total / count, x, total)
-        squares = reduce_rows(build, "add", lambda x: x * x, centered)
+        squares = reduce_axes(build, "add", [-1], lambda x: x * x, centered)
 
         def scaled(x: Expr, squares: Expr, weight: Expr, bias: Expr) -> Expr:
             return x * (1 / sqrt(squares / count + _LEAST_VARIANCE)) * weight + bias

@@ -21,8 +21,8 @@ from tflrun.ops.common.fixed_point import (
 )
 from tflrun.ops.common.fixed_point_math import inverse_sqrt
 from tflrun.ops.common.recurrent import Operand, Operands, rowwise, stack
+from tflrun.ops.common.reduction import reduce_axes
 from tflrun.ops.common.requantize import scale_in_fixed_point
-from tflrun.ops.common.rows import reduce_rows
 from tflrun.ops.lstm.cell import Cell, Gate, Positions
 from tflrun.ops.lstm.int16 import GATE_INTEGER_BITS, logistic, saturated, tanh
 
@@ -119,8 +119,8 @@ class IntegerCell(Cell):
 
     def _normalized(self, x: View, weights: Operand, bias: View) -> View:
         build, count, one = self.build, x.shape[1], 1 << _NORM_BITS
-        total = reduce_rows(build, "add", lambda x: x.cast(INT64), x)
-        squares = reduce_rows(build, "add", lambda x: _product(x, x).cast(INT64), x)
+        total = reduce_axes(build, "add", [-1], lambda x: x.cast(INT64), x)
+        squares = reduce_axes(build, "add", [-1], lambda x: _product(x, x).cast(INT64), x)
         significand, shift = quantize_multiplier(weights.scale)
         fallback_variance = max(1, int(10000 * weights.scale))
 

@@ -1,31 +1,12 @@
-"""Small steps that layers take along one axis of a view."""
+"""Taking a view apart along one axis, and joining views."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tflrun.ir.builder import Builder, Placed
-from tflrun.ir.expr import Expr, variable
-from tflrun.ir.reduction import Combine, reduce
 from tflrun.ir.view import View
-
-
-def reduce_rows(
-    build: Builder, combine: Combine, term: Callable[..., Expr], *operands: View
-) -> View:
-    """Combines a formula along the last axis, which stays with extent 1.
-
-    The operands broadcast to the first one's shape.
-    """
-    *leading, extent = shape = operands[0].shape
-    views = [operand.broadcast(shape) for operand in operands]
-    dtype = term(*(variable("x", view.dtype) for view in views)).dtype
-    return build.map(
-        (*leading, 1),
-        dtype,
-        lambda at: reduce(combine, extent, lambda r: term(*(v[(*at[:-1], r)] for v in views))),
-    )
 
 
 def part(x: View, axis: int, start: int, length: int) -> View:
