@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,6 +61,17 @@ def masked(roots: Sequence[Expr], mask: Expr) -> list[Expr]:
         return load(expr.payload, expr.address, expr.mask & mask)
 
     return rewrite(roots, restrict, lambda expr: bool(expr.buffers))
+
+
+def replace_loads(
+    roots: Sequence[Expr], buffers: Iterable[Buffer], value: Callable[[Load], Expr]
+) -> list[Expr]:
+    wanted = set(buffers)
+
+    def change(expr: Expr) -> Expr:
+        return value(expr) if isinstance(expr, Load) and expr.payload in wanted else expr
+
+    return rewrite(roots, change, lambda expr: not wanted.isdisjoint(expr.buffers))
 
 
 @dataclass(frozen=True, slots=True)

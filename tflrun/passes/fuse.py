@@ -1,8 +1,9 @@
 """Merges kernels, so that values stay in registers and launches are few.
 
-Fusion only moves expressions: every rounding stays, so results do not change. There are two moves.
+Fusion only moves expressions: every rounding stays, so results do not change. There are three moves.
 A map that visits each element of its producer's result once joins that producer's stores. A map or
-a reduce whose result has one reader is inlined into it; that is how a norm becomes one kernel.
+a reduce whose result has one reader is inlined into it; that is how a norm becomes one kernel. And
+a kernel that goes through the rows which a reduce has just summed up takes that reduce in.
 """
 
 from __future__ import annotations
@@ -13,28 +14,32 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.expr import TRUE, Expr, rewrite, substitute
+from tflrun.ir.expr import TRUE, Expr, substitute
 from tflrun.ir.functions import where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import coordinates, positioned, ravel, unravel
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import STEP, reductions
-from tflrun.ir.view import Load, load, masked
+from tflrun.ir.view import Load, load, masked, replace_loads
 
 # These keep a fused kernel within every device's argument list, and compile times linear.
 _MOST_BUFFERS = 24
 _MOST_NODES = 32
 _DEEPEST = 400
+_LONGEST_JOINED_ROW = 1 << 14  # a row is one thread's job, or one work-group's
+
+Join = Callable[[Kernel, Kernel], Kernel | None]  # of a producer and its consumer
 
 
 def fuse(segment: Segment) -> Segment:
     outputs = {view.buffer for view in segment.outputs}
     kernels = _without_dead_stores(_without_repeats(segment.kernels, outputs), outputs)
     # Cores first: inlining a map into its reader would put it out of their reach.
-    kernels = _without_dead_stores(_join_producers(kernels, cores_only=True), outputs)
+    kernels = _without_dead_stores(_join_producers(kernels, _joined_to_core), outputs)
     kernels = _inline_into_readers(kernels, outputs)
-    kernels = _without_dead_stores(_join_producers(kernels, cores_only=False), outputs)
+    for join in (_joined, _joined_by_rows):
+        kernels = _without_dead_stores(_join_producers(kernels, join), outputs)
     return replace(segment, kernels=kernels)
 
 
@@ -76,11 +81,11 @@ def _reading(kernel: Kernel, instead: Mapping[Buffer, Buffer]) -> Kernel:
         return load(instead[old.payload], old.address, old.mask)
 
     swapped = instead.keys() & kernel.reads
-    kernel = kernel.with_expressions(lambda parts: _replace_loads(parts, swapped, redirected))
+    kernel = kernel.with_expressions(lambda parts: replace_loads(parts, swapped, redirected))
     return kernel.with_operands(lambda x: replace(x, buffer=instead.get(x.buffer, x.buffer)))
 
 
-def _join_producers(kernels: Sequence[Kernel], cores_only: bool) -> list[Kernel]:
+def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:
     writers = _count_writers(kernels)
     fused: list[Kernel] = []
     finished_by: dict[Buffer, int] = {}
@@ -88,11 +93,11 @@ def _join_producers(kernels: Sequence[Kernel], cores_only: bool) -> list[Kernel]
         # Only by its last producer is everything else that it reads ready.
         place = max((finished_by.get(buffer, -1) for buffer in kernel.reads), default=-1)
         joined = None
-        if place >= 0 and kernel.kind in ("map", "permute"):
+        if place >= 0 and kernel.core is None:
             producer = fused[place]
             shared = set(producer.writes).intersection(kernel.reads)
-            if (producer.core or not cores_only) and all(writers[b] == 1 for b in shared):
-                joined = _joined(producer, kernel)
+            if all(writers[buffer] == 1 for buffer in shared):
+                joined = join(producer, kernel)
         if joined is None:
             place = len(fused)
             fused.append(kernel)
@@ -103,8 +108,14 @@ def _join_producers(kernels: Sequence[Kernel], cores_only: bool) -> list[Kernel]
     return fused
 
 
+def _joined_to_core(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    return _joined(producer, consumer) if producer.core else None
+
+
 def _joined(producer: Kernel, consumer: Kernel) -> Kernel | None:
     """The producer with the consumer's stores, if the two visit the same elements."""
+    if consumer.kind == "reduce":
+        return None
     stores = {store.buffer: store for store in producer.stores}
     handed = [read for read in consumer.loads if read.payload in stores]
     first, source = handed[0], stores[handed[0].payload]
@@ -121,12 +132,38 @@ def _joined(producer: Kernel, consumer: Kernel) -> Kernel | None:
 
     def moved(parts: Sequence[Expr]) -> list[Expr]:
         parts = masked(substitute(parts, at), source.mask)
-        return _replace_loads(parts, stores, lambda read: stores[read.payload].value)
+        return replace_loads(parts, stores, lambda read: stores[read.payload].value)
 
     added = consumer.with_expressions(moved).stores
     added = tuple(replace(store, mask=store.mask & source.mask) for store in added)
     nodes = _merged(producer, consumer)
     return _if_small(replace(producer, stores=producer.stores + added, nodes=nodes))
+
+
+def _joined_by_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    """The consumer, which also stores the producer's results as it starts each of their rows."""
+    rows, shape = producer.size, consumer.shape
+    ranks = [n for n in range(consumer.row_rank, len(shape) + 1) if math.prod(shape[:n]) == rows]
+    if producer.kind != "reduce" or not ranks or consumer.size > rows * _LONGEST_JOINED_ROW:
+        return None
+    at, first_in_row = coordinates(shape), TRUE
+    for index in at[ranks[0] :]:
+        first_in_row &= index < 1
+    moved = positioned(unravel(ravel(at[: ranks[0]], shape[: ranks[0]]), producer.shape))
+    kept = producer.with_expressions(lambda parts: substitute(parts, moved)).stores
+    stores = {store.buffer: store for store in kept}
+    for read in consumer.loads:
+        store = stores.get(read.payload)
+        if store and not (read.address is store.address and read.mask is store.mask is TRUE):
+            return None
+    joined = consumer.with_expressions(
+        lambda parts: replace_loads(parts, stores, lambda read: stores[read.payload].value)
+    )
+    kept = tuple(replace(store, mask=store.mask & first_in_row) for store in kept)
+    joined = replace(joined, stores=joined.stores + kept, nodes=_merged(producer, consumer))
+    worthwhile = joined.kind == "reduce" and _reduces_each_row_once(joined, producer)
+    whole_rows = rows == math.prod(producer.shape[: producer.row_rank])
+    return _if_small(joined) if worthwhile and whole_rows else None
 
 
 def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
@@ -168,7 +205,7 @@ def _inlined(producer: Kernel, reader: Kernel) -> Kernel | None:
             return value
         return where(read.mask, masked([value], read.mask)[0], 0)
 
-    fused = reader.with_expressions(lambda parts: _replace_loads(parts, [store.buffer], computed))
+    fused = reader.with_expressions(lambda parts: replace_loads(parts, [store.buffer], computed))
     if store.value.reduces:
         if not _reduces_each_row_once(fused, producer):
             return None
@@ -193,6 +230,8 @@ def _reduces_each_row_once(fused: Kernel, producer: Kernel) -> bool:
 
 def _repeats(loads: Iterable[Load], reader: Kernel) -> int:
     """How often the reader evaluates the busiest, hoisted out of the last axes that it ignores."""
+    if reader.core:
+        return reader.size  # its tiles are too small for hoisting to save much
     total = 0
     for read in loads:
         used = [axis + 1 for axis in range(len(reader.shape)) if f"i{axis}" in read.variables]
@@ -201,17 +240,6 @@ def _repeats(loads: Iterable[Load], reader: Kernel) -> int:
             count *= max(part.extent for part in reductions(reader.expressions))
         total = max(total, count)
     return total
-
-
-def _replace_loads(
-    parts: Sequence[Expr], buffers: Iterable[Buffer], value: Callable[[Load], Expr]
-) -> list[Expr]:
-    wanted = set(buffers)
-
-    def change(expr: Expr) -> Expr:
-        return value(expr) if isinstance(expr, Load) and expr.payload in wanted else expr
-
-    return rewrite(parts, change, lambda expr: not wanted.isdisjoint(expr.buffers))
 
 
 def _merged(first: Kernel, second: Kernel) -> tuple[Node, ...]:

@@ -42,14 +42,17 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
             build.apply(lambda x, r: _to_int8(x * (127 / _nonzero(r)), -127), x, reach),
             build.apply(lambda r: r / 127, reach),
         )
-    low = spread(reduce_axes(build, "min", [-1], lambda x: minimum(x, 0), rows))
-    high = spread(reduce_axes(build, "max", [-1], lambda x: maximum(x, 0), rows))
+    low = spread(reduce_axes(build, "min", [-1], lambda x: x, rows))
+    high = spread(reduce_axes(build, "max", [-1], lambda x: x, rows))
+
+    def span(low: Expr, high: Expr) -> Expr:
+        return maximum(high, 0) - minimum(low, 0)
 
     def scale(low: Expr, high: Expr) -> Expr:
-        return _nonzero((high - low) / 255)
+        return _nonzero(span(low, high) / 255)
 
     def zero_point(low: Expr, high: Expr) -> Expr:
-        return round_away(127 - high / _nonzero(high - low) * 255)
+        return round_away(127 - maximum(high, 0) / _nonzero(span(low, high)) * 255)
 
     def stored(x: Expr, low: Expr, high: Expr) -> Expr:
         return _to_int8(zero_point(low, high) + x * (1 / scale(low, high)), -128)
