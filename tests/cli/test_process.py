@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import tflrun
+from tests.models import Net
 from tflrun.cli import terminal, waiting
 
 
@@ -54,18 +55,32 @@ def test_an_array_from_a_pipe_runs_with_no_heavy_import(start):
     assert not imported & {"typer", "rich", "PIL", "distributed", "pyopencl", "tflrun.cli.stream"}
 
 
-def test_a_live_pipe_gets_each_answer_at_once_and_ctrl_c_ends_it(start):
-    def interruptible():  # a shell starts background jobs with SIGINT ignored
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    with start("digits.tflite -i - --stream -o -", preexec_fn=interruptible) as process:
-        for number in range(2):
+def test_a_live_pipe_gets_each_answer_at_once_and_ctrl_c_ends_it(start, backend):
+    with start(f"digits.tflite -i - --stream -o - -b {backend}") as process:
+        for number in range(3):
             process.stdin.write(np.load("seven.npy").tobytes())
             process.stdin.flush()
             assert json.loads(process.stdout.readline())["sample"] == number
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
         assert process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_a_busy_stream_that_is_stopped_leaves_a_whole_file(ending, start, opencl):
+    net = Net()
+    Path("m.tflite").write_bytes(net.model(net.op("NEG", net.input((1 << 12,)))))
+    samples = np.arange(1 << 22, dtype="float32").reshape(-1, 1 << 12)
+    np.save("y.npy", -samples[:1])
+    before = sorted(os.listdir())
+    with start("m.tflite -i - --stream -o y.npy -b acl_cl") as process:
+        process.stdin.write(samples.tobytes())  # which returns once nearly all is read
+        process.send_signal(ending)
+        assert process.wait(30) == (130 if ending == signal.SIGINT else -ending)
+    kept = np.load("y.npy")
+    assert len(kept) > 900 if ending == signal.SIGINT else len(kept) == 1
+    assert (kept == -samples[: len(kept)]).all()
+    assert sorted(os.listdir()) == before
 
 
 @pytest.mark.parametrize("line", ["ops", "digits.tflite -i seven.npy --stream"])

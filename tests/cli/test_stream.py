@@ -101,6 +101,16 @@ def test_every_form_of_result(shell):
     assert list(map(json.loads, Path("y.jsonl").read_text().splitlines())) == records
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_samples_may_change_shape_on_every_backend(batch, backend, shell):
+    samples = [np.full((1, width), n, "float32") for n, width in enumerate([3] * 7 + [2, 3, 3])]
+    as_files("frames", samples)
+    line = f"m.tflite -i frames --stream --batch {batch} -b {backend} --json"
+    records = shell(line, negating(free_axes=(0, 1))).json
+    assert [r["outputs"][0]["values"] for r in records] == [(-x).tolist() for x in samples]
+    assert [r["file"] for r in records] == [f"frames/frame{n}.npy" for n in range(5, 15)]
+
+
 def test_a_batch_has_one_shape_to_the_end(shell, runs):
     shell("m.tflite -i x.npy --stream --batch 4 -o y.npy", negating(free_axes=(0,)))
     assert runs == [(4, 3), (1, 3), (4, 3), (4, 3)]
@@ -138,11 +148,11 @@ def test_a_batch_that_would_change_results_is_not_used(model, why, expected, she
 
 @pytest.mark.parametrize("batch", [1, 4])
 @pytest.mark.parametrize("given", ["frames", "x.npy"])
-def test_a_bad_file_is_named_and_earlier_results_survive(given, batch, shell):
+def test_a_bad_file_is_named_and_earlier_results_survive(given, batch, backend, shell):
     as_files("frames", X)
     Path("frames/frame11.npy").write_text("nonsense")
     Path("x.npy").write_bytes(Path("x.npy").read_bytes()[:-40])
-    line = f"m.tflite -i {given} --stream --batch {batch} -o y.npy"
+    line = f"m.tflite -i {given} --stream --batch {batch} -b {backend} -o y.npy"
     ending = shell(line, negating(free_axes=(0,)))
     assert ending.status == 2
     assert {"frames": "frame11.npy: ", "x.npy": "x.npy: it is cut short"}[given] in ending.err
@@ -151,14 +161,14 @@ def test_a_bad_file_is_named_and_earlier_results_survive(given, batch, shell):
 
 
 @pytest.mark.parametrize("batch", [1, 4])
-def test_a_sample_that_fails_to_run_is_named(batch, shell):
+def test_a_sample_that_fails_to_run_is_named(batch, backend, shell):
     net = Net()
     indices = net.input((1,), "int32", free_axes=(0,))
     model = net.model(net.op("GATHER", np.float32([5, 6]), indices, out=(1,)))
-    np.save("x.npy", np.int32([0, 1, 0, 1, 0, 9, 0]))
-    ending = shell(f"m.tflite -i x.npy --stream --batch {batch} -o y.npy", model)
-    assert "error: sample 5: GATHER" in ending.err
-    assert np.load("y.npy").ravel().tolist() == [5, 6, 5, 6, 5]
+    np.save("x.npy", np.int32([0, 1] * 6 + [0, 9] + [0] * 8))
+    ending = shell(f"m.tflite -i x.npy --stream --batch {batch} -b {backend} -o y.npy", model)
+    assert "error: sample 13: GATHER" in ending.err
+    assert np.load("y.npy").ravel().tolist() == [5, 6] * 6 + [5]
 
 
 @pytest.mark.parametrize("output", ["-o y.npy", "-o y.jsonl", "--json"])
