@@ -10,7 +10,9 @@ import pytest
 import tflrun
 
 PACKAGE = Path(tflrun.__file__).parent
-LAYERS = "errors limits ir ops loader passes backends runtime interpreter data tools cli".split()
+LAYERS = (
+    "errors limits atomic ir ops loader passes backends runtime interpreter data tools cli".split()
+)
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO
 
 import numpy as np
 
+from tflrun.atomic import whole_file
 from tflrun.errors import InputError
 from tflrun.ir.types import STRING, Array
 
@@ -20,25 +20,21 @@ ARRAY_SUFFIXES = (".npz", ".npy")
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has ended well."""
-    draft = path.parent / f".tflrun-{os.urandom(6).hex()}.part"
-    try:
-        with writing(path):
-            with open(draft, "xb") as file:
-                yield file
-            os.replace(draft, path)
-    finally:
-        with suppress(OSError):
-            draft.unlink()
+    with writing(path), whole_file(path) as file:
+        yield file
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """An .npz of the arrays in order under their names, or an .npy of the only one."""
     check_destination(path, ARRAY_SUFFIXES, len(arrays))
     with replacing(path) as file:
-        for member, array in zip(
-            array_files(file, path, list(arrays)), arrays.values(), strict=True
-        ):
-            np.save(member, _storable(array), allow_pickle=False)
+        save_arrays(file, path, arrays)
+
+
+def save_arrays(file: IO[bytes], path: Path, arrays: Mapping[str, Array]) -> None:
+    """Into a file that is to become `path`."""
+    for member, array in zip(array_files(file, path, list(arrays)), arrays.values(), strict=True):
+        np.save(member, _storable(array), allow_pickle=False)
 
 
 def check_destination(path: Path, suffixes: Sequence[str] = (), arrays: int = 1) -> None:

@@ -37,11 +37,10 @@ def tune(stages: Sequence[SegmentStage], rounds: int, advance: Callable[[int], N
         raise InputError("no operator of this model is on acl_cl, so there is nothing to tune")
     from tflrun.backends.acl_cl import tuner
     from tflrun.backends.acl_cl.backend import OpenCL
-    from tflrun.backends.acl_cl.tuning_store import TuningStore
 
     backend = stages[0].backend
     assert isinstance(backend, OpenCL)
-    store = TuningStore(backend.device_name)
+    store = backend.tuning
     rng = np.random.default_rng(0)
     before: list[tuner.Trial] = []
     after: list[tuner.Trial] = []

@@ -20,6 +20,7 @@ class OpenCL(Backend):
     def __init__(self, device: Device, precision: Precision = "float32") -> None:
         self.device, self.precision = device, precision
         self.device_name = device.name
+        self.tuning = TuningStore(device.name)
 
     def refusal(self, kernel: Kernel) -> str | None:
         buffers = (*kernel.reads, *kernel.writes)
@@ -36,5 +37,5 @@ class OpenCL(Backend):
         if self.precision == "float16":
             segment = narrowed(segment)
         kernels = with_long_reductions_split(segment.kernels, traits)
-        selector = Selector(choose or TuningStore(self.device.name).choose)
+        selector = Selector(choose or self.tuning.choose)
         return DeviceProgram(self.device, segment, schedule(kernels, traits, selector))

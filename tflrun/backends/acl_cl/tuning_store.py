@@ -2,11 +2,11 @@
 
 import json
 import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from tflrun.atomic import whole_file
 from tflrun.backends.acl_cl.tasks.task import Tiling
 from tflrun.backends.cache import cache_root
 from tflrun.errors import InputError
@@ -25,11 +25,10 @@ class TuningStore:
 
     def save(self, winners: Mapping[str, Tiling]) -> None:
         content = {"format": _FORMAT, "tilings": {**self._read(), **winners}}
-        partial = self.path.with_suffix(f".{os.getpid()}.partial")
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            partial.write_text(json.dumps(content, indent=1, sort_keys=True))
-            partial.replace(self.path)
+            with whole_file(self.path) as file:
+                file.write(json.dumps(content, indent=1, sort_keys=True).encode())
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from error
 
@@ -44,7 +43,7 @@ class TuningStore:
                 return dict(content["tilings"])
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        except (OSError, ValueError, TypeError, KeyError):
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
             pass
         logging.getLogger("tflrun").warning("ignoring the unreadable tuning file %s", self.path)
         return {}

@@ -7,13 +7,14 @@ import math
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tflrun.data.writing import replacing, write_arrays
+from tflrun.data.writing import replacing, save_arrays
 from tflrun.errors import InputError
 from tflrun.ir.types import Array
 from tflrun.tools.tolerance import Tolerance
@@ -102,12 +103,18 @@ def write_case(folder: Path, case: Case, overwrite: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from error
-    # The settings come last, since they are what makes a folder a case.
-    with replacing(folder / SETTINGS) as settings_file, replacing(folder / MODEL) as model_file:
-        settings_file.write(json.dumps(settings, indent=1).encode() + b"\n")
-        model_file.write(content)
+    # No file is replaced until all are written. The settings make a folder a case, so the old ones
+    # go first and the new ones come last: a mixture of two recordings is never a case.
+    with ExitStack() as stack:
+        names = (SETTINGS, MODEL, INPUTS, EXPECTED)
+        files = {name: stack.enter_context(replacing(folder / name)) for name in names}
+        files[SETTINGS].write(json.dumps(settings, indent=1).encode() + b"\n")
+        files[MODEL].write(content)
         for name, named in arrays.items():
-            write_arrays(folder / name, named)
+            save_arrays(files[name], folder / name, named)
+        for file in files.values():
+            file.flush()
+        (folder / SETTINGS).unlink(missing_ok=True)
 
 
 def read_npz(path: Path) -> dict[str, Array]:

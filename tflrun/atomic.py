@@ -1,0 +1,39 @@
+"""Writes a file whole or not at all, even if the process is killed."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+DRAFT_SUFFIX = ".tflrun-draft"
+_OPEN_FILES = "/proc/self/fd"
+
+
+@contextmanager
+def whole_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once the block has ended well.
+
+    Where the system allows, it has no name until then, and so a kill leaves nothing behind.
+    """
+    draft = path.parent / f".{os.urandom(6).hex()}{DRAFT_SUFFIX}"
+    nameless = _nameless(path.parent, mode)
+    try:
+        with nameless or open(draft, "xb", opener=lambda p, f: os.open(p, f, mode)) as file:
+            yield file
+            if nameless:
+                file.flush()
+                # With any folder handle Python calls linkat, which can follow the link.
+                os.link(f"{_OPEN_FILES}/{file.fileno()}", draft, src_dir_fd=file.fileno())
+        os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _nameless(folder: Path, mode: int) -> BinaryIO | None:
+    if sys.platform == "linux" and os.path.isdir(_OPEN_FILES):
+        with suppress(OSError):  # not every file system has them
+            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), "wb")
+    return None
