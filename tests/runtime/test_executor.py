@@ -173,7 +173,7 @@ def test_a_failing_backend_is_left_with_one_note(gpu, caplog, fails):
         tflrun.load(programs.running_total(), "acl_cl", strict=True).run(X)
 
 
-def test_ctrl_c_stops_an_endless_loop(backend):
+def test_a_model_still_runs_after_ctrl_c(backend):
     model = tflrun.load(programs.endless_loop(), backend)
     model.run(np.nan)  # the loop ends at once, but its condition is compiled
     with pytest.raises(KeyboardInterrupt):

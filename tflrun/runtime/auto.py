@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tflrun.backends.base import Backend
 from tflrun.backends.table import BackendTable
+from tflrun.errors import BackendError
 from tflrun.ir.graph import Module, Node
 from tflrun.ir.kernel import Kernel
 
@@ -14,14 +15,20 @@ _GPU_WORTH = 30_000_000
 _ISLAND_FLOPS = 2_000_000
 
 
-def choose_start(module: Module, device_named: bool) -> str:
-    if device_named:
-        return "acl_cl"
+def choose_start(table: BackendTable, module: Module) -> None:
+    """To leave a GPU that is there, or may be, because of its driver is a fallback."""
+    table.start = "cpu"
     if sum(_work(node) for graph in module.graphs for node in graph.nodes) < _GPU_WORTH:
-        return "cpu"
+        return
     from tflrun.backends.acl_cl import has_gpu
 
-    return "acl_cl" if has_gpu() else "cpu"
+    try:
+        if has_gpu():
+            table.start = "acl_cl"
+    except BackendError as fault:
+        if "acl_cl" not in table.overrides.values():  # which any device would satisfy
+            table.start = "acl_cl"
+            table.close("acl_cl", str(fault))
 
 
 def is_island(table: BackendTable, backend: Backend | None, kernels: Sequence[Kernel]) -> bool:

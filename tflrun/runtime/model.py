@@ -192,9 +192,11 @@ def load(
         overrides = _overrides(op_backends or {}, types, backend != REFERENCE)
         prepare(module)
         named = start_from_environment() if backend == "auto" else backend
-        start = choose_start(module, device is not None) if named is None else named
+        start = "acl_cl" if named is None else named
         settings, automatic = Settings(device, threads, precision), named is None and device is None
         table = BackendTable(start, overrides, settings, strict, entry, automatic)
+        if automatic:
+            choose_start(table, module)
         _require_opencl(table)
         executor = Executor(module, table, entry)
         executor.forecast()

@@ -55,24 +55,12 @@ def test_binaries_are_cached_and_a_damaged_one_is_rebuilt(cache):
 
 def test_other_processes_take_a_share_of_a_large_build(cache, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    misses, get = [], binaries.DiskCache.get
-    monkeypatch.setattr(binaries.DiskCache, "get", lambda *a: get(*a) or misses.append(a[1]))
+    built_here = []
+    monkeypatch.setattr(binaries.DiskCache, "put", lambda _, key, binary: built_here.append(key))
     texts = [f"kernel void k{n}() {{}}" for n in range(4)]
     programs = binaries.build_programs(backend_with(is_gpu=True).device, texts)
     assert [program.kernel_names for program in programs] == ["k0", "k1", "k2", "k3"]
-    # Each is missed once when the work is divided, and again only if it is built here.
-    assert len(misses) == 4 + 2
-
-
-def test_a_failed_build_falls_back_with_a_note_unless_strict(monkeypatch, caplog):
-    monkeypatch.setattr(sources, "program_source", lambda *_: "not OpenCL")
-    x = np.ones(8, "float32")
-    with pytest.raises(tflrun.BackendError, match="building kernels"):
-        tflrun.load(negation(), "acl_cl", strict=True).run(x)
-    model = tflrun.load(negation(), "acl_cl")
-    assert (model.run(x)[0] == -1).all()
-    assert model.placement[0].backend != "acl_cl"
-    assert "building kernels" in caplog.text
+    assert len(built_here) == 2
 
 
 def test_a_large_input_arrives_whole_through_the_staging_threads(rng):

@@ -1,9 +1,11 @@
 """The OpenCL backend. Importing it is cheap: pyopencl is loaded only when a device is wanted."""
 
 import glob
+import os
 import sys
 from dataclasses import dataclass
 
+from tflrun.backends.acl_cl.drivers import driver_fault
 from tflrun.backends.base import Backend, Settings
 from tflrun.errors import BackendError
 
@@ -47,10 +49,17 @@ def list_devices() -> list[DeviceInfo]:
 
 
 def has_gpu() -> bool:
+    """Raises where a broken driver may be hiding one."""
     # Asking OpenCL takes longer than most models run, and Linux shows at once when there is none.
-    if sys.platform == "linux" and not any(glob.glob(f"/dev/{node}") for node in _GPU_NODES):
+    asks = sys.platform != "linux" or "OCL_ICD_VENDORS" in os.environ
+    if not (asks or any(glob.glob(f"/dev/{node}") for node in _GPU_NODES)):
         return False
-    return any(device.kind == "GPU" for device in list_devices())
+    devices = list_devices()
+    if any(device.kind == "GPU" for device in devices):
+        return True
+    if fault := driver_fault(working=len({device.platform for device in devices})):
+        raise BackendError(fault)
+    return False
 
 
 def open_backend(settings: Settings) -> Backend:

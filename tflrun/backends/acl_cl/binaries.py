@@ -26,15 +26,15 @@ _PROCESS_SECONDS = 300
 
 def build_programs(device: Device, sources: Sequence[str]) -> list[cl.Program]:
     cache = DiskCache("opencl")
-    missing = [source for source in sources if cache.get(_key(device, source)) is None]
+    binaries = {source: cache.get(_key(device, source)) for source in sources}
+    missing = [source for source, binary in binaries.items() if binary is None]
     shares = _shares(missing) if device.traits.is_gpu else []
     delegated = {source for share in shares for source in share}
     cores = os.cpu_count() or 1
 
     def built(wanted: Sequence[str]) -> dict[str, cl.Program]:
-        return dict(
-            zip(wanted, pool.map(lambda s: _program(device, s, cache), wanted), strict=True)
-        )
+        programs = pool.map(lambda s: _program(device, s, binaries[s], cache), wanted)
+        return dict(zip(wanted, programs, strict=True))
 
     with (
         driver_errors("building kernels"),
@@ -46,6 +46,7 @@ def build_programs(device: Device, sources: Sequence[str]) -> list[cl.Program]:
         programs = built([source for source in sources if source not in delegated])
         for share, process in zip(shares, elsewhere, strict=True):
             process.result()
+            binaries |= {source: cache.get(_key(device, source)) for source in share}
             programs |= built(share)
     return [programs[source] for source in sources]
 
@@ -82,9 +83,9 @@ def _key(device: Device, source: str) -> str:
     return cache_key(device.identity, *_options(device), source)
 
 
-def _program(device: Device, source: str, cache: DiskCache) -> cl.Program:
-    key, options = _key(device, source), _options(device)
-    if binary := cache.get(key):
+def _program(device: Device, source: str, binary: bytes | None, cache: DiskCache) -> cl.Program:
+    options = _options(device)
+    if binary:
         with suppress(cl.Error):  # a driver may turn down its own binary: build it again
             program = cl.Program(device.context, [device.handle], [binary])
             program.build(options)
@@ -92,10 +93,10 @@ def _program(device: Device, source: str, cache: DiskCache) -> cl.Program:
     # From the handle, since pyopencl would otherwise keep a second cache of its own.
     program = cl.Program(cl._cl._Program(device.context, source))
     program.build(options)
-    cache.put(key, bytes(program.binaries[0]))
+    cache.put(_key(device, source), bytes(program.binaries[0]))
     return program
 
 
 if __name__ == "__main__":
     for given in json.load(sys.stdin):
-        _program(open_device(int(sys.argv[1])), given, DiskCache("opencl"))
+        _program(open_device(int(sys.argv[1])), given, None, DiskCache("opencl"))

@@ -55,7 +55,9 @@ def driver_errors(doing: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        raise BackendError(f"OpenCL failed while {doing}: {error}") from error
+        summary, *log = str(error).splitlines()
+        once = " - ".join(dict.fromkeys(summary.split(" - ")))  # pyopencl repeats itself
+        raise BackendError("\n".join([f"OpenCL failed while {doing}: {once}", *log])) from error
 
 
 @cache

@@ -1,0 +1,30 @@
+"""Finds out about drivers that do not work: OpenCL itself passes over them without a word."""
+
+import ctypes
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_LISTING = "/etc/OpenCL/vendors"
+
+
+def driver_fault(working: int) -> str | None:
+    """What is wrong, if more drivers are installed than the `working` ones that offer a device."""
+    libraries = _installed()
+    if len(libraries) <= working:
+        return None
+    for library in libraries:
+        try:
+            ctypes.CDLL(library)
+        except (OSError, ValueError) as error:
+            return f"an OpenCL driver cannot be loaded: {error}"
+    return f"an OpenCL driver offers no device: {' or '.join(libraries)}"
+
+
+def _installed() -> list[str]:
+    """Each driver leaves the name of its library in a file."""
+    listing, libraries = Path(os.environ.get("OCL_ICD_VENDORS") or _LISTING), set()
+    for path in [listing] if listing.suffix == ".icd" else listing.glob("*.icd"):
+        with suppress(OSError):
+            libraries.add(os.fsdecode(path.read_bytes()).strip())
+    return sorted(libraries - {""})
