@@ -57,17 +57,20 @@ class Plan:
             try:
                 stage = plan_stage(self._schedule, start, values, unknown)
                 self._keep(start, stage)
-            except (ValueNeeded, InputError, ModelError):
-                node = graph.nodes[start]
-                stage = Stage(
-                    end=start + 1, placements=[placed(node, self._schedule.rows(node)[0])]
-                )
+            except ValueNeeded:
+                stage = self._unplanned(start, start + 1)
+            except (InputError, ModelError):  # starting anew at each operator would be quadratic
+                stage = self._unplanned(start, len(graph.nodes))
             made = self._expected_results(start, stage)
             values.update({**made, **stage.constants})
             unknown.update(made.keys() - stage.constants.keys())
             stages.append(stage)
             start = stage.end
         return stages
+
+    def _unplanned(self, start: int, end: int) -> Stage:
+        nodes = self._schedule.graph.nodes[start:end]
+        return Stage(end=end, placements=[placed(n, self._schedule.rows(n)[0]) for n in nodes])
 
     def _expected_results(self, start: int, stage: Stage) -> Mapping[Tensor, Value]:
         if isinstance(stage, SegmentStage):
