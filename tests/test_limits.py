@@ -78,6 +78,7 @@ def nested(depth, calls):
         ("total_bytes", 100, one("NEG", (40,))),
         ("operators", 3, programs.running_total()),
         ("operators", 100, nested(7, 2)),
+        ("work_per_byte", 10_000, nested(7, 2)),
         ("nesting", None, nested(33, 1)),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
@@ -98,6 +99,65 @@ def test_loop_turns_are_counted_for_each_run():
     assert model.run(5, 1)[0] == model.run(5, 1)[0] == 1
     with pytest.raises(tflrun.ModelError, match=r"WHILE .* 6 loop turns"):
         model.run(6, 1)
+
+
+def laborious(op, *operands, out=None, **options):
+    """A tuple stands for random numbers of that shape, which cost the file nothing."""
+    net = Net()
+    inputs = [
+        net.op("RANDOM_UNIFORM", list(x), out=tensor(x)) if isinstance(x, tuple) else x
+        for x in operands
+    ]
+    outputs = out or [tensor((1,), dynamic=True)]
+    return net.model(*net.op(op, *inputs, out=outputs, **options))
+
+
+SAME = {"padding": "SAME", "stride_h": 1, "stride_w": 1}
+IMAGE = (1, 512, 512, 1)
+LABORIOUS = {
+    "convolution": laborious("CONV_2D", IMAGE, IMAGE, None, **SAME),
+    "pool": laborious("MAX_POOL_2D", IMAGE, filter_height=999, filter_width=999, **SAME),
+    "window": laborious("REDUCE_WINDOW", (2**17,), 0.0, [2**16], [1], [1], reduce_function=1),
+    "response": laborious("LOCAL_RESPONSE_NORMALIZATION", (1, 1, 1, 2**18), radius=2**30),
+    "sequence": laborious(
+        "UNIDIRECTIONAL_SEQUENCE_RNN",
+        *((1, 10**5, 1), (1, 1), (1, 1), (1,), tensor((1, 1), variable=True)),
+    ),
+    "hashes": laborious("LSH_PROJECTION", (2**10, 32), (2**14,), type=2),
+    "samples": laborious("MULTINOMIAL", (10**5, 1), 1, out=[tensor((1,), "int64")]),
+}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("name", LABORIOUS)
+def test_work_out_of_proportion_is_refused_before_it_is_done(name, backend):
+    tflrun.set_limits(work_per_byte=10**6, tensor_bytes=1 << 60)
+    model = tflrun.load(LABORIOUS[name], backend)
+    with pytest.raises(tflrun.ModelError, match="TFLRUN_MAX_WORK_PER_BYTE"):
+        model.run()
+
+
+def test_work_is_counted_over_the_turns_of_each_run(backend):
+    model = tflrun.load(programs.endless_loop(), backend)
+    tflrun.set_limits(work_per_byte=10_000)
+    with pytest.raises(tflrun.ModelError, match=r"WHILE .*TFLRUN_MAX_WORK_PER_BYTE"):
+        model.run(1.0)
+    assert np.isnan(model.run(np.nan)[0])
+
+
+def test_larger_inputs_may_ask_for_more_work():
+    tflrun.set_limits(work_per_byte=1000)
+    x = np.ones(2**20, "float32")
+    assert tflrun.load(one("NEG", x.shape), "reference").run(x)[0].sum() == -x.size
+    with pytest.raises(tflrun.ModelError, match="TFLRUN_MAX_WORK_PER_BYTE"):
+        tflrun.load(laborious("NEG", x.shape), "reference").run()
+
+
+def test_every_n_gram_counts_as_work():
+    options = {"ngram_size": 30, "max_skip_size": 60, "out": tensor((1,), "S")}
+    tflrun.set_limits(work_per_byte=100_000)
+    with pytest.raises(tflrun.ModelError, match="TFLRUN_MAX_WORK_PER_BYTE"):
+        tflrun.load(one("SKIP_GRAM", np.array([b"word " * 60]), **options))
 
 
 def test_a_call_beats_the_environment(monkeypatch):

@@ -1,7 +1,9 @@
 """The corners of the file format that the conformance cases leave out."""
 
 import os
+from unittest import mock
 
+import flatbuffers
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as schema
@@ -9,6 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 import tflrun
 from tests.editing import pack, unpack
 from tests.models import Net, constant, litert, tensor
+from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.loader import read_module
 from tflrun.loader.flexbuffer import read_custom_options
 
@@ -202,3 +205,69 @@ def test_custom_options_that_refer_to_themselves():
     endless = bytes([2, 0, 1, vector_type, vector_type])  # both items are the vector itself
     entries = bytes([6, 1, 1, 7, vector_type])
     assert read_custom_options(keys + endless + entries + bytes([2, map_type, 1])) == {}
+
+
+def test_a_file_that_names_one_part_over_and_over():
+    builder = flatbuffers.Builder()
+
+    def repeated(table):
+        builder.StartVector(4, 1000, 4)
+        for _ in range(1000):
+            builder.PrependUOffsetTRelative(table)
+        return builder.EndVector()
+
+    tensors = repeated(schema.TensorT().Pack(builder))
+    schema.SubGraphStart(builder)
+    schema.SubGraphAddTensors(builder, tensors)
+    subgraphs = repeated(schema.SubGraphEnd(builder))
+    schema.ModelStart(builder)
+    schema.ModelAddVersion(builder, 3)
+    schema.ModelAddSubgraphs(builder, subgraphs)
+    builder.Finish(schema.ModelEnd(builder), b"TFL3")
+    with pytest.raises(tflrun.ModelError, match="over and over"):
+        read_module(builder.Output())
+
+
+def test_a_sparse_constant_cannot_walk_more_than_it_stores():
+    model = product()
+    level = schema.DimensionMetadataT(denseSize=2**29)
+    model.subgraphs[0].tensors[1].shape = [2**29]
+    model.subgraphs[0].tensors[1].sparsity = schema.SparsityParametersT([0], None, [level])
+    with pytest.raises(tflrun.ModelError, match="larger than what is stored"):
+        read_module(pack(model))
+
+
+def test_external_weights_count_towards_the_models_size(external):
+    path = external("w.bin")
+    assert read_module(path).stored_bytes == path.stat().st_size + 3 + WEIGHTS.nbytes
+
+
+@pytest.mark.parametrize(
+    ("part", "field", "value", "message"),
+    [
+        ("model", "version", 4, "schema version 4"),
+        ("model", "subgraphs", [], "no subgraph"),
+        ("graph", "inputs", [3], "names tensor 3"),
+        ("graph", "outputs", [-1], "names tensor -1"),
+        ("operator", "opcodeIndex", 1, "names operator code 1"),
+        ("operator", "inputs", [0, -2], "names tensor -2"),
+        ("operator", "inputs", [0], "MUL"),
+        ("options", "fusedActivationFunction", 9, "9 is not a valid Activation"),
+        ("weights", "buffer", 9, "names buffer 9"),
+        ("weights", "type", 99, "type 99"),
+        ("weights", "type", schema.TensorType.INT32, "MUL"),
+        ("weights", "shape", [-4], "negative extent"),
+        ("weights", "shape", [5], "too few"),
+        ("weights", "shape", [3], "MUL"),
+        ("weights", "quantization", schema.QuantizationParametersT(scale=[1, 2]), "2 scales"),
+    ],
+)
+def test_a_wrong_number_is_refused_before_anything_is_compiled(part, field, value, message):
+    model = product()
+    (graph,) = model.subgraphs
+    (operator,) = graph.operators
+    parts = {"model": model, "graph": graph, "operator": operator, "weights": graph.tensors[1]}
+    setattr(parts.get(part, operator.builtinOptions), field, value)
+    compiling = mock.patch.object(CpuBackend, "compile", side_effect=AssertionError)
+    with compiling, pytest.raises(tflrun.ModelError, match=message):
+        tflrun.load(pack(model), "cpu").run(WEIGHTS)

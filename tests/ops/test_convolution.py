@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.layers import STRIDE_1, Layer, fed, weights
-from tests.models import constant, tensor
+from tests.models import constant, litert, tensor
 from tflrun import ModelError
 
 
@@ -83,6 +83,16 @@ def test_3d_with_strides_and_dilations_together(rng, padding):
     forward.matches_litert(atol=1e-4)
     x = fed(rng, forward.run("reference")[0].shape)
     Layer("CONV_3D_TRANSPOSE", [2, 9, 8, 7, 2], w, x, **options).matches_litert(atol=1e-4)
+
+
+def test_a_stride_past_the_image_costs_no_more_than_one_across_it(rng):
+    x, w = fed(rng, (1, 1, 1, 1, 2)), weights(rng, (2, 3, 3, 4, 2))
+
+    def layer(stride):
+        strides = {f"stride_{axis}": stride for axis in "dhw"}
+        return Layer("CONV_3D_TRANSPOSE", [1, 3, 4, 5, 4], w, x, padding="VALID", **strides)
+
+    layer(2**30).gives(*litert(layer(5).model, x.value), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["CONV_2D", "DEPTHWISE_CONV_2D"])

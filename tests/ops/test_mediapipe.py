@@ -58,3 +58,8 @@ def test_bad_options(options, message):
     custom("MaxUnpooling2D", options, given(image([1])), given(image([0]))).fails(
         ModelError, message
     )
+
+
+def test_a_huge_pooling_window_is_refused():
+    options, x = (SAME, 1, 1, 2**16, 2, 0), given(image([1]))
+    custom("MaxPoolingWithArgmax2D", options, x, out=[tensor(), tensor()]).fails(ModelError, "taps")

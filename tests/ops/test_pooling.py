@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.layers import Layer, fed
@@ -19,3 +20,12 @@ def test_windows_large_enough_to_be_reductions(rng, name, dtype, size, padding):
         stride_w=6,
         padding=padding,
     ).matches_litert(atol=0 if scale else 1e-6)
+
+
+@pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
+def test_a_window_far_larger_than_its_input_sees_all_of_it(rng, name):
+    x = fed(rng, (1, 3, 5, 2))
+    size = {"filter_height": 2**31 - 1, "filter_width": 2**30}
+    pool = Layer(name, x, stride_h=1, stride_w=2, padding="SAME", **size)
+    whole = (np.max if name == "MAX_POOL_2D" else np.mean)(x.value, (1, 2))
+    pool.gives(np.broadcast_to(whole, (1, 3, 3, 2)), atol=1e-6)

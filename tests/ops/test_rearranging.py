@@ -101,3 +101,7 @@ def test_a_convolution_sees_the_value_of_its_padding(fill):
     model = net.model(net.op("CONV_2D", padded, weights, bias, **options))
     with interpreted():
         assert np.array_equal(tflrun.load(model, backend="cpu").run(x)[0], litert(model, x)[0])
+
+
+def test_a_shape_must_be_integers():
+    One("TILE", numbered(2), [2.5]).fails(ModelError, "integer")

@@ -57,3 +57,8 @@ def test_gather_moves_windows_inside():
 
 def test_a_window_larger_than_its_tensor_gives_nothing():
     One("REDUCE_WINDOW", numbered(2), 0.0, [3], [1], [1], reduce_function=1).gives([])
+
+
+def test_index_vectors_must_lie_along_an_axis():
+    one = One("STABLEHLO_GATHER", numbered(4), ints(0), index_vector_dim=2**31 - 1, slice_sizes=[1])
+    one.fails(ModelError, "has no axis")

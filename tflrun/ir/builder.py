@@ -6,6 +6,7 @@ A lowering states each step plainly, as its own kernel. Fusion removes the tempo
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -63,11 +64,12 @@ class Builder:
 
         Unless it is constant, the plan then holds only for these numbers: never ask for data.
         """
+        spend(operand.size * 100 * NUMPY_ELEMENT)  # callers go through them in Python
         data = operand.data
         return self.read_on_host(operand) if data is None else data
 
     def integers(self, operand: View) -> list[int]:
-        return [int(number) for number in self.value(operand).flat]
+        return [operator.index(number) for number in self.value(operand).flat]
 
     def map(self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr]) -> View:
         """A new tensor, given the element at each position. It is a constant if all it reads is."""

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # Offsets may be shared, so a small file can name one part without end. Real files share little.
 _READS_PER_BYTE = 32
+_TABLE_BYTES = 16  # what a table counts for, beside its fields
 
 
 @dataclass(slots=True)
@@ -36,7 +37,7 @@ class Table:
         vtable = position - _unpack("<i", content, position)[0]
         count = max(_unpack("<H", content, vtable)[0] // 2 - 2, 0)
         self._slots = _unpack(f"<{count}H", content, vtable + 4)
-        self.count_read(4 + 2 * count)
+        self.count_read(_TABLE_BYTES + 2 * count)
 
     @staticmethod
     def root(content: memoryview) -> Table:

@@ -21,6 +21,8 @@ from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.movement import misfit
 from tflrun.ops.registry import lowering, operation
 
+_MASK_BITS = 32
+
 
 class _Cut(NamedTuple):
     """`length` elements of an axis, `step` apart."""
@@ -87,8 +89,9 @@ def _masks(node: Node, name: str, entry: int) -> bool:
 
 def _spelled_out(node: Node, x: View, count: int) -> tuple[View, list[int | None]]:
     """x with its new axes, and which of the `count` entries cuts each axis. None keeps it whole."""
-    ellipsis = next((i for i in range(count) if _masks(node, "ellipsis", i)), count)
-    added = [i for i in range(count) if i != ellipsis and _masks(node, "new_axis", i)]
+    masked = range(min(count, _MASK_BITS))
+    ellipsis = next((i for i in masked if _masks(node, "ellipsis", i)), count)
+    added = [i for i in masked if i != ellipsis and _masks(node, "new_axis", i)]
     before, after = range(ellipsis), range(ellipsis + 1, count)
     elided = x.ndim + len(added) - len(before) - len(after)
     if elided < 0:

@@ -15,7 +15,7 @@ from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.indices import combine_at, overwrite_at
-from tflrun.ops.common.movement import scalar, surround
+from tflrun.ops.common.movement import axis_of, scalar, surround
 
 # By the schema's ReduceWindowFunction, and by the operator in a region.
 _COMBINERS: dict[int | str, Combine] = {
@@ -89,6 +89,7 @@ def _index_vectors(node: Node, indices: View) -> View:
     axis = node.options["index_vector_dim"]
     if axis == indices.ndim:
         return indices.expand(-1)
+    axis = axis_of(axis, indices.ndim)
     return indices.transpose([*range(axis), *range(axis + 1, indices.ndim), axis])
 
 
