@@ -78,6 +78,25 @@ def test_a_reduction_is_not_repeated_for_each_reader_of_a_column():
     ]
 
 
+def test_a_reduction_with_several_readers_joins_the_one_that_goes_through_its_rows():
+    sketch = Sketch()
+    x = sketch.input((2, 3, 16))
+    mean, energy = row_mean(sketch, x), row_mean(sketch, sketch.apply(abs, x))
+    ratio = sketch.apply(lambda a, b: a / b, mean, energy)
+    scaled = sketch.apply(lambda a, m, e: (a - m) / e, x, mean, energy)
+    assert fused_kinds(sketch.returning(scaled, ratio)) == ["reduce"]
+
+
+def test_what_a_row_shares_is_not_computed_again_for_each_result_of_a_product():
+    sketch = Sketch()
+    scale = sketch.apply(sigmoid, sketch.input((1, 3, 5, 1)))
+    y = pointwise(sketch, sketch.input((1, 3, 5, 2)), 40)
+    assert fused_kinds(sketch.returning(sketch.apply(lambda a, b: a * b, y, scale))) == [
+        "map",
+        "contract",
+    ]
+
+
 def test_equal_maps_are_computed_once():
     sketch = Sketch()
     x = sketch.input((1, 3, 5, 2))

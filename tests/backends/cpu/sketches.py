@@ -42,6 +42,17 @@ def inverted_residual(sketch, dtype="float32", stride=1, batch=1):
     return layer(sketch, wide, 12)
 
 
+def residual_block(sketch):
+    """Its shortcut is read by a product, and by a sum that must undo the product's recoding."""
+    x = layer(sketch, sketch.input((1, 5, 6, 8), "int8"), 20)
+    y = layer(sketch, x, 20)
+
+    def element(at):
+        return y[at].cast(INT32) - x.get((at[0], at[1] - 1, *at[2:])).cast(INT32)
+
+    return sketch.map(x.shape, INT32, element)
+
+
 def gathers(sketch):
     x, codes = sketch.input((9, 21)), sketch.input((21,), "int8")
     picked = sketch.map((21, 21), FLOAT32, lambda at: x[clamped(codes[at[1]], 0, 8), at[0]])
@@ -72,11 +83,15 @@ SKETCHES = {
     "cropped phases": cropped_phases,
     "float convolution": segments.convolution,
     "int8 convolution": lambda s: segments.convolution(s, "int8", 3, 37, stride=2, zeros=(-9, 0)),
+    "deep int8 layer": lambda s: layer(s, s.input((1, 9, 11, 200), "int8"), 70),
     "uint8 convolution": lambda s: segments.convolution(s, "uint8", 5, 3, zeros=(120, 131)),
+    "wide uint8 convolution": lambda s: segments.convolution(s, "uint8", 24, 50, 3, 2, (7, 250)),
+    "wide uint8 product": lambda s: segments.convolution(s, "uint8", 70, 64, 1, 1, (0, 1)),
     "16x8 convolution": lambda s: segments.convolution(s, "int16"),
     "computed weights": lambda s: segments.attention_scores(s, "int8"),
     "float depthwise": lambda s: segments.depthwise(s, channels=21, size=5, stride=2),
     "int8 block": lambda s: inverted_residual(s, "int8"),
+    "residual block": residual_block,
     "max pool": segments.max_pool,
     "large window": large_window,
     "softmax": segments.softmax,

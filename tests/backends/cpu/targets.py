@@ -1,6 +1,8 @@
 """The processors that tests compile for, and those of them that this one can stand in for."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 from llvmlite import binding as llvm
 
@@ -17,6 +19,7 @@ _AVX512 = [*_AVX2, "+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"]
 
 FOREIGN = {
     "avx512-vnni": Target.of(_X86, "cascadelake", [*_AVX512, "+avx512vnni"]),
+    "amx": Target.of(_X86, "sapphirerapids", [*_AVX512, "+avx512vnni", "+amx-tile", "+amx-int8"]),
     "avx2-vnni": Target.of(_X86, "alderlake", [*_AVX2, "+avxvnni"]),
     "neon": Target.of("aarch64-unknown-linux-gnu", "cortex-a72", ["+neon"]),
     "neon-dot": Target.of("aarch64-unknown-linux-gnu", "neoverse-n1", ["+neon", "+dotprod"]),
@@ -30,9 +33,13 @@ def _runnable(host):
     if host.is_avx:
         found["plain"] = Target.of(host.triple, "x86-64", [])
     if host.byte_dot:
-        found["no-dots"] = replace(host, byte_dot=False)
+        found["no-dots"] = replace(host, byte_dot=False, amx=False)
     elif host.family != "plain":
         found["portable-dots"] = replace(host, byte_dot=True)
+    if host.amx:
+        found["no-amx"] = replace(host, amx=False)
+    elif host.family == "avx512":
+        found["portable-amx"] = replace(host, byte_dot=True, amx=True)
     return found
 
 
@@ -44,6 +51,16 @@ def compile_for(target, sketch):
     llvm.initialize_all_asmprinters()
     segment = sketch.segment(CpuBackend(target, 1))
     return compile_segment(segment, fingerprint(segment)[1], target, 1).code
+
+
+def with_portable_amx(source):
+    """A module whose AMX instructions are the functions of amx.ll, on registers in the stack."""
+    amx = r"void @llvm\.x86\.(\w*tile\w+|tdp\w+)\("
+    source = re.sub(f"declare {amx}.*", "", source)
+    source = re.sub(amx, r"void @amx.\1(ptr %unit, ", source).replace(", )", ")")
+    source = source.replace("tileloaddt164", "tileloadd64")  # they differ in a hint to the cache
+    source = source.replace("entry:", "entry:\n%unit = alloca %Unit")
+    return Path(__file__).with_name("amx.ll").read_text() + source
 
 
 def portable_dot(code, dot, total, x, w):

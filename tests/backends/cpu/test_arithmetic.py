@@ -55,6 +55,19 @@ def test_requantizing_is_exact_for_every_scale_and_the_largest_sums(run):
     run(sketch)
 
 
+def test_quantizing_saturates_and_rounds_as_written(run):
+    sketch = Sketch()
+    steps = np.arange(-300, 300, 0.25, dtype=np.float32)
+    x = sketch.given(np.float32([*steps, *np.nextafter(steps, 0), np.nan, np.inf, -np.inf]))
+
+    def quantized(low, high, dtype):
+        return lambda x: functions.clamp(functions.round_away(x), low, high).cast(np.dtype(dtype))
+
+    for bounds in [(-127, 127, "int8"), (3, 200, "uint8"), (-5.5, 900, "int8"), (9, 4, "int16")]:
+        sketch.returning(sketch.apply(quantized(*bounds), x))
+    run(sketch)
+
+
 @pytest.mark.parametrize("bias", [2**23, 2**30])
 def test_an_integer_window_stays_exact_past_the_reach_of_floats(run, bias):
     sketch = Sketch()

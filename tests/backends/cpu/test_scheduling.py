@@ -28,7 +28,7 @@ def test_winograd_with_ragged_tiles_and_a_residual(run, size):
     assert "winograd" in "".join(run(sketch, threads=2, cache_bytes=4 * SMALL_CACHE))
 
 
-def test_integer_winograd_is_exact_at_the_extremes(run):
+def test_integer_winograd_is_exact_at_the_extremes(run, target):
     sketch = Sketch()
     x, w = (
         sketch.rng.choice(np.uint8([0, 255]), shape) for shape in [(1, 15, 17, 96), (64, 3, 3, 96)]
@@ -36,7 +36,7 @@ def test_integer_winograd_is_exact_at_the_extremes(run):
     x[:, :4], w[:2] = 255, 255
     sliding = Sliding((15, 17), (3, 3), padding=(1, 1))
     sketch.returning(sketch.contract(sketch.given(x), View.of(w), sliding, INT32, 1, 2))
-    assert "winograd" in "".join(run(sketch))
+    assert ("sum windows" if target.byte_dot else "winograd") in "".join(run(sketch))
 
 
 def test_a_deep_product_goes_in_passes(run):

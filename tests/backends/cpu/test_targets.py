@@ -20,6 +20,7 @@ def test_results_match_the_interpreter(run, name):
     ("name", "instructions"),
     [
         ("avx512-vnni", ["vpdpbusd", "vpdpwssd"]),
+        ("amx", ["ldtilecfg", "tdpbusd", "tilerelease"]),
         ("avx2-vnni", ["{vex}\tvpdpbusd"]),
         ("neon", ["smlal"]),
         ("neon-dot", ["sdot", "smlal"]),
@@ -30,7 +31,7 @@ def test_integer_products_use_the_best_instructions(name, instructions, monkeypa
         return jit.machine_for(target).emit_assembly(llvm.parse_assembly(source))
 
     monkeypatch.setattr(jit, "assemble", listing)
-    sketch = sketched(SKETCHES["int8 convolution"], SKETCHES["uint8 convolution"])
+    sketch = sketched(SKETCHES["deep int8 layer"], SKETCHES["uint8 convolution"])
     code = compile_for(FOREIGN[name], sketch)
     assert [instruction for instruction in instructions if instruction not in code] == []
 

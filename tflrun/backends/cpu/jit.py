@@ -1,10 +1,12 @@
 """LLVM, through llvmlite: IR to object code, and object code to addresses."""
 
+import ctypes
 import functools
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import llvmlite
@@ -30,7 +32,15 @@ def host_target() -> Target:
         features = []
     if sys.platform == "darwin" and triple.startswith(("arm64", "aarch64")):
         features.append("+dotprod")  # every Apple processor has it, and LLVM lists none
-    return Target.of(triple, llvm.get_host_cpu_name(), [name for name in features if name])
+    target = Target.of(triple, llvm.get_host_cpu_name(), [name for name in features if name])
+    return replace(target, amx=target.amx and _amx_permitted())
+
+
+def _amx_permitted() -> bool:
+    """Linux kills a process that uses AMX without having asked. Its forks inherit the answer."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    linux = sys.platform == "linux"
+    return linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def assemble(source: str, target: Target) -> bytes:

@@ -10,9 +10,11 @@ from typing import Literal
 Family = Literal["avx512", "avx2", "neon", "plain"]
 
 CACHE_LINE = 64  # bytes
+AMX_ROWS = 16  # in one of its registers; each is as long as a vector
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = {*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_AMX = {"amx-tile", "amx-int8"}
 _BYTE_DOT = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod", "plain": None}
 
 
@@ -25,6 +27,7 @@ class Target:
     features: tuple[str, ...]  # as LLVM spells them: "+avx2", "-avx512f"
     family: Family
     byte_dot: bool  # whether one instruction sums four products of bytes
+    amx: bool = False  # whether it also multiplies matrices of bytes
     cache_bytes: int = 1 << 20  # of the largest cache that a core has to itself
 
     @staticmethod
@@ -36,7 +39,9 @@ class Target:
         elif enabled >= _AVX2:
             family = "avx512" if enabled >= _AVX512 else "avx2"
         byte_dot = _BYTE_DOT[family] in enabled
-        return Target(triple, processor, tuple(sorted(features)), family, byte_dot, _cache_bytes())
+        amx = family == "avx512" and byte_dot and enabled >= _AMX
+        listed = tuple(sorted(features))
+        return Target(triple, processor, listed, family, byte_dot, amx, _cache_bytes())
 
     @property
     def vector_bytes(self) -> int:
@@ -57,7 +62,7 @@ class Target:
     def __str__(self) -> str:
         name = {"avx512": "AVX-512", "avx2": "AVX2", "neon": "NEON"}.get(self.family, "plain")
         dot = (" with VNNI" if self.is_avx else " with dot products") if self.byte_dot else ""
-        return f"{self.processor} ({name}{dot})"
+        return f"{self.processor} ({name}{dot}{' and AMX' * self.amx})"
 
 
 def _cache_bytes() -> int:

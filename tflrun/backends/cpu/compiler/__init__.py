@@ -5,8 +5,9 @@ There are four phases, and these are their modules:
     prepare    Each core gets operands in the form that it reads, from kernels that are plain maps.
                drafts, operands, window_operands; dots, tiling; depth; winograd, schemes
     write      Each kernel becomes a routine in LLVM IR.
-               maps, lanes, contract, window, epilogue; which stand on emitter, access, arithmetic,
-               routine and writer; after legalize, with elementary, integers and native
+               maps, lanes; contract and amx, with grid and prefetch; window; epilogue. They stand
+               on emitter, access, arithmetic, routine and writer; after legalize, with elementary,
+               integers and native
     schedule   Routines become tasks for the threads: schedule, chains
     link       Buffers get their places, and the IR is compiled: link
 """
@@ -14,13 +15,14 @@ There are four phases, and these are their modules:
 from collections.abc import Sequence
 
 from tflrun.backends.cpu.blueprint import Blueprint
+from tflrun.backends.cpu.compiler.amx import write_amx
 from tflrun.backends.cpu.compiler.chains import arrange
 from tflrun.backends.cpu.compiler.contract import write_contract
 from tflrun.backends.cpu.compiler.depth import in_passes
 from tflrun.backends.cpu.compiler.drafts import Draft, Drafts
 from tflrun.backends.cpu.compiler.link import Linker
 from tflrun.backends.cpu.compiler.maps import write_map
-from tflrun.backends.cpu.compiler.operands import as_product
+from tflrun.backends.cpu.compiler.operands import Product, as_product
 from tflrun.backends.cpu.compiler.routine import Routine
 from tflrun.backends.cpu.compiler.schedule import alone
 from tflrun.backends.cpu.compiler.window import write_window
@@ -61,7 +63,11 @@ def _prepare(segment: Segment, target: Target, direct: bool) -> Drafts:
 
 
 def _write(draft: Draft, target: Target) -> Routine:
-    write = {"contract": write_contract, "window": write_window}.get(draft.kernel.kind, write_map)
+    core = draft.kernel.core
+    if isinstance(core, Product):
+        write = write_amx if core.tile.strip else write_contract
+    else:
+        write = write_window if core else write_map
     return write(draft.kernel, target, draft.label)
 
 

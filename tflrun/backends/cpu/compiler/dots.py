@@ -6,9 +6,11 @@ import numpy as np
 
 from tflrun.backends.cpu.compiler.routine import Frame, element_of
 from tflrun.backends.cpu.compiler.writer import Value
-from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.target import AMX_ROWS, Target
 from tflrun.ir.kernel import Contract
 from tflrun.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
+
+_LEAST_DEPTH, _LEAST_OUTPUTS = 64, 48
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,11 @@ class Dot:
     total: DType
     group: int = 1
     instructions: int = 1
+    amx: bool = False  # whether AMX can do many at once
+
+    @property
+    def widest_group(self) -> int:
+        return self.group * AMX_ROWS if self.amx else self.group
 
     def lanes(self, target: Target) -> int:
         return target.vector_bytes // self.total.itemsize
@@ -31,8 +38,11 @@ def choose_dot(core: Contract, target: Target) -> Dot:
         return Dot(dtype, dtype, dtype)
     operands = [(core.x.dtype, core.x_zero), (core.w.dtype, core.w_zero)]
     if core.dtype == INT32:
-        if target.byte_dot and _fits(core.w.dtype, core.w_zero, INT8) and _is_byte(*operands[0]):
-            return Dot(UINT8 if target.is_avx else INT8, INT8, INT32, 4)
+        # The share of a zero point of w takes a pass over x, which only a large layer repays.
+        large = core.depth >= _LEAST_DEPTH and core.w.shape[-4] >= _LEAST_OUTPUTS
+        bytes_suit = _fits(*operands[1], INT8) or (large and _is_byte(*operands[1]))
+        if target.byte_dot and bytes_suit and _is_byte(*operands[0]):
+            return Dot(UINT8 if target.is_avx else INT8, INT8, INT32, 4, amx=target.amx)
         if all(_fits(dtype, zero, INT16) for dtype, zero in operands):
             fused = target.byte_dot or target.family == "neon"
             return Dot(INT16, INT16, INT32, 2 if target.is_x86 else 1, 1 if fused else 2)

@@ -1,20 +1,37 @@
 """The list of kernels that a segment becomes, as each of its own is prepared."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.expr import Expr, variable
+from tflrun.ir.expr import Expr
+from tflrun.ir.functions import where
 from tflrun.ir.index import Index, coordinates
 from tflrun.ir.kernel import Kernel, Store
-from tflrun.ir.types import INT32, Shape
-from tflrun.ir.view import View
+from tflrun.ir.types import INT32, INT64, DType, Shape
+from tflrun.ir.view import Load, View, load, replace_loads
 
 Element = Callable[[Sequence[Index]], Expr]
 
 ALARM_WORD = Buffer(1, INT32)  # what the blueprint's ALARM cell points to
+
+
+@dataclass(frozen=True)
+class Recode:
+    """An element of an operand in a dot's type, with `shift` added."""
+
+    dtype: DType
+    shift: int
+
+    def __call__(self, x: Expr) -> Expr:
+        if not self.shift:
+            return x.cast(self.dtype)
+        if self.dtype.kind == "f":
+            return x.cast(self.dtype) + self.shift
+        return (x.cast(INT64 if self.dtype == INT64 else INT32) + self.shift).cast(self.dtype)
 
 
 class Draft(NamedTuple):
@@ -28,7 +45,7 @@ class Drafts:
         self.origin = 0
         self._drafts: list[Draft] = []
         self._writers: dict[Buffer, list[int]] = defaultdict(list)
-        self._recoded: dict[tuple[Buffer, Hashable], Buffer] = {}
+        self._recoded: dict[tuple[Buffer, Recode], Buffer] = {}
 
     def add(self, label: str, kernel: Kernel) -> None:
         for buffer in kernel.writes:
@@ -46,11 +63,11 @@ class Drafts:
         store = Store(result.buffer, result.layout.address(at), element(at))
         self.add(label, Kernel(result.shape, (store,)))
 
-    def recoded(self, view: View, recode: Callable[[Expr], Expr]) -> View:
+    def recoded(self, view: View, recode: Recode) -> View:
         """The view of a twin of its buffer, which the kernels that write that buffer also write."""
         buffer = view.buffer
         if (buffer, recode) not in self._recoded:
-            twin = View.new((buffer.size,), recode(variable("x", buffer.dtype)).dtype)
+            twin = View.new((buffer.size,), recode.dtype)
             writers = self._writers[buffer]
             self._writers[twin.buffer] = list(writers)
             for number in writers:
@@ -70,8 +87,29 @@ class Drafts:
     def needed_for(self, outputs: Sequence[Buffer]) -> list[Draft]:
         """Without the stores that twins have made needless."""
         needed, kept = {*outputs, ALARM_WORD}, []
+        stand_ins = self._stand_ins(needed)
+
+        def from_twin(read: Load) -> Expr:
+            twin, recode = stand_ins[read.payload]
+            value = Recode(read.dtype, -recode.shift)(load(twin, read.address, read.mask))
+            return where(read.mask, value, 0)
+
         for draft in reversed(self._drafts):
             if stores := tuple(store for store in draft.kernel.stores if store.buffer in needed):
-                kept.append(draft._replace(kernel=replace(draft.kernel, stores=stores)))
-                needed.update(kept[-1].kernel.reads)
+                kernel = replace(draft.kernel, stores=stores)
+                if swapped := stand_ins.keys() & kernel.reads:
+                    kernel = kernel.with_expressions(
+                        partial(replace_loads, buffers=swapped, value=from_twin)
+                    )
+                kept.append(draft._replace(kernel=kernel))
+                needed.update(kernel.reads)
         return kept[::-1]
+
+    def _stand_ins(self, outputs: set[Buffer]) -> dict[Buffer, tuple[Buffer, Recode]]:
+        """Twins that can serve a buffer's other readers too, such as a residual sum."""
+        essential = outputs | {x.buffer for draft in self._drafts for x in draft.kernel.operands}
+        return {
+            buffer: (twin, recode)
+            for (buffer, recode), twin in self._recoded.items()
+            if self._writers[buffer] and buffer not in essential and twin.dtype.itemsize <= 2
+        }

@@ -10,7 +10,7 @@ from tflrun.backends.cpu.compiler.arithmetic import spell
 from tflrun.backends.cpu.compiler.emitter import Emitter, work
 from tflrun.backends.cpu.compiler.legalize import legalize
 from tflrun.backends.cpu.compiler.routine import Axis, Bindings, Frame, element_of
-from tflrun.backends.cpu.compiler.writer import Offset, Value, literal
+from tflrun.backends.cpu.compiler.writer import Offset, Value, literal, type_name
 from tflrun.ir.expr import Expr, rewrite, substitute, variable, walk
 from tflrun.ir.index import coordinate
 from tflrun.ir.kernel import ACCUMULATOR, Kernel, accumulator
@@ -72,25 +72,59 @@ class Epilogue:
         spilled = code.stack(len(totals) * lanes * self._dtype.itemsize)
         for number, total in enumerate(totals):
             code.store(code.advanced(spilled, element, number * lanes), total)
-        columns = Axis(0, self._width, self._pixels_per_turn(len(vectors)))
+        columns = self._columns(len(vectors))
         with code.loop(0, self._height) as down, code.loop(0, columns.tiles) as turn:
-            first = columns.position(code, turn.index)
-            pixels = [(down.index, first.plus(across)) for across in range(columns.tile)]
-            pixel = code.weighted_sum([(down.index, self._width), (first, 1)])
-            at = code.weighted_sum([(pixel, len(vectors) * lanes)])
-            places, loaded = list(product(pixels, vectors)), []
-            for number in range(len(places)):
-                pointer = code.advanced(spilled, element, at.plus(number * lanes))
-                loaded.append(code.here(element, lanes, f"load {totals[0].type}, {pointer}"))
-            self._store(code, places, loaded)
+            self._store(
+                code, *self._reloaded(code, vectors, spilled, lanes, down.index, turn.index)
+            )
 
-    def _pixels_per_turn(self, vectors: int) -> int:
-        """Enough for their long chains of operations to overlap, with little done twice."""
+    def parts(self, vectors: int) -> int:
+        return self._height * self._columns(vectors).tiles
+
+    def finish_part(
+        self, code: Frame, vectors: Sequence[Bindings], sums: Value, part: Offset
+    ) -> None:
+        """One of a tile's `parts`, from `sums` in memory that did not start from `initial`."""
+        lanes = code.target.vector_bytes // self._dtype.itemsize
+        turns = self._columns(len(vectors)).tiles
+        down, turn = Offset(), part
+        if self._height > 1:
+            down, turn = (code.divided(part, turns, op) for op in ("udiv", "urem"))
+        places, totals = self._reloaded(code, vectors, sums, lanes, down, turn)
+        if self._biases:
+            pairs = zip(totals, self.initial(code, vectors, lanes), strict=False)
+            totals = [spell(code, "add", self._dtype, pair) for pair in pairs]
+        self._store(code, places, totals)
+
+    def _reloaded(
+        self,
+        code: Frame,
+        vectors: Sequence[Bindings],
+        totals: Value,
+        lanes: int,
+        down: Offset,
+        turn: Offset,
+    ) -> tuple[list[_Place], list[Value]]:
+        """A few neighbouring pixels of a tile whose totals are in memory."""
+        columns, element = self._columns(len(vectors)), element_of(self._dtype)
+        first = columns.position(code, turn)
+        pixels = [(down, first.plus(across)) for across in range(columns.tile)]
+        pixel = code.weighted_sum([(down, self._width), (first, 1)])
+        at = code.weighted_sum([(pixel, len(vectors) * lanes)])
+        places, loaded = list(product(pixels, vectors)), []
+        for number in range(len(places)):
+            pointer = code.advanced(totals, element, at.plus(number * lanes))
+            loaded.append(code.here(element, lanes, f"load {type_name(element, lanes)}, {pointer}"))
+        return places, loaded
+
+    def _columns(self, vectors: int) -> Axis:
+        """A tile's, in turns long enough for their operations to overlap, with few done twice."""
 
         def cost(count: int) -> float:
             return round_up(self._width, count) * (1 + 0.6 / min(count * vectors, _SIDE_BY_SIDE))
 
-        return min(range(1, min(self._width, max(8 // vectors, 1)) + 1), key=cost)
+        counts = range(1, min(self._width, max(8 // vectors, 1)) + 1)
+        return Axis(0, self._width, min(counts, key=cost))
 
     def _store(self, code: Frame, places: Sequence[_Place], totals: Sequence[Value]) -> None:
         """Operation by operation across the places, so that there is always work that is ready."""

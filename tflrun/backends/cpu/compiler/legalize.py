@@ -71,8 +71,20 @@ def _safe_division(expr: Expr) -> Expr:
 
 def _saturating_cast(x: Expr, dtype: DType) -> Expr:
     limits = np.iinfo(dtype)
-    number = where(not_equal(x, x), 0, x)
     if dtype.itemsize < 4:
-        return clamp(number, limits.min, limits.max).cast(INT32).cast(dtype)
+        return _small_cast(x, int(limits.min), int(limits.max)).cast(dtype)
+    number = where(not_equal(x, x), 0, x)
     # The largest integer is no float, so it cannot be the bound of a clamp.
     return where(x >= float(limits.max), limits.max, maximum(number, limits.min).cast(dtype))
+
+
+def _small_cast(x: Expr, low: int, high: int) -> Expr:
+    """An int32 within bounds. Quantizing rounds and clamps first, which this then does for it."""
+    while x.op in ("min", "max") and x.args[1].is_constant:
+        bound = float(x.args[1].payload)
+        if not (bound.is_integer() and low <= bound <= high):
+            break
+        low, high = (low, int(bound)) if x.op == "min" else (int(bound), high)
+        x = x.args[0]
+    x = x.args[0] if x.op == "trunc" else x
+    return where(not_equal(x, x), 0, clamp(x, low, high)).cast(INT32)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tflrun.backends.cpu.compiler.dots import Dot, choose_dot
-from tflrun.backends.cpu.compiler.drafts import Drafts
+from tflrun.backends.cpu.compiler.drafts import Drafts, Recode
 from tflrun.backends.cpu.compiler.native import whole
-from tflrun.backends.cpu.compiler.tiling import Tile, choose_tile
+from tflrun.backends.cpu.compiler.tiling import Tile, choose_amx_tile, choose_tile
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.expr import Expr, substitute
 from tflrun.ir.functions import where
@@ -22,7 +22,7 @@ from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
-from tflrun.ir.types import INT32, INT64, DType, Shape, ceil_div
+from tflrun.ir.types import INT32, DType, Shape, ceil_div, round_up
 from tflrun.ir.view import View, load
 
 
@@ -36,6 +36,17 @@ class Product(Contract):
     dot: Dot
     tile: Tile
     runs: "Runs"
+
+    @property
+    def pixel_strides(self) -> tuple[int, int]:
+        """In x, from one result's window to the one below and the one beside."""
+        down, across = self.x.layout.strides[-3:-1]
+        return self.sliding.stride[0] * down, self.sliding.stride[1] * across
+
+    @property
+    def tap_strides(self) -> tuple[int, int]:
+        down, across = self.x.layout.strides[-3:-1]
+        return self.sliding.dilation[0] * down, self.sliding.dilation[1] * across
 
 
 class Runs(NamedTuple):
@@ -53,46 +64,34 @@ class Runs(NamedTuple):
         return Runs((height, width), channels, ceil_div(channels, group))
 
 
-@dataclass(frozen=True)
-class Recode:
-    """An element of an operand in a dot's type, with `shift` added."""
-
-    dtype: DType
-    shift: int
-
-    def __call__(self, x: Expr) -> Expr:
-        if not self.shift:
-            return x.cast(self.dtype)
-        if self.dtype.kind == "f":
-            return x.cast(self.dtype) + self.shift
-        return (x.cast(INT64 if self.dtype == INT64 else INT32) + self.shift).cast(self.dtype)
-
-
 def as_product(kernel: Kernel, drafts: Drafts, target: Target) -> Kernel:
     core = kernel.core
     assert isinstance(core, Contract)
-    dot, shift = choose_dot(core, target), -core.x_zero
-    if dot.x.itemsize == 1:
-        # A byte has no room to lose its zero point, so the totals lose its share instead.
-        shift = int(np.iinfo(dot.x).min - np.iinfo(core.x.dtype).min)
-    x_zero = core.x_zero + shift
-    x = _staged(core, Recode(dot.x, shift), x_zero, dot.group, drafts)
+    dot = choose_dot(core, target)
+    x_recode, x_zero = _recoding(core.x, core.x_zero, dot.x)
+    w_recode, w_zero = _recoding(core.w, core.w_zero, dot.w)
+    x = _staged(core, x_recode, x_zero, dot.widest_group, drafts)
     kernel, x, sliding = _with_merged_pixels(kernel, x, replace(core.sliding, padding=(0, 0)))
 
     runs = Runs.of(x, sliding, dot.group)
     pixel_bytes = x.layout.strides[-2] * sliding.stride[1] * dot.x.itemsize
-    steps = math.prod(runs.counts) * runs.steps
-    tile = choose_tile(sliding.output, kernel.shape[-1], steps, pixel_bytes, dot, target)
-    w, recode = _distinct(core.w), Recode(dot.w, -core.w_zero)
-    packed = _packed(w, recode, runs, (tile.vectors, dot.lanes(target), dot.group), drafts)
+    count, outputs = math.prod(runs.counts), kernel.shape[-1]
+    tiles = [choose_tile(sliding.output, outputs, count * runs.steps, pixel_bytes, dot, target)]
+    if dot.amx:
+        tiles.append(choose_amx_tile(sliding.output, outputs, count, runs.steps))
+    tile = min(tiles, key=lambda tile: tile.cycles)
+    runs = runs._replace(steps=round_up(runs.steps, tile.depth))
+    w = _distinct(core.w)
+    packed = _packed(w, w_recode, runs, (tile.vectors, dot.lanes(target), dot.group), drafts)
     packed = packed.broadcast((*core.w.shape[:-4], *packed.shape[-7:]))
     product = Product(x, packed, sliding, dot.total, dot=dot, tile=tile, runs=runs)
 
-    total = accumulator(dot.total)
+    total, at = accumulator(dot.total), coordinates(kernel.shape)
     if x_zero:
-        excess = _zero_point_share(w, recode, x_zero, drafts).broadcast(core.w.shape[:-3])
-        at = coordinates(kernel.shape)
-        total += excess[(*at[:-4], at[-1])]
+        shares = _x_zero_shares(w, w_recode, x_zero, w_zero, drafts).broadcast(core.w.shape[:-3])
+        total += shares[(*at[:-4], at[-1])]
+    if w_zero:
+        total += _w_zero_shares(x, sliding, w_zero, drafts)[at[:-1]]
     if dot.total.kind == "f" and core.dtype.kind != "f":
         total = whole(total, core.dtype)
     return replace(with_accumulator(kernel, total.cast(core.dtype)), core=product)
@@ -104,6 +103,14 @@ def with_accumulator(kernel: Kernel, value: Expr) -> Kernel:
 
 def has_dense_channels(x: View) -> bool:
     return x.shape[-1] == 1 or x.layout.strides[-1] == 1
+
+
+def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
+    """And the zero point that is left. A byte has no room to lose it, so the totals must."""
+    shift = -zero
+    if dtype.itemsize == 1:
+        shift = int(np.iinfo(dtype).min - np.iinfo(operand.dtype).min)
+    return Recode(dtype, shift), zero + shift
 
 
 def _staged(core: Contract, recode: Recode, fill: int, group: int, drafts: Drafts) -> View:
@@ -208,13 +215,33 @@ def _packed(
     return packed
 
 
-def _zero_point_share(w: View, recode: Recode, x_zero: int, drafts: Drafts) -> View:
+def _x_zero_shares(w: View, recode: Recode, x_zero: int, w_zero: int, drafts: Drafts) -> View:
+    """For each output."""
     window = w.shape[-3:]
 
     def element(at: Sequence[Index]) -> Expr:
         def weight(step: Index) -> Expr:
-            return recode(w[(*at, *unravel(step, window))]).cast(INT32)
+            return recode(w[(*at, *unravel(step, window))]).cast(INT32) - w_zero
 
         return reduce("add", math.prod(window), weight) * -x_zero
 
     return drafts.map("sum weights", w.shape[:-3], element)
+
+
+def _w_zero_shares(x: View, sliding: Sliding, w_zero: int, drafts: Drafts) -> View:
+    """For each pixel of the result."""
+
+    def of_pixel(at: Sequence[Index]) -> Expr:
+        return reduce("add", x.shape[-1], lambda step: x[(*at, step)].cast(INT32)) * -w_zero
+
+    def of_window(at: Sequence[Index]) -> Expr:
+        def tap(step: Index) -> Expr:
+            taps = unravel(step, sliding.size)
+            return pixels[(*at[:-2], *(sliding.source(a, at[a - 2], taps[a]) for a in (0, 1)))]
+
+        return reduce("add", sliding.taps, tap)
+
+    pixels = drafts.map("sum pixels", x.shape[:-1], of_pixel)
+    if sliding.taps == 1:
+        return pixels
+    return drafts.map("sum windows", (*x.shape[:-3], *sliding.output), of_window)

@@ -17,8 +17,8 @@ from itertools import product
 import numpy as np
 
 from tflrun.backends.cpu.compiler.dots import Dot, choose_dot
-from tflrun.backends.cpu.compiler.drafts import ALARM_WORD, Drafts
-from tflrun.backends.cpu.compiler.operands import Recode, as_product, element_or
+from tflrun.backends.cpu.compiler.drafts import ALARM_WORD, Drafts, Recode
+from tflrun.backends.cpu.compiler.operands import as_product, element_or
 from tflrun.backends.cpu.compiler.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
 from tflrun.backends.cpu.compiler.schemes import Scheme
 from tflrun.backends.cpu.compiler.tiling import choose_tile

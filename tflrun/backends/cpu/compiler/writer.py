@@ -121,8 +121,13 @@ class Writer:
 
     @contextmanager
     def loop(
-        self, start: Value | int, stop: Value | int, carried: Sequence[Value] = ()
+        self,
+        start: Value | int,
+        stop: Value | int,
+        carried: Sequence[Value] = (),
+        may_be_empty: bool = False,
     ) -> Iterator[Loop]:
+        """One that `may_be_empty` carries nothing, and its loads must be safe even then."""
         if isinstance(start, int) and stop == start + 1:
             yield Loop(Offset(None, start), list(carried))
             return
@@ -131,12 +136,15 @@ class Writer:
         initial = [start, *carried]
         phis = [Value("%" + self._name(), v.element, v.lanes, depth) for v in initial]
         loop = Loop(Offset(phis[0]), phis[1:])
+        enter = f"br label %{head}"
+        if may_be_empty:
+            enter = f"br {self.binary('icmp ne', start, stop)}, label %{head}, label %{after}"
         self._scopes.append(_Scope(head))
         yield loop
         following = self.here("i64", 1, f"add nsw {phis[0]}, 1")
         again = loop.again or self.here("i1", 1, f"icmp ne {following}, {stop.name}")
         inner, outer = self._scopes.pop(), self._scopes[-1]
-        outer.lines += [f"br label %{head}", f"{head}:"]
+        outer.lines += [enter, f"{head}:"]
         for phi, first, later in zip(phis, initial, [following, *loop.carried], strict=True):
             sources = f"[{first.name}, %{outer.label}], [{later.name}, %{inner.label}]"
             outer.lines.append(f"{phi.name} = phi {phi.type} {sources}")

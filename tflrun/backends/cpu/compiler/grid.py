@@ -1,0 +1,87 @@
+"""How a contraction's tiles are numbered, and where each finds its operands.
+
+A column is one panel of one group, and a row is a tile of pixels or a line of such tiles.
+"""
+
+import math
+from typing import NamedTuple
+
+from tflrun.backends.cpu.compiler.emitter import Emitter
+from tflrun.backends.cpu.compiler.epilogue import Epilogue
+from tflrun.backends.cpu.compiler.operands import Product
+from tflrun.backends.cpu.compiler.routine import Axis, Bindings, Frame, Routine, tile_count
+from tflrun.backends.cpu.compiler.writer import Offset, Value
+from tflrun.backends.cpu.target import Target
+from tflrun.ir.index import as_index
+from tflrun.ir.kernel import Kernel
+from tflrun.ir.types import ceil_div
+
+
+class Place(NamedTuple):
+    """Of one tile."""
+
+    x: Value  # where its first window starts
+    w: Value  # its panel
+    vectors: list[Bindings]  # the kernel's position, for each vector of its first pixel
+
+
+class Grid:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        core = kernel.core
+        assert isinstance(core, Product)
+        self._kernel, self._target, self.core = kernel, target, core
+        self.lanes = core.dot.lanes(target)
+        tiles = [core.tile.height, core.tile.width, min(self.lanes, kernel.shape[-1])]
+        extents = zip(kernel.shape, [1] * (len(kernel.shape) - 3) + tiles, strict=True)
+        axes = [Axis(number, *both) for number, both in enumerate(extents)]
+        *self._groups, self._batch, height, width, self._channels = axes
+        self._rows = [self._batch, height if height.extent > 1 else width]
+        self._line = [width] if height.extent > 1 else []
+        self._panels = core.w.shape[-7]
+        self.rows, self.line = tile_count(self._rows), tile_count(self._line)
+        self.columns = tile_count(self._groups) * self._panels
+        self.epilogue = Epilogue(kernel, axes[-3:], core.dtype)
+        *leading, y, x = (axis.start for axis in axes[:-1])
+        down, across = core.sliding.stride
+        self._corner = core.x.layout.address([*leading, y * down, x * across, as_index(0)])
+
+    def place(self, code: Frame, column: Offset, row: Offset, across: Offset) -> Place:
+        core, panels, count = self.core, self._panels, self.core.tile.vectors
+        group = code.unravel(code.divided(column, panels), self._groups)
+        panel = code.divided(column, panels, "urem") if self.columns > panels else column
+        strides = core.w.layout.strides
+        parts = [(group.get(axis.name, Offset()), strides[axis.number]) for axis in self._groups]
+        w = code.pointer(core.w.buffer, code.weighted_sum([*parts, (panel, strides[-7])]))
+        bound = group | code.unravel(row, self._rows) | code.unravel(across, self._line)
+        overruns = panels * count > self._channels.tiles
+        vectors = [
+            bound | self._channels.bind(code, code.weighted_sum([(panel, count)], number), overruns)
+            for number in range(count)
+        ]
+        return Place(Emitter(code, 1, bound).pointer(core.x.buffer, self._corner), w, vectors)
+
+    def routine(self, code: Frame, label: str) -> Routine:
+        kernel, tile = self._kernel, self.core.tile
+        cycles = tile_count([*self._groups, self._batch]) * tile.cycles
+        cycles += kernel.size / self.lanes * self.epilogue.work / 2
+        label = f"{label} {tile.height * tile.width}x{tile.vectors * self.lanes}"
+        weight_bytes = self.core.w.buffer.nbytes
+        return code.finish(
+            kernel, label, self._rows, self.columns, cycles, weight_bytes, self._band()
+        )
+
+    def _band(self) -> int:
+        """How many rows should meet one panel after another, before the next rows do."""
+        if self._panels == 1:
+            return self.rows
+        kernel, core, cache_bytes = self._kernel, self.core, self._target.cache_bytes
+        groups = math.prod(kernel.shape[:-4])
+        read = core.x.size * core.x.dtype.itemsize
+        written = kernel.size * sum(buffer.dtype.itemsize for buffer in kernel.writes)
+        if core.w.buffer.nbytes // groups <= cache_bytes // 4:
+            bands = ceil_div((read + written) // groups, cache_bytes // 16)
+        elif read // groups > cache_bytes // 2:
+            bands = ceil_div(read // groups, cache_bytes // 4)
+        else:
+            bands = 1
+        return ceil_div(self.rows, bands)
