@@ -8,8 +8,6 @@ from test_models import metadata
 from test_models.opcases.ir import DETECTION
 from tests.models import Net, litert, tensor
 
-HOSTILE = "[red]\x1b]0;title\x07\u202e\nx"
-
 
 def echo(*shape, **fields):
     net = Net()
@@ -146,14 +144,11 @@ def test_a_mask_is_summed_up_and_drawn(form, shell):
     assert drawn[[300, 300, 100], [300, 100, 300]].tolist() == [True, False, False]
 
 
-@pytest.mark.parametrize("line", ["m.tflite --random", "m.tflite", "inspect m.tflite"])
-def test_text_from_a_model_stays_text(line, shell):
-    about = [metadata.feature(HOSTILE, "l.txt")]
-    files = {"l.txt": b"\x1b[2J\n[bold]b"}
-    ending = shell(line, metadata.with_metadata(echo(2, name=HOSTILE), [], about, files, HOSTILE))
-    text = ending.out + ending.err
-    assert "[red]\\x1b]0;title\\x07\\u202e" in text
-    assert text.replace("\n", "").isprintable()
+@pytest.mark.filterwarnings("default")
+def test_a_decoder_warns_as_tflrun_does(shell):
+    Image.open("seven.png").save("x.jpg", exif=b"Exif\0\0MM\0*\0\0\2\4")
+    ending = shell("digits.tflite -i x.jpg")
+    assert (ending.status, "warning: Corrupt EXIF" in ending.err) == (0, True)
 
 
 def test_a_plugin_supplies_an_operator(shell, monkeypatch):

@@ -209,6 +209,7 @@ def test_memory_does_not_grow_with_the_stream(shell):
     [
         ("-i 'none/*.png'", "no input files"),
         ("-i none.npy", "holds no samples"),
+        ("-i endless.npy", "samples are empty"),
         ("-i one.npy", "leave out --stream"),
         ("--random", "not for --stream"),
         ("-i x.npy -o y.txt", ".jsonl"),
@@ -217,6 +218,7 @@ def test_memory_does_not_grow_with_the_stream(shell):
 )
 def test_refusals(options, message, shell):
     np.save("none.npy", X[:0])
+    np.save("endless.npy", np.empty((2**50, 0), "float32"))
     np.save("one.npy", X[0, 0])
     ending = shell(f"m.tflite --stream {options}", negating())
     assert ending.status == 2

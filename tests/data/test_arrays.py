@@ -1,6 +1,7 @@
 """Each form of array gives the clean file's values, or a message with the remedy."""
 
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -107,6 +108,12 @@ def test_strings(taking, read):
     assert read(taking((2,), "S"), np.array(["a", "é"])).tolist() == [b"a", "é".encode()]
 
 
+@pytest.mark.parametrize("code", [0xD800, 0x110000])
+def test_strings_that_are_not_unicode(code, taking, read):
+    with pytest.raises(InputError, match="not valid Unicode"):
+        read(taking((1,), "S"), np.uint32([code]).view("U1"))
+
+
 def test_a_raw_file_decides_one_free_axis(taking, read):
     CLEAN.tofile("x.bin")
     assert read(taking((1, 6), free_axes=(0,)), "x.bin").shape == (10, 6)
@@ -134,12 +141,25 @@ def damaged_archive(name):
     Path(name).write_bytes(content)
 
 
+def with_header(name, shape):
+    with open(name, "wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(file, header)
+
+
+def archived(name, content, compression=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(name, "w", compression) as archive:
+        archive.writestr("x.npy", content)
+
+
 BAD_FILES = {
     "objects.npy": (lambda name: np.save(name, np.array([{}])), "pickled"),
     "objects.npz": (lambda name: np.savez(name, x=np.array([{}])), "pickled"),
     "x.pkl": (lambda name: Path(name).write_bytes(pickle.dumps(CLEAN)), "pickle"),
     "cut.npy": (cut, "cut short"),
     "header.npy": (lambda name: Path(name).write_bytes(b"\x93NUMPY\1\0\4\0{'(\n"), "not a whole"),
+    "true.npy": (lambda name: with_header(name, (True, 4, 5, 3)), "not a valid"),
+    "bzip2.npz": (lambda name: archived(name, b"", zipfile.ZIP_BZIP2), "as NumPy does"),
     "empty.npy": (lambda name: Path(name).touch(), "empty"),
     "text.npy": (lambda name: Path(name).write_text("1 2 3"), "not a .npy file"),
     "damaged.npz": (damaged_archive, "CRC"),
@@ -159,6 +179,20 @@ def test_a_bad_file_is_named_with_the_cause(name, taking, read):
     with pytest.raises(InputError, match=cause) as refusal:
         read(taking(SHAPE), name)
     assert name in str(refusal.value)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("x.npz", "not a whole"), ("x.bin", "add --stream")])
+def test_a_large_file_that_cannot_fit_is_not_read(name, cause, taking, read):
+    archived("x.npz", b"\x93NUMPY\2\0\xff\xff\xff\x7f" + bytes(8 << 20))  # all one header
+    with open("x.bin", "wb") as file:
+        file.truncate(CLEAN.nbytes << 16)
+    model = taking(SHAPE)
+    tracemalloc.start()
+    with pytest.raises(InputError, match=cause):
+        read(model, name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 20
 
 
 def test_an_input_over_the_limit_is_refused_before_it_is_unpacked(taking, read):

@@ -104,3 +104,12 @@ def test_floats_that_look_like_pixels_get_a_warning(taking, read, caplog):
     assert not caplog.text
     assert_array_equal(read(model, PIXELS.astype("float32")), PIXELS)
     assert "--mean 127.5 --std 127.5" in caplog.text
+
+
+@pytest.mark.filterwarnings("error")
+def test_odd_numbers_give_a_result_or_an_error_and_no_warning(taking, read):
+    assert read(taking((2,), "complex64"), np.int16([1, 2])).tolist() == [1, 2]
+    signalling_nan = np.uint64([0x7FF0000000000001]).view("float64")
+    assert np.isnan(read(taking((1,)), signalling_nan))
+    with pytest.raises(InputError, match="too large"):
+        read(taking((1,)), np.array([1e300]), std=(2,))

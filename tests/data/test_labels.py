@@ -1,7 +1,9 @@
+from pathlib import Path
+
 import pytest
 
-from tflrun import InputError
-from tflrun.data.labels import parse_labels
+from tflrun import InputError, set_limits
+from tflrun.data.labels import parse_labels, read_labels
 
 NAMES = {0: "café", 1: "tabby, cat", 2: "3 wood"}
 PLAIN = "café\ntabby, cat\n3 wood\n"
@@ -61,3 +63,17 @@ def test_names_that_only_look_numbered():
 def test_a_list_for_another_model_is_refused(content, classes, message):
     with pytest.raises(InputError, match=message):
         labels(content, classes)
+
+
+def test_a_numbered_name_may_span_lines():
+    """A pattern that stopped at the line's end would take quadratic time to give up."""
+    assert labels('{"2": "%sa\\nb"}' % (" " * 1000)) == {2: "a\nb"}
+
+
+def test_an_endless_list_is_refused():
+    set_limits(attachment_bytes=1000)
+    try:
+        with pytest.raises(InputError, match="TFLRUN_MAX_ATTACHMENT_BYTES"):
+            read_labels(Path("/dev/zero"))
+    finally:
+        set_limits(attachment_bytes=None)

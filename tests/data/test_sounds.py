@@ -97,3 +97,9 @@ def test_a_model_that_may_take_features_gets_no_waveform_unless_told(taking, rea
 def test_refusals(options, message, listening, read):
     with pytest.raises(InputError, match=message):
         read(listening(6), wav(**options))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e300])
+def test_floats_that_are_no_sound(value, listening, read):
+    with pytest.raises(InputError, match="NaN, or values far beyond"):
+        read(listening(3, dtype="int16"), wav([0, 0, value], "float", 64))

@@ -12,6 +12,7 @@ import os
 import shutil
 import sys
 import unicodedata
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -38,7 +39,8 @@ def say(text: object = "", style: str | None = None) -> None:
 
 
 def complain(message: str, kind: str = "error", style: str = "red") -> None:
-    lines = "\n".join(map(printable, message.split("\n")))
+    """Further lines are indented, so that a name with a line break cannot pose as a message."""
+    lines = "\n  ".join(map(printable, message.split("\n")))
     _write(f"{_styled(kind + ':', style, sys.stderr)} {lines}", sys.stderr)
 
 
@@ -78,13 +80,15 @@ def to_json(value: Any) -> str:
 
 @contextmanager
 def showing_notes(debug: bool = False) -> Iterator[None]:
-    """Sends the library's log to standard error, each distinct message once."""
+    """Sends the log and Python's warnings to standard error, each distinct message once."""
     logger, handler = logging.getLogger("tflrun"), _Notes()
     level = logger.level
     logger.setLevel(logging.DEBUG if debug else logging.INFO)
     logger.addHandler(handler)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

@@ -12,22 +12,19 @@ from numpy.lib import format as npy
 
 from tflrun.data.conversion import from_array
 from tflrun.data.shapes import fit_shape, takes_transposed, to_nchw
-from tflrun.data.source import Source, check_size
+from tflrun.data.source import Source, bytes_left, check_size, read_up_to, seekable
 from tflrun.data.target import Target
 from tflrun.errors import InputError
 from tflrun.ir.types import BOOL, STRING, Array, DType, Shape
-from tflrun.limits import limit
 
-_LARGEST_READ = 64 << 20
+_LONGEST_HEADER = 10_000  # bytes, as NumPy has it
 
 
 class Npy(Source):
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
         try:
-            old = npy.read_magic(file) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            self._shape, self._fortran, self._dtype = read_header(file)
+            self._shape, self._fortran, self._dtype = _read_header(file)
         except Exception as error:  # the header is Python source, which fails in many ways
             raise InputError(f"it is not a whole .npy file ({error})") from error
         if self._dtype.hasobject:
@@ -35,7 +32,8 @@ class Npy(Source):
                 "it holds pickled Python objects, which are never loaded since they can run code."
                 " Save an array of numbers or strings"
             )
-        if min(self._shape, default=0) < 0 or not self._dtype.itemsize or self._dtype.shape:
+        counts = all(type(extent) is int and extent >= 0 for extent in self._shape)
+        if not (counts and self._dtype.itemsize) or self._dtype.shape:
             raise InputError("it is not a valid .npy file")
 
     def read(self, target: Target) -> Array:
@@ -46,6 +44,8 @@ class Npy(Source):
     def count(self, target: Target) -> int:
         if not self._shape:
             raise InputError("it holds a scalar, which has no first axis to stream along")
+        if 0 in self._shape[1:]:  # a few bytes could then claim to be an endless stream
+            raise InputError(f"its samples are empty: it has shape {list(self._shape)}")
         return int(self._shape[0])
 
     def sample_bytes(self, target: Target) -> int:
@@ -75,20 +75,19 @@ class Raw(Source):
         self._file = file
 
     def read(self, target: Target) -> Array:
-        data, shape = read_whole(self._file), list(_stored_shape(target, target.port.shape))
+        file, shape = seekable(self._file), list(_stored_shape(target, target.port.shape))
         dtype, free = _raw_type(target), _stored_shape(target, target.port.shape_signature)
-        if free.count(-1) == 1 and data and (step := -math.prod(free) * dtype.itemsize):
-            shape[free.index(-1)] = len(data) // step or 1
-        if len(data) != math.prod(shape) * dtype.itemsize:
-            raise InputError(_wrong_size(len(data), target))
-        return self._fitted(np.frombuffer(data, dtype).reshape(1, *shape), target)[0, ...]
+        size = bytes_left(file)
+        if free.count(-1) == 1 and (step := -math.prod(free) * dtype.itemsize):
+            shape[free.index(-1)] = size // step or 1
+        if size != math.prod(shape) * dtype.itemsize:
+            raise InputError(_wrong_size(size, target))
+        return self._fitted(next(_rows(file, dtype, tuple(shape), 1, 1)), target)[0, ...]
 
     def count(self, target: Target) -> int | None:
         if not self._file.seekable():
             return None
-        start = self._file.tell()
-        size, each = self._file.seek(0, io.SEEK_END) - start, self.sample_bytes(target)
-        self._file.seek(start)
+        size, each = bytes_left(self._file), self.sample_bytes(target)
         if not each or size % each:
             raise InputError(_wrong_size(size, target))
         return size // each
@@ -105,10 +104,12 @@ class Raw(Source):
         return from_array(fit_shape(samples, target), target)
 
 
-def read_whole(file: IO[bytes]) -> bytes:
-    data = _read_up_to(file, limit("input_bytes") + 1)
-    check_size(len(data))
-    return data
+def _read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
+    """NumPy would read a header of any length, before refusing it as too long."""
+    old = npy.read_magic(file) == (1, 0)
+    length = file.read(2 if old else 4)
+    header = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
+    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(header)
 
 
 def _rows(
@@ -119,7 +120,7 @@ def _rows(
     while count is None or done < count:
         wanted = size if count is None else min(size, count - done)
         check_size(each)
-        data = _read_up_to(file, wanted * each)
+        data = read_up_to(file, wanted * each)
         whole = len(data) // each if each else wanted
         if whole:
             yield np.frombuffer(data, dtype, whole * math.prod(row)).reshape(whole, *row)
@@ -128,20 +129,6 @@ def _rows(
             if count is None and len(data) == whole * each:
                 return
             raise InputError("it is cut short" + (f", after {done} samples" if done else ""))
-
-
-def _read_up_to(file: IO[bytes], size: int) -> bytes:
-    """In pieces, since a damaged header may claim any size."""
-    pieces = []
-    try:
-        while size and (piece := file.read(min(size, _LARGEST_READ))):
-            pieces.append(piece)
-            size -= len(piece)
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # an archive's codecs have no common error
-        raise InputError(f"it is damaged ({error})") from error
-    return b"".join(pieces)
 
 
 def _hollow(shape: Shape) -> Array:

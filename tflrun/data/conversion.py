@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 
 import numpy as np
 
@@ -22,7 +23,7 @@ def from_array(array: Array, target: Target) -> Array:
         array = array.astype(array.dtype.newbyteorder("="))
     found, wanted = array.dtype, target.port.dtype
     if found.kind in "SU" and wanted == STRING:
-        return (np.char.encode(array) if found.kind == "U" else array).astype(STRING)
+        return _as_utf8(array).astype(STRING)
     if found.kind not in "biufc" or wanted == STRING or found.kind == "c" != wanted.kind:
         raise InputError(f"{target}, but the array holds {found}, which cannot be converted")
     if target.reading.normalizes:
@@ -67,7 +68,7 @@ def from_pixels(pixels: Array, target: Target) -> Array:
 def from_reals(real: Array, target: Target) -> Array:
     port = target.port
     if (quantization := quantization_of(port)) is None:
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             converted = real.astype(port.dtype, copy=False)
         if converted.itemsize < real.itemsize and (np.isinf(converted) & np.isfinite(real)).any():
             raise InputError(f"{target}, but some values are too large for {port.dtype}")
@@ -83,6 +84,16 @@ def from_reals(real: Array, target: Target) -> Array:
         )
         target.note(message, logging.WARNING, once_for="clipping")
     return stored
+
+
+def _as_utf8(text: Array) -> Array:
+    if text.dtype.kind == "S":
+        return text
+    try:
+        text.tobytes().decode(f"utf-32-{sys.byteorder[0]}e")  # NumPy trusts a file's code points
+    except UnicodeError as error:
+        raise InputError("the array's text is not valid Unicode") from error
+    return np.char.encode(text)
 
 
 def _exactly(array: Array, target: Target) -> Array:
@@ -101,7 +112,8 @@ def _exactly(array: Array, target: Target) -> Array:
         )
     with np.errstate(all="ignore"):
         converted = array.astype(wanted)
-        same = np.array_equal(converted, array) and np.array_equal(converted.astype(found), array)
+        back = converted.real.astype(found)
+        same = np.array_equal(converted, array) and np.array_equal(back, array)
     if not same:
         raise InputError(
             f"{target}, which cannot hold these {found} values exactly: they run from"

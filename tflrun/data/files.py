@@ -9,8 +9,8 @@ import sys
 from contextlib import ExitStack
 from typing import IO
 
-from tflrun.data.arrays import Npy, Raw, read_whole
-from tflrun.data.source import Source
+from tflrun.data.arrays import Npy, Raw
+from tflrun.data.source import Source, seekable
 from tflrun.errors import InputError
 
 STANDARD_INPUT = "-"
@@ -32,15 +32,15 @@ def open_sources(path: str, closing: ExitStack) -> dict[str, Source]:
         return {"": Npy(file)}
     if suffix not in RAW_SUFFIXES:  # raw bytes may begin with anything
         if head.startswith((b"PK\3\4", b"PK\5\6")):
-            return _members(_seekable(file), closing)
+            return _members(seekable(file), closing)
         if _PICTURE.match(head):
             from tflrun.data.pictures import Picture
 
-            return {"": Picture(_seekable(file))}
+            return {"": Picture(seekable(file))}
         if _SOUND.match(head):
             from tflrun.data.sounds import Sound
 
-            return {"": Sound(_seekable(file))}
+            return {"": Sound(seekable(file))}
     # nnfw numbers its files: input.0, input.1.
     if suffix in ("", *RAW_SUFFIXES) or suffix[1:].isdecimal():
         return {"": Raw(file)}
@@ -67,12 +67,8 @@ def _open(path: str, closing: ExitStack) -> io.BufferedReader:
     return closing.enter_context(file) if file.seekable() else file
 
 
-def _seekable(file: IO[bytes]) -> IO[bytes]:
-    return file if file.seekable() else io.BytesIO(read_whole(file))
-
-
 def _members(file: IO[bytes], closing: ExitStack) -> dict[str, Source]:
-    from zipfile import ZipFile
+    from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
     try:
         archive = closing.enter_context(ZipFile(file))
@@ -80,6 +76,9 @@ def _members(file: IO[bytes], closing: ExitStack) -> dict[str, Source]:
         members = {name: closing.enter_context(archive.open(name)) for name in names}
     except Exception as error:  # zipfile and its codecs have no common error
         raise InputError(f"it is not a whole .npz file ({error})") from error
+    # zipfile unpacks the other kinds with no bound on their size.
+    if any(archive.getinfo(name).compress_type not in (ZIP_STORED, ZIP_DEFLATED) for name in names):
+        raise InputError("it is not compressed as NumPy does: save it with numpy.savez_compressed")
     if not members:
         raise InputError("the archive holds no .npy arrays")
     return {name.removesuffix(".npy"): Npy(member) for name, member in members.items()}

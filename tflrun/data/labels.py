@@ -8,10 +8,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tflrun.data.source import blaming
+from tflrun.data.source import blaming, read_up_to
 from tflrun.errors import InputError
+from tflrun.limits import check_limit, limit
 
-_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|[.)]\s+|\s+)(.+)")
+_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|[.)]\s+|\s+)(.+)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,10 @@ class Labels:
 
 
 def read_labels(path: Path) -> Labels:
-    with blaming(str(path)):
-        return parse_labels(path.read_bytes(), str(path))
+    with blaming(str(path)), open(path, "rb") as file:
+        content = read_up_to(file, limit("attachment_bytes") + 1)
+        check_limit("attachment_bytes", len(content), "it has {} bytes or more", InputError)
+        return parse_labels(content, str(path))
 
 
 def parse_labels(content: bytes, origin: str) -> Labels:

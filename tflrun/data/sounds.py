@@ -11,13 +11,14 @@ from typing import IO
 import numpy as np
 
 from tflrun.data.conversion import from_reals
-from tflrun.data.source import Source
+from tflrun.data.source import Source, bytes_left, check_size
 from tflrun.data.target import Target
 from tflrun.errors import InputError
 from tflrun.ir.types import INT16, Array, ceil_div
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _WIDTHS = {_PCM: (1, 2, 3, 4), _FLOAT: (4, 8)}  # bytes a sample
+_LOUDEST = 2**31  # some programs write floats on the scale of integers
 
 
 class Sound(Source):
@@ -89,9 +90,13 @@ class Sound(Source):
         return self._frames if length < 0 else length
 
     def _decode(self, frames: int) -> Array:
+        check_size(frames * self._channels * max(self._width, 4))
         data = self._file.read(frames * self._channels * self._width)
         if self._coding == _FLOAT:
-            return np.frombuffer(data, f"<f{self._width}").astype(np.float32).reshape(frames, -1)
+            sound = np.frombuffer(data, f"<f{self._width}")
+            if not (np.abs(sound) <= _LOUDEST).all():
+                raise InputError("the sound holds NaN, or values far beyond any loudness")
+            return sound.astype(np.float32).reshape(frames, -1)
         # Every width becomes the top bytes of an int32. Only 8-bit samples are unsigned.
         samples = np.frombuffer(data, np.uint8).reshape(-1, self._width)
         wide = np.zeros((len(samples), 4), np.uint8)
@@ -116,9 +121,8 @@ def _waveform_axes(target: Target) -> tuple[int, int]:
 
 def _find_data(file: IO[bytes]) -> tuple[bytes, int]:
     """The format chunk and the size of the samples, with the file left at the first."""
-    start = file.tell()
-    end = file.seek(0, io.SEEK_END)
-    file.seek(start + 12)
+    end = file.tell() + bytes_left(file)
+    file.seek(12, io.SEEK_CUR)
     header = b""
     while len(chunk := file.read(8)) == 8:
         name, size = struct.unpack("<4sI", chunk)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import io
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import IO
 
 from tflrun.data.target import Target
 from tflrun.errors import InputError
 from tflrun.ir.types import Array
-from tflrun.limits import check_limit
+from tflrun.limits import check_limit, limit
+
+_LARGEST_READ = 64 << 20
 
 
 class Source(ABC):
@@ -34,6 +38,36 @@ class Source(ABC):
 
 def check_size(size: int) -> None:
     check_limit("input_bytes", size, "it takes {} bytes or more at once", InputError)
+
+
+def seekable(file: IO[bytes]) -> IO[bytes]:
+    """The file itself, or else all that a pipe holds."""
+    if file.seekable():
+        return file
+    content = read_up_to(file, limit("input_bytes") + 1)
+    check_size(len(content))
+    return io.BytesIO(content)
+
+
+def bytes_left(file: IO[bytes]) -> int:
+    start = file.tell()
+    end = file.seek(0, io.SEEK_END)
+    file.seek(start)
+    return end - start
+
+
+def read_up_to(file: IO[bytes], size: int) -> bytes:
+    """In pieces, since a damaged header may claim any size."""
+    pieces = []
+    try:
+        while size and (piece := file.read(min(size, _LARGEST_READ))):
+            pieces.append(piece)
+            size -= len(piece)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # an archive's codecs have no common error
+        raise InputError(f"it is damaged ({error})") from error
+    return b"".join(pieces)
 
 
 @contextmanager

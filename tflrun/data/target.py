@@ -89,7 +89,11 @@ class Target:
             np.array(numbers, np.float32).reshape((-1, *[1] * trailing) if numbers[1:] else ())
             for numbers in (source.mean or (0,), source.std or (1,))
         )
-        return np.asarray((pixels.astype(np.float32) - mean) / std)
+        try:
+            with np.errstate(all="ignore", over="raise"):
+                return np.asarray((pixels.astype(np.float32) - mean) / std)
+        except FloatingPointError:
+            raise InputError(f"{self}, but some normalized values are too large") from None
 
 
 def metadata_of(model: Model) -> Metadata:

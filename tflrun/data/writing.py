@@ -67,7 +67,8 @@ def _member_names(names: Sequence[str]) -> list[str]:
     """Names come from the model: none may lead outside the folder that someone unzips into."""
     safe: dict[str, None] = {}
     for position, name in enumerate(names):
-        name = re.sub(r"^/|^\w:(?=/)|(?<![^/])\.\.(?=/)|[\\\0-\x1f\x7f]", "_", name)[:1000]
+        name = re.sub(r"^/|^\w:(?=/)|(?<![^/])\.\.(?=/)|\\", "_", name[:1000])
+        name = "".join(c if c.isprintable() else "_" for c in name)
         while name in safe:
             name = f"{name}_{position}"
         safe[name] = None
