@@ -8,8 +8,9 @@ from tflrun.backends.base import Value
 from tflrun.errors import InputError, ModelError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.types import Array, Shape
+from tflrun.runtime.assumptions import ValueNeeded
 from tflrun.runtime.placement import placed
-from tflrun.runtime.planner import ValueNeeded, plan_stage
+from tflrun.runtime.planner import plan_stage
 from tflrun.runtime.schedule import Schedule
 from tflrun.runtime.stages import SegmentStage, Stage, Values, placeholder
 

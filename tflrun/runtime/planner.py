@@ -10,9 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from tflrun.backends.base import Backend, on_host
+from tflrun.backends.base import Backend
 from tflrun.backends.memory import assign_offsets, lifetimes
 from tflrun.backends.table import REFERENCE
 from tflrun.errors import BackendError
@@ -20,35 +18,19 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.builder import Border, Builder, Check, Refused
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.kernel import Kernel, Segment
-from tflrun.ir.types import Array, Shape
+from tflrun.ir.types import Array
 from tflrun.ir.view import View
 from tflrun.limits import check_limit, limit
 from tflrun.ops import operation_of
 from tflrun.passes.fuse import fuse
 from tflrun.passes.permutes import insert_permutes
+from tflrun.runtime.assumptions import Assumptions, Changing, ValueNeeded
 from tflrun.runtime.auto import is_island
 from tflrun.runtime.placement import Placement, placed
 from tflrun.runtime.schedule import Schedule
-from tflrun.runtime.stages import (
-    Feed,
-    HostStage,
-    SegmentStage,
-    Stage,
-    Values,
-    placeholder,
-    storage_order,
-)
+from tflrun.runtime.stages import HostStage, SegmentStage, Stage, Values, placeholder
 
 _LARGEST_BUFFER = 2**31 - 1  # elements: addresses are int32
-
-
-class ValueNeeded(Exception):
-    """A shape depends on a value that is not on the host yet."""
-
-
-class _Changing(Refused):
-    def __init__(self) -> None:
-        super().__init__("its shapes depend on values that keep changing")
 
 
 def plan_stage(
@@ -56,9 +38,10 @@ def plan_stage(
 ) -> Stage:
     """`unknown` values have only a shape."""
     last = len(schedule.graph.nodes)
-    draft = _Draft(schedule, start, values, unknown).filled(last)
+    draft = _Draft(schedule, start, Assumptions(schedule, values, unknown)).filled(last)
     if draft.end - start < last and is_island(schedule.table, draft.backend, draft.kernels):
-        draft = _Draft(schedule, start, values, unknown, on_host=True).filled(draft.end)
+        anew = _Draft(schedule, start, Assumptions(schedule, values, unknown), on_host=True)
+        draft = anew.filled(draft.end)
     return draft.finish()
 
 
@@ -66,16 +49,11 @@ def plan_stage(
 class _Draft:
     schedule: Schedule
     start: int
-    values: Values
-    unknown: Collection[Tensor]
+    assumed: Assumptions
     on_host: bool = False
     backend: Backend | None = None
     host_node: Node | None = None
     placements: list[Placement] = field(default_factory=list)
-    views: dict[Tensor, View] = field(default_factory=dict)
-    feeds: dict[Buffer, Feed] = field(default_factory=dict)
-    shapes: dict[Tensor, Shape] = field(default_factory=dict)
-    pinned: dict[Tensor, Array] = field(default_factory=dict)
     borders: dict[View, Border] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
@@ -99,16 +77,16 @@ class _Draft:
 
     def add(self, node: Node) -> bool:
         """Take the operator if it belongs in this stage. Says whether more may follow."""
-        rows, guards = self.schedule.rows(node, self.on_host), self._guard_counts()
+        rows, mark = self.schedule.rows(node, self.on_host), self.assumed.mark()
         try:
             if rows[0] != REFERENCE and self._fold(node):
                 return True
             backend, reason, build, results = self._choose(node, rows)
-        except _Changing as refusal:
-            self._drop_guards(guards)
+        except Changing as refusal:
+            self.assumed.retract(mark)
             backend, reason, build, results = None, self._pass_on(node, refusal), None, []
         if self.placements and (backend is None or self.backend not in (None, backend)):
-            self._drop_guards(guards)
+            self.assumed.retract(mark)
             return False
         if reason and self.schedule.table.strict:
             raise BackendError(f"{node} cannot stay on {rows[0]}, and the run is strict ({reason})")
@@ -120,20 +98,10 @@ class _Draft:
         self.backend = backend
         self.kernels += build.kernels
         self.checks += build.checks
-        self.views.update(zip(node.outputs, results, strict=True))
+        self.assumed.views.update(zip(node.outputs, results, strict=True))
         return True
 
-    def _guard_counts(self) -> list[int]:
-        return [len(self.shapes), len(self.pinned)]
-
-    def _drop_guards(self, counts: Sequence[int]) -> None:
-        """Forget what was assumed for an operator that the stage does not lower after all."""
-        while len(self.shapes) > counts[0]:
-            self.shapes.popitem()
-        while len(self.pinned) > counts[1]:
-            self.pinned.popitem()
-
-    def _pass_on(self, node: Node, refusal: _Changing) -> str | None:
+    def _pass_on(self, node: Node, refusal: Changing) -> str | None:
         """What follows from a changing shape changes too. Shape arithmetic is no fallback."""
         schedule = self.schedule
         schedule.changing_shapes.update(tensor for tensor in node.outputs if tensor.free_axes)
@@ -150,19 +118,20 @@ class _Draft:
         return next((backend.name for backend in opened if not isinstance(backend, str)), REFERENCE)
 
     def _fold(self, node: Node) -> bool:
+        """Compute it now if it follows from shapes alone. Says whether it did."""
         operation = operation_of(node)
         if not node.outputs or not self.schedule.shape_arithmetic.issuperset(node.outputs):
             return False
-        operands: list[Array | None] = []
-        for tensor in node.inputs:
-            if tensor is None:
-                operands.append(None)
-            elif operation.shapes_only:
-                operands.append(placeholder(self._view(tensor).shape, tensor))
-            else:
-                operands.append(self._read_on_host(self._view(tensor)))
+
+        def numbers(tensor: Tensor) -> Array:
+            view = self.assumed.view(tensor)
+            if operation.shapes_only:
+                return placeholder(view.shape, tensor)
+            return self.assumed.read_on_host(view)
+
+        operands = [numbers(tensor) if tensor else None for tensor in node.inputs]
         results = map(View.of, operation.compute(node, operands))
-        self.views.update(zip(node.outputs, results, strict=True))
+        self.assumed.views.update(zip(node.outputs, results, strict=True))
         self.placements.append(placed(node, None))
         return True
 
@@ -172,10 +141,10 @@ class _Draft:
         """The first row that takes the operator, the refusals before it, and its lowering."""
         if rows[0] == REFERENCE or operation_of(node).steers:
             return None, None, None, []
-        build = Builder(node, self._read_on_host, self.borders)
+        build = Builder(node, self.assumed.read_on_host, self.borders)
         try:
             results = self._lower(build)
-        except _Changing:
+        except Changing:
             raise
         except Refused as refusal:
             return None, str(refusal), None, []
@@ -197,49 +166,12 @@ class _Draft:
             for tensor in (*filter(None, node.inputs), *node.outputs):
                 if tensor.dtype.kind not in "biuf":
                     raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
-            operands = [self._view(tensor) if tensor else None for tensor in node.inputs]
+            operands = [self.assumed.view(tensor) if tensor else None for tensor in node.inputs]
         results = operation.lower(build, operands)
         sizes = [b.size for kernel in build.kernels for b in (*kernel.reads, *kernel.writes)]
         if max([0, *sizes, *(view.size for view in results)]) > _LARGEST_BUFFER:
             raise Refused("a tensor has over 2^31 elements")
         return results
-
-    def _view(self, tensor: Tensor) -> View:
-        if tensor not in self.views:
-            self.views[tensor] = (
-                View.of(tensor.data) if tensor.data is not None else self._feed(tensor)
-            )
-        return self.views[tensor]
-
-    def _feed(self, tensor: Tensor) -> View:
-        value = self.values[tensor]
-        if tensor in self.schedule.changing_shapes:
-            raise _Changing
-        self.shapes[tensor] = value.shape
-        followed = tensor not in self.unknown and tensor not in self.schedule.changing_values
-        if followed and tensor in self.schedule.shape_arithmetic:
-            return View.of(self._pin(tensor))
-        order = storage_order(value)
-        stored = View.new([value.shape[a] for a in order] if order else value.shape, tensor.dtype)
-        self.feeds[stored.buffer] = Feed(tensor, order)
-        return stored.transpose(np.argsort(order).tolist()) if order else stored
-
-    def _read_on_host(self, view: View) -> Array:
-        if (data := view.data) is not None:
-            return data
-        feed = self.feeds.get(view.buffer)
-        if feed is None or feed.tensor in self.unknown:
-            raise ValueNeeded
-        if feed.tensor in self.schedule.changing_values:
-            raise _Changing
-        value = self._pin(feed.tensor)
-        return view.over((value.transpose(feed.order) if feed.order else value).ravel())
-
-    def _pin(self, tensor: Tensor) -> Array:
-        if tensor not in self.pinned:
-            value = on_host(self.values[tensor])
-            self.pinned[tensor] = value.copy() if value.flags.writeable else value
-        return self.pinned[tensor]
 
     def finish(self) -> Stage:
         nodes = self.schedule.graph.nodes[self.start : self.end]
@@ -250,8 +182,8 @@ class _Draft:
             "placements": self.placements,
             "fallbacks": [placement for placement in self.placements if placement.reason],
             "nodes": nodes,
-            "shapes": self.shapes,
-            "pinned": self.pinned,
+            "shapes": self.assumed.shapes,
+            "pinned": self.assumed.pinned,
             "finished": [t for t in touched if last_read[t] < self.end and t.data is None],
         }
         if self.host_node is not None:
@@ -261,16 +193,16 @@ class _Draft:
         for node in nodes:
             for tensor in node.outputs:
                 if last_read[tensor] >= self.end:
-                    data = self.views[tensor].data
+                    data = self.assumed.views[tensor].data
                     if data is None:
-                        results[tensor] = self._exported(self.views[tensor], node)
+                        results[tensor] = self._exported(self.assumed.views[tensor], node)
                     else:
                         constants[tensor] = data
                         data.flags.writeable = False
         if self.backend is None or not (results or self.checks):
             return Stage(constants=constants, **common)
         segment = self._segment(self.backend, results)
-        feeds = [self.feeds[buffer] for buffer in segment.inputs]
+        feeds = [self.assumed.feeds[buffer] for buffer in segment.inputs]
         return SegmentStage(
             backend=self.backend,
             segment=segment,
@@ -278,7 +210,7 @@ class _Draft:
             orders=dict(feeds),
             results=list(results),
             checks=self.checks,
-            views=self.views,
+            views=self.assumed.views,
             constants=constants,
             **common,
         )
@@ -286,10 +218,10 @@ class _Draft:
     def _exported(self, view: View, node: Node) -> View:
         """A dense buffer of its own. Fusion hands the copy to whichever kernel made the value."""
         whole = view.layout.is_dense and view.size == view.buffer.size
-        if whole and view.buffer not in self.feeds and view.buffer not in self.exported:
+        if whole and view.buffer not in self.assumed.feeds and view.buffer not in self.exported:
             self.exported.add(view.buffer)
             return view
-        build = Builder(node, self._read_on_host)
+        build = Builder(node, self.assumed.read_on_host)
         copy = build.copy(view)
         self.kernels += build.kernels
         return copy
@@ -302,7 +234,7 @@ class _Draft:
         segment = fuse(insert_permutes(segment, backend.reads_in_place))
         _check_memory(segment)
         read = {buffer for kernel in segment.kernels for buffer in kernel.reads}
-        return replace(segment, inputs=[buffer for buffer in self.feeds if buffer in read])
+        return replace(segment, inputs=[buffer for buffer in self.assumed.feeds if buffer in read])
 
 
 def _check_memory(segment: Segment) -> None:

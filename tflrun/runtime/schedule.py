@@ -10,11 +10,7 @@ from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ops import operation_of
 from tflrun.passes.counters import counting
 from tflrun.passes.fold import shape_arithmetic
-from tflrun.runtime.stages import (
-    Stage,
-    Values,
-    same_numbers,
-)
+from tflrun.runtime.stages import Stage, Values, same_numbers
 
 
 class Schedule:
@@ -47,7 +43,7 @@ class Schedule:
         for output, heir in zip(graph.outputs if repeats else (), graph.inputs, strict=False):
             last = max(self._last_read_next_turn[output], self.last_read.get(heir, 0))
             self._last_read_next_turn[output] = last
-        # The tensors that plans no longer follow. Operators that would have to go to the host.
+        # The tensors that plans no longer follow: an operator that needs one goes to the host.
         self.changing_shapes: set[Tensor] = set()
         self.changing_values: set[Tensor] = set()
 

@@ -141,16 +141,12 @@ def _steps(stage: Stage, on_device: dict[Tensor, str]) -> Iterator[PlannedStep]:
 
     if isinstance(stage, HostStage):
         operation = operation_of(stage.node)
-        yield from downloads(
-            () if operation.shapes_only else stage.node.inputs[: operation.forwards]
-        )
+        if not operation.shapes_only:
+            yield from downloads(stage.node.inputs[: operation.forwards])
         yield PlannedStep(REFERENCE, "reference", operator_names([stage.node]))
     elif isinstance(stage, SegmentStage):
-        backend, segment, remote = (
-            stage.backend.name,
-            stage.segment,
-            not stage.backend.shares_host_memory,
-        )
+        backend, segment = stage.backend.name, stage.segment
+        remote = not stage.backend.shares_host_memory
         arriving = [feed.tensor for feed in stage.feeds if on_device.get(feed.tensor) != backend]
         yield from downloads(arriving)
         for tensor in arriving if remote else ():

@@ -37,11 +37,7 @@ def dumped(watcher: Watcher, tensors: Sequence[Tensor]) -> dict[str, Array]:
     after = {slot.before: slot.after for slot in graph.state}
     arrays = {}
     for tensor in (after.get(tensor, tensor) for tensor in tensors):
-        name = (
-            tensor.name
-            if tensor.name and uses[tensor.name] == 1
-            else f"{tensor.name}#{tensor.index}"
-        )
         if (value := watcher.latest.get(tensor, tensor.data)) is not None:
-            arrays[name] = value
+            unique = tensor.name and uses[tensor.name] == 1
+            arrays[tensor.name if unique else f"{tensor.name}#{tensor.index}"] = value
     return arrays

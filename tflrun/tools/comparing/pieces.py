@@ -121,9 +121,7 @@ def _cut(nodes: Sequence[Node], scene: Scene) -> tuple[Graph, list[Tensor], list
         count = len(node.outputs) - len(updated)
         copies.update(zip(node.outputs[count:], updated, strict=True))
         results = tuple(copies[tensor] for tensor in node.outputs[:count])
-        if isinstance(
-            node, Alias
-        ):  # what is left of a call or a variable: a file has no such thing
+        if isinstance(node, Alias):  # left of a call or a variable: a file has no such thing
             shape = np.array(results[0].shape, INT32)
             target = Tensor("shape", shape.shape, INT32, data=shape, stored_as="INT32")
             cut.append(Node("RESHAPE", (*operands, target), results))
