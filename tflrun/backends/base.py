@@ -21,7 +21,7 @@ class Settings:
     precision: Precision = "float32"
 
 
-class DeviceArray(ABC):
+class DeviceArray:  # no ABC, which would slow the `isinstance` that every value meets
     """A program's result that is still on its device. It holds until that program runs again."""
 
     shape: Shape
