@@ -233,7 +233,7 @@ def test_ctrl_c_stops_an_endless_loop(backend):
         threading.Thread(target=announce, daemon=True).start()
         sys.exit(main(["m.tflite", "--input=x.npy", "--backend={backend}", "--strict"]))
     """
-    process = processes.start(script, TFLRUN_MAX_LOOP_TURNS=1e15)
+    process = processes.start(script, TFLRUN_MAX_LOOP_TURNS=1e15, TFLRUN_MAX_WORK_PER_BYTE=1e15)
     assert process.stdout.readline() == "turning\n"
     process.send_signal(signal.SIGINT)
     assert processes.finish(process) == (130, "", "")

@@ -1,10 +1,7 @@
 """Loops, fallbacks and faults, on a device that is strict about how long its results hold."""
 
 import _thread
-import gc
-import sys
 import threading
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -180,50 +177,3 @@ def test_a_model_still_runs_after_ctrl_c(backend):
         threading.Timer(0.05, _thread.interrupt_main).start()
         model.run(1.0)
     assert np.isnan(model.run(np.nan)[0])
-
-
-def chain(length):
-    net = Net()
-    x = net.input((2,))
-    for step in range(length):
-        x = net.op("SIN" if step % 50 == 49 else "NEG", x)
-    return net.model(x)
-
-
-def test_work_grows_linearly_with_the_operators(gpu):
-    def calls(content):
-        count = 0
-
-        def tally(frame, event, argument):
-            nonlocal count
-            count += 1
-
-        sys.setprofile(tally)
-        try:
-            tflrun.load(content, "acl_cl", {"SIN": "reference"}).run(X)
-        finally:
-            sys.setprofile(None)
-        return count
-
-    calls(chain(50))  # what is done once in a process
-    assert calls(chain(600)) < 4.2 * calls(chain(150))
-
-
-def test_memory_stays_flat_over_runs_and_loads():
-    content = programs.running_total()
-
-    def held_after_work():
-        for _ in range(10):
-            model = tflrun.load(content, "cpu")
-            for _ in range(200):
-                model.run(X)
-        gc.collect()
-        return tracemalloc.get_traced_memory()[0]
-
-    tflrun.load(content, "cpu").run(X)
-    tracemalloc.start()
-    try:
-        before, after = held_after_work(), held_after_work()
-    finally:
-        tracemalloc.stop()
-    assert after - before < 20_000

@@ -1,0 +1,111 @@
+"""What must not grow with a model's size or a process's age. tests/bench/growth.py times it."""
+
+import gc
+import inspect
+import sys
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+
+import tflrun
+from tests import graphs, programs
+from tflrun.backends.reference import KernelInterpreter
+from tflrun.runtime.stages import SegmentStage
+
+X = np.ones((1, graphs.WIDTH), "float32")
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    """The `cpu` row plans as ever, but compiles nothing."""
+    monkeypatch.setattr(KernelInterpreter, "name", "cpu")
+    monkeypatch.setattr("tflrun.backends.cpu.open_backend", lambda _: KernelInterpreter())
+
+
+def run(content, backend):
+    return tflrun.load(content, backend, graphs.ON_HOST, strict=True).run(X)[0]
+
+
+def programs_of(model):
+    stages = model._executor.stages
+    return [weakref.ref(stage.program) for stage in stages if isinstance(stage, SegmentStage)]
+
+
+@pytest.mark.parametrize("shape", [graphs.fan, graphs.hourglass, graphs.alternating])
+def test_planning_makes_calls_in_proportion_to_the_operators(shape, interpreted):
+    def calls(count):
+        content, made = graphs.grown(shape, count), 0
+
+        def tally(frame, event, argument):
+            nonlocal made
+            made += 1
+
+        sys.setprofile(tally)
+        try:
+            run(content, "cpu")
+        finally:
+            sys.setprofile(None)
+        return made
+
+    calls(6)  # what is done once in a process
+    assert calls(120) < 4.2 * calls(30)
+
+
+def test_a_long_chain_needs_no_deep_stack(backend):
+    run(graphs.grown(graphs.elementwise, 32), backend)  # imports nest deeply
+    content, limit = graphs.grown(graphs.elementwise, 256), sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + 128)
+    try:
+        result = run(content, backend)
+    finally:
+        sys.setrecursionlimit(limit)
+    np.testing.assert_allclose(result, run(content, "reference"), rtol=1e-5)
+
+
+def test_a_sum_of_many_terms_makes_no_large_kernel(interpreted):
+    (stage,) = tflrun.load(graphs.grown(graphs.total, 100), "cpu")._executor.stages
+    assert max(len(kernel.reads) for kernel in stage.segment.kernels) <= 32
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("acl_cl", marks=pytest.mark.opencl)])
+def test_a_dropped_model_frees_its_programs_without_a_collection(backend):
+    """The collector cannot see a device's memory, so it would come too late."""
+    gc.disable()
+    try:
+        model = tflrun.load(programs.running_total(), backend)
+        model.run(X[0, :2])
+        (program,) = programs_of(model)
+        del model
+        assert program() is None
+    finally:
+        gc.enable()
+
+
+def test_only_the_latest_shapes_keep_their_programs(interpreted):
+    model, made = tflrun.load(graphs.with_free_batch(), "cpu"), []
+    for rows in range(1, 41):
+        model.run(X.repeat(rows, axis=0))
+        made += programs_of(model)
+    assert [program() is not None for program in made] == [False] * 24 + [True] * 16
+
+
+def test_memory_stays_flat_over_runs_and_loads():
+    content = programs.running_total()
+
+    def held_after_work():
+        for _ in range(10):
+            model = tflrun.load(content, "cpu")
+            for _ in range(200):
+                model.run(X[0, :2])
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    tflrun.load(content, "cpu").run(X[0, :2])
+    tracemalloc.start()
+    try:
+        before, after = held_after_work(), held_after_work()
+    finally:
+        tracemalloc.stop()
+    assert after - before < 20_000
