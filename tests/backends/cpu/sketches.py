@@ -48,7 +48,7 @@ def residual_block(sketch):
     y = layer(sketch, x, 20)
 
     def element(at):
-        return y[at].cast(INT32) - x.get((at[0], at[1] - 1, *at[2:])).cast(INT32)
+        return y[at].cast(INT32) - x.get((at[0], at[1] - 1, *at[2:]), 0).cast(INT32)
 
     return sketch.map(x.shape, INT32, element)
 
