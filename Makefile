@@ -30,10 +30,12 @@ list-acl_cl: list-%: $(INSTALLED) driver
 	@if $(HAS_OPENCL); then set -x; $(RUN_LIST); \
 	else echo "*** SKIPPED the acl_cl list: there is no OpenCL driver ***"; test -z "$$CI"; fi
 
+# For 3.10, mypy takes `x[(*a, b)]` for newer syntax, and NumPy's last stubs are too narrow.
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	@if $(BIN)/python -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then set -x; $(BIN)/mypy; \
+	else echo "*** SKIPPED mypy: it needs Python 3.11 ***"; fi
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix .
