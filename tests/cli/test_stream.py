@@ -67,6 +67,18 @@ def test_every_source_gives_results_in_order(given, batch, shell):
     assert_array_equal(np.load("y.npy"), -X, strict=True)
 
 
+@pytest.mark.parametrize("given", ["x.npy", "x.bin", "x.npz", "cut.npy"])
+def test_large_samples_which_are_mapped_where_they_can_be(given, shell, rng):
+    samples = rng.standard_normal((9, 1, 20_001), "float32")
+    np.save("x.npy", samples)
+    np.savez("x.npz", samples)
+    samples.tofile("x.bin")
+    Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-90_000])
+    ending = shell(f"m.tflite -i {given} --stream -o y.npy", negating(samples.shape[1:]))
+    assert ("cut short, after 7" in ending.err) == (given == "cut.npy")
+    assert_array_equal(np.load("y.npy"), -samples[: 7 if given == "cut.npy" else 9])
+
+
 def test_state_is_kept_unless_reset(shell, backend):
     shell(f"m.tflite -i x.npy --stream -o y.npy -b {backend}", summing())
     assert_array_equal(np.load("y.npy"), X.cumsum(axis=0))
@@ -211,6 +223,7 @@ def test_memory_does_not_grow_with_the_stream(shell):
         ("-i none.npy", "holds no samples"),
         ("-i endless.npy", "samples are empty"),
         ("-i one.npy", "leave out --stream"),
+        ("-i x.npy --batch 1000000000", "TFLRUN_MAX_INPUT_BYTES"),
         ("--random", "not for --stream"),
         ("-i x.npy -o y.txt", ".jsonl"),
         ("-i x.npy -o - --json", "choose --json"),
@@ -220,7 +233,7 @@ def test_refusals(options, message, shell):
     np.save("none.npy", X[:0])
     np.save("endless.npy", np.empty((2**50, 0), "float32"))
     np.save("one.npy", X[0, 0])
-    ending = shell(f"m.tflite --stream {options}", negating())
+    ending = shell(f"m.tflite --stream {options}", negating(free_axes=(0,)))
     assert ending.status == 2
     assert message in ending.err
 

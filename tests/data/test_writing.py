@@ -1,4 +1,6 @@
+import io
 import os
+import resource
 from contextlib import closing
 from pathlib import Path
 
@@ -32,6 +34,33 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else():
         raise KeyboardInterrupt
     assert os.listdir() == ["y.npy"]
     assert Path("y.npy").read_text() == "old"
+
+
+def test_a_pipe_or_an_open_file_is_written_to_and_not_replaced():
+    os.mkfifo("pipe.npy")
+    with open(os.open("pipe.npy", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        write_arrays(Path("pipe.npy"), {"y": np.int8([7])})
+        assert np.load(io.BytesIO(pipe.read())).tolist() == [7]
+    assert Path("pipe.npy").is_fifo()
+    with open("log", "wb") as log, replacing(Path(f"/dev/fd/{log.fileno()}")) as file:
+        file.write(b"text")
+    assert Path("log").read_text() == "text"
+
+
+@pytest.mark.parametrize("size", [1000, 100_000])
+def test_a_full_disk_keeps_the_results_before_it(size):
+    samples = np.arange(12 * size).astype("u1").reshape(12, 1, size)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (11 * size, limits[1]))
+    try:
+        with closing(Stacks(Path("y.npy"), ["y"])) as stacks:
+            stacks.extend(samples[:10])
+            with pytest.raises(InputError, match=r"cannot write y\.npy"):
+                stacks.extend(samples[10:])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert np.array_equal(np.load("y.npy"), samples[:10, 0])
+    assert os.path.getsize("y.npy") == 128 + 10 * size
 
 
 @pytest.mark.parametrize(

@@ -12,12 +12,13 @@ from numpy.lib import format as npy
 
 from tflrun.data.conversion import from_array
 from tflrun.data.shapes import fit_shape, takes_transposed, to_nchw
-from tflrun.data.source import Source, bytes_left, check_size, read_up_to, seekable
+from tflrun.data.source import Source, bytes_left, check_size, map_up_to, read_up_to, seekable
 from tflrun.data.target import Target
 from tflrun.errors import InputError
 from tflrun.ir.types import BOOL, STRING, Array, DType, Shape
 
 _LONGEST_HEADER = 10_000  # bytes, as NumPy has it
+_LEAST_MAPPED = 1 << 16
 
 
 class Npy(Source):
@@ -117,10 +118,12 @@ def _rows(
 ) -> Iterator[Array]:
     """Up to `size` rows at a time. Those before a cut are given first, and then it is an error."""
     each, done = math.prod(row) * dtype.itemsize, 0
+    # Reading a stream of large samples would cost a GPU as much time as running them.
+    take = map_up_to if count and count > 1 and each >= _LEAST_MAPPED else read_up_to
     while count is None or done < count:
         wanted = size if count is None else min(size, count - done)
         check_size(each)
-        data = read_up_to(file, wanted * each)
+        data = take(file, wanted * each)
         whole = len(data) // each if each else wanted
         if whole:
             yield np.frombuffer(data, dtype, whole * math.prod(row)).reshape(whole, *row)

@@ -1,12 +1,13 @@
-"""Files that grow as a stream's results arrive, and appear whole when it ends, however it ends.
-
-Results wait in nameless files beside their destination, since /tmp may be memory.
-"""
+"""Files that grow as a stream's results arrive, and appear whole when it ends, however it ends."""
 
 from __future__ import annotations
 
+import io
+import os
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -17,47 +18,68 @@ from tflrun.data.writing import array_files, replacing, writing
 from tflrun.errors import InputError
 from tflrun.ir.types import STRING, Array
 
+_LEAST_ALONE = 1 << 16  # bytes of an array that is written as it lies, not joined with others
 
-class Lines:
+
+class _Growing(ABC):
+    """`count` results are in it. With none, whatever is at the path stays."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._spool, self.count = path, _Spool(path), 0
-
-    def extend(self, lines: Sequence[str]) -> None:
-        self._spool.write("".join(f"{line}\n" for line in lines).encode())
-        self._spool.commit()
-        self.count += len(lines)
+        self._path, self._closing, self.count = path, ExitStack(), 0
+        self._file = self._closing.enter_context(replacing(path))
 
     def close(self) -> None:
-        """With nothing in it, whatever is at the path stays."""
-        with self._spool.file:
-            if self.count:
-                with replacing(self._path) as file:
-                    self._spool.copy_to(file)
+        with suppress(_NoResults), self._closing:
+            if not self.count:
+                raise _NoResults
+            self._finish()
+
+    @abstractmethod
+    def _finish(self) -> None: ...
 
 
-class Stacks:
-    """An .npy or .npz whose arrays grow along a new first axis."""
+class Lines(_Growing):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._tail = _Tail(self._file)
+
+    def extend(self, lines: Sequence[str]) -> None:
+        with writing(self._path):
+            self._tail.write("".join(f"{line}\n" for line in lines).encode())
+        self._tail.commit()
+        self.count += len(lines)
+
+    def _finish(self) -> None:
+        self._tail.rewind()
+
+
+class Stacks(_Growing):
+    """An .npy or .npz whose arrays grow along a new first axis.
+
+    Those of an .npz wait in nameless files beside it, since /tmp may be memory.
+    """
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
-        self._path, self._names, self.count = path, names, 0
-        self._spools = [_Spool(path) for _ in names]
+        super().__init__(path)
+        self._names, self._archived = names, path.suffix.lower() != ".npy"
+        self._tails: list[_Tail] = []
         self._first: Sequence[Array] = ()
 
     def extend(self, samples: Sequence[Sequence[Array]]) -> None:
         """Each sample has an array for each name."""
-        if not self.count:
-            self._first = samples[0]
-            if any(array.dtype == STRING for array in self._first):
-                raise InputError("strings cannot be stacked: write a .jsonl file")
-        columns, alike = list(zip(*samples, strict=True)), len(samples)
-        for column, first in zip(columns, self._first, strict=True):
-            shapes = [array.shape for array in column[:alike]]
-            if shapes.count(first.shape) < alike:
-                alike = next(i for i, shape in enumerate(shapes) if shape != first.shape)
-        for spool, column in zip(self._spools, columns, strict=True):
-            spool.write(b"".join([array.tobytes() for array in column[:alike]]))
-        for spool in self._spools:
-            spool.commit()
+        with writing(self._path):
+            if not self._tails:
+                self._begin(samples[0])
+            columns, alike = list(zip(*samples, strict=True)), len(samples)
+            for column, first in zip(columns, self._first, strict=True):
+                shapes = [array.shape for array in column[:alike]]
+                if shapes.count(first.shape) < alike:
+                    alike = next(i for i, shape in enumerate(shapes) if shape != first.shape)
+            for tail, column in zip(self._tails, columns, strict=True):
+                for piece in _pieces(column[:alike]):
+                    tail.write(piece)
+        for tail in self._tails:
+            tail.commit()
         self.count += alike
         if alike < len(samples):
             raise InputError(
@@ -65,43 +87,57 @@ class Stacks:
                 " write a .jsonl file"
             )
 
-    def close(self) -> None:
-        """With nothing in it, whatever is at the path stays."""
-        try:
-            if self.count:
-                with replacing(self._path) as file:
-                    self._save(file)
-        finally:
-            for spool in self._spools:
-                spool.file.close()
+    def _begin(self, first: Sequence[Array]) -> None:
+        if any(array.dtype == STRING for array in first):
+            raise InputError("strings cannot be stacked: write a .jsonl file")
+        self._first, hold = first, self._closing.enter_context
+        for array in first:
+            file = hold(TemporaryFile(dir=self._path.parent)) if self._archived else self._file
+            self._tails.append(_Tail(file))
+            self._tails[-1].write(self._header(array))
 
-    def _save(self, file: IO[bytes]) -> None:
-        members = array_files(file, self._path, self._names)
-        for member, spool, first in zip(members, self._spools, self._first, strict=True):
-            shape = (self.count, *first.shape)
-            npy.write_array_header_1_0(
-                member, {"descr": first.dtype.str, "fortran_order": False, "shape": shape}
-            )
-            spool.copy_to(member)
+    def _finish(self) -> None:
+        for tail, first in zip(self._tails, self._first, strict=True):
+            tail.rewind()
+            tail.write(self._header(first))
+        if self._archived:
+            members = array_files(self._file, self._path, self._names)
+            for member, tail in zip(members, self._tails, strict=True):
+                tail.rewind()
+                shutil.copyfileobj(tail.file, member, 1 << 20)
+
+    def _header(self, sample: Array) -> bytes:
+        """NumPy pads it to one length, whatever the count."""
+        header, shape = io.BytesIO(), (self.count, *sample.shape)
+        fields = {"descr": sample.dtype.str, "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(header, fields)
+        return header.getvalue()
 
 
-class _Spool:
-    """Only what was committed counts, so a full disk leaves no half result."""
+class _Tail:
+    """Only what was committed counts, and nothing is buffered: a full disk spoils no result."""
 
-    def __init__(self, destination: Path) -> None:
-        self._destination, self.size = destination, 0
-        with writing(destination):
-            self.file = TemporaryFile(dir=destination.parent)  # noqa: SIM115
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self._size = file, 0
 
-    def write(self, data: bytes) -> None:
-        with writing(self._destination):
-            self.file.write(data)
-            self.file.flush()
+    def write(self, data: bytes | memoryview) -> None:
+        left = memoryview(data)
+        while left:
+            left = left[os.write(self.file.fileno(), left) :]
 
     def commit(self) -> None:
-        self.size = self.file.tell()
+        self._size = os.lseek(self.file.fileno(), 0, os.SEEK_CUR)
 
-    def copy_to(self, other: IO[bytes]) -> None:
-        self.file.truncate(self.size)
-        self.file.seek(0)
-        shutil.copyfileobj(self.file, other)
+    def rewind(self) -> None:
+        os.ftruncate(self.file.fileno(), self._size)
+        os.lseek(self.file.fileno(), 0, os.SEEK_SET)
+
+
+class _NoResults(Exception):
+    pass
+
+
+def _pieces(arrays: Sequence[Array]) -> list[bytes] | list[memoryview]:
+    if arrays and arrays[0].nbytes >= _LEAST_ALONE:
+        return [array.ravel().view("u1").data for array in arrays]
+    return [b"".join([array.tobytes() for array in arrays])]

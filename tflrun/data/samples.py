@@ -20,7 +20,7 @@ import numpy as np
 from tflrun.data.binding import Argument, Binding
 from tflrun.data.files import STANDARD_INPUT, SUFFIXES
 from tflrun.data.inputs import add_file, parse_arguments, read_bound
-from tflrun.data.source import Source, blaming
+from tflrun.data.source import Source, blaming, check_size
 from tflrun.data.target import Target
 from tflrun.errors import InputError
 from tflrun.ir.types import Array, round_up
@@ -58,6 +58,8 @@ def open_samples(
     if not wanted:
         raise InputError("the model has no inputs, so there is nothing to stream")
     wanted = [_single(target, batch) for target in wanted]
+    with blaming(f"a batch of {batch}"):
+        check_size(batch * sum(math.prod(t.port.shape) * t.port.dtype.itemsize for t in wanted))
     parsed = parse_arguments(arguments)
     lists = [_expanded(argument) for argument in parsed]
     unnamed = [argument.name is None for argument in parsed]

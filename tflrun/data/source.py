@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 import math
+import mmap
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from tflrun.data.target import Target
@@ -54,6 +56,19 @@ def bytes_left(file: IO[bytes]) -> int:
     end = file.seek(0, io.SEEK_END)
     file.seek(start)
     return end - start
+
+
+def map_up_to(file: IO[bytes], size: int) -> bytes | memoryview:
+    """As `read_up_to`, but with no copy where the system can map the bytes and load them now."""
+    if sys.platform == "linux":
+        with suppress(OSError, ValueError):  # it is a pipe, in an archive, or too short
+            handle, start = file.fileno(), file.tell()
+            skipped = start % mmap.ALLOCATIONGRANULARITY
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            pages = mmap.mmap(handle, skipped + size, flags, mmap.PROT_READ, offset=start - skipped)
+            file.seek(start + size)
+            return memoryview(pages)[skipped:]
+    return read_up_to(file, size)
 
 
 def read_up_to(file: IO[bytes], size: int) -> bytes:

@@ -15,12 +15,13 @@ from tflrun.errors import InputError
 from tflrun.ir.types import STRING, Array
 
 ARRAY_SUFFIXES = (".npz", ".npy")
+_DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once the block has ended well."""
-    with writing(path), whole_file(path) as file:
+    with writing(path), _piped(path) if _is_stream(path) else whole_file(path) as file:
         yield file
 
 
@@ -61,6 +62,23 @@ def array_files(file: IO[bytes], path: Path, names: Sequence[str]) -> Iterator[I
         for name in _member_names(names):
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 yield member
+
+
+def _is_stream(path: Path) -> bool:
+    """A pipe, a device, or a name for an open file such as /dev/stdout: none may be replaced."""
+    return path.exists() and (not path.is_file() or path.absolute().parent in _DEVICE_FOLDERS)
+
+
+@contextmanager
+def _piped(path: Path) -> Iterator[BinaryIO]:
+    import shutil
+    from tempfile import TemporaryFile
+
+    with TemporaryFile() as file:
+        yield file
+        file.seek(0)
+        with open(path, "ab") as stream:
+            shutil.copyfileobj(file, stream)
 
 
 def _member_names(names: Sequence[str]) -> list[str]:

@@ -36,7 +36,7 @@ class DeviceProgram(Program):
             for buffer, offset in memory.offsets.items():
                 if buffer.data is not None:
                     cl.enqueue_copy(device.queue, self._constants, buffer.data, dst_offset=offset)
-        self._idle: list[EarlyTransfers] = []
+        self._idle: list[Transfers] = []
         self._bind(device.traits.resident)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
@@ -81,20 +81,26 @@ class DeviceProgram(Program):
 
     def _start(self, inputs: Sequence[Value]) -> Callable[[], list[Value]]:
         """Queues a run, and returns what waits for its results."""
-        queue, parts = self._device.queue, (self._device, self._arena, self._segment, self._memory)
-        transfers = self._idle.pop() if self._idle else EarlyTransfers(*parts)
-        transfers.upload(queue, inputs)
+        queue, transfers = self._device.queue, self._idle_transfers()
+        uploads = transfers.upload(queue, inputs)
         self._launch(queue)
         download = transfers.download(queue, wait=False)
         queue.flush()
 
         def finish() -> list[Value]:
-            download.wait()
+            cl.wait_for_events([*uploads, download])
             results = self.run(inputs) if transfers.stalled else transfers.results()
             self._idle.append(transfers)
             return results
 
         return finish
+
+    def _idle_transfers(self) -> Transfers:
+        if self._idle:
+            return self._idle.pop()
+        size = sum(buffer.nbytes for buffer in self._segment.inputs)
+        kind = EarlyTransfers if size >= EarlyTransfers.LEAST_BYTES else Transfers
+        return kind(self._device, self._arena, self._segment, self._memory)
 
     def _launch(self, queue: cl.CommandQueue) -> list[cl.Event]:
         return [cl.enqueue_nd_range_kernel(queue, *bound) for bound in self._bound]

@@ -139,8 +139,13 @@ class Transfers:
 
 
 class EarlyTransfers(Transfers):
-    """For a run that is queued behind another. Its inputs cross the bus while that one computes,
-    and wait in a buffer of their own until the arena is free."""
+    """For a run that is queued behind another.
+
+    Its inputs cross the bus while that one computes, and wait in a buffer of their own until the
+    arena is free. That takes one more copy on the device, which only large inputs repay.
+    """
+
+    LEAST_BYTES = 2 * _LEAST_CHUNK
 
     def __init__(
         self, device: Device, arena: cl.Buffer, segment: Segment, memory: MemoryMap
