@@ -90,9 +90,11 @@ class Stacks(_Growing):
     def _begin(self, first: Sequence[Array]) -> None:
         if any(array.dtype == STRING for array in first):
             raise InputError("strings cannot be stacked: write a .jsonl file")
-        self._first, hold = first, self._closing.enter_context
+        self._first = first
         for array in first:
-            file = hold(TemporaryFile(dir=self._path.parent)) if self._archived else self._file
+            file: IO[bytes] = self._file
+            if self._archived:
+                file = self._closing.enter_context(TemporaryFile(dir=self._path.parent))  # noqa: SIM115
             self._tails.append(_Tail(file))
             self._tails[-1].write(self._header(array))
 
