@@ -9,7 +9,7 @@ expressions hold reductions, a reduce.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -21,7 +21,7 @@ from tflrun.ir.index import Index
 from tflrun.ir.reduction import reductions
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import DType, Shape
-from tflrun.ir.view import Load, View
+from tflrun.ir.view import Load, View, load, replace_loads
 from tflrun.limits import KERNEL_ELEMENT
 
 ACCUMULATOR = "accumulator"
@@ -160,6 +160,18 @@ class Kernel:
             return self
         core = replace(core, x=change(core.x))
         return replace(self, core=core if core.w is None else replace(core, w=change(core.w)))
+
+    def with_buffers(self, instead: Mapping[Buffer, Buffer]) -> Kernel:
+        """The same work on other buffers, wherever `instead` names one."""
+
+        def redirected(old: Load) -> Expr:
+            return load(instead[old.payload], old.address, old.mask)
+
+        read = [buffer for buffer in self.reads if buffer in instead]
+        kernel = self.with_expressions(lambda parts: replace_loads(parts, read, redirected))
+        kernel = kernel.with_operands(lambda x: replace(x, buffer=instead.get(x.buffer, x.buffer)))
+        stores = (replace(s, buffer=instead.get(s.buffer, s.buffer)) for s in kernel.stores)
+        return replace(kernel, stores=tuple(stores))
 
     def with_expressions(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Kernel:
         """The kernel with all its addresses, values and masks rewritten together."""

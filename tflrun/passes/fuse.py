@@ -1,16 +1,17 @@
 """Merges kernels, so that values stay in registers and launches are few.
 
-Fusion only moves expressions: every rounding stays, so results do not change. There are three moves.
-A map that visits each element of its producer's result once joins that producer's stores. A map or
-a reduce whose result has one reader is inlined into it; that is how a norm becomes one kernel. And
-a kernel that goes through the rows which a reduce has just summed up takes that reduce in.
+Fusion only moves expressions: every rounding stays, so results do not change. It has three moves:
+
+- A map that visits each element of its producer's result once joins that producer's stores.
+- A map or a reduce whose result has one reader is inlined into it. So a norm becomes one kernel.
+- A kernel that goes through the rows of a reduce takes it in, and stores its results for others.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from tflrun.ir.buffer import Buffer
@@ -21,7 +22,7 @@ from tflrun.ir.index import coordinates, positioned, ravel, unravel
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import STEP, reductions
-from tflrun.ir.view import Load, load, masked, replace_loads
+from tflrun.ir.view import Load, masked, replace_loads
 
 # These keep a fused kernel within every device's argument list, and compile times linear.
 _MOST_BUFFERS = 24
@@ -66,7 +67,7 @@ def _without_repeats(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Ke
     kept = []
     for kernel in kernels:
         if same and not same.keys().isdisjoint(kernel.reads):
-            kernel = _reading(kernel, same)
+            kernel = kernel.with_buffers(same)
         store, *others = kernel.stores
         if not (kernel.core or others or writers[store.buffer] > 1 or store.buffer in outputs):
             work = (kernel.shape, store.buffer.size, store.address, store.value, store.mask)
@@ -74,15 +75,6 @@ def _without_repeats(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Ke
                 same[store.buffer] = first[work]
         kept.append(kernel)
     return kept
-
-
-def _reading(kernel: Kernel, instead: Mapping[Buffer, Buffer]) -> Kernel:
-    def redirected(old: Load) -> Expr:
-        return load(instead[old.payload], old.address, old.mask)
-
-    swapped = instead.keys() & kernel.reads
-    kernel = kernel.with_expressions(lambda parts: replace_loads(parts, swapped, redirected))
-    return kernel.with_operands(lambda x: replace(x, buffer=instead.get(x.buffer, x.buffer)))
 
 
 def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:

@@ -1,9 +1,12 @@
 """The ways that a layer may be rearranged for speed. Small caches bring them on at small sizes."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from tests.backends.cpu.sketches import inverted_residual, layer, sketched
+from tests.backends.cpu.targets import compile_for
 from tests.segments import Sketch
 from tflrun.backends.cpu.compiler import chains
 from tflrun.ir.sliding import Sliding
@@ -37,6 +40,18 @@ def test_integer_winograd_is_exact_at_the_extremes(run, target):
     sliding = Sliding((15, 17), (3, 3), padding=(1, 1))
     sketch.returning(sketch.contract(sketch.given(x), View.of(w), sliding, INT32, 1, 2))
     assert ("sum windows" if target.byte_dot else "winograd") in "".join(run(sketch))
+
+
+def test_repeated_layers_share_a_routine_but_not_their_weights(run, target):
+    def repeated(sketch, count):
+        x = sketch.input((1, 3, 5, 20))
+        for _ in range(count):
+            x = layer(sketch, x, 20)
+        return x
+
+    few, many = (sketched(partial(repeated, count=count)) for count in (2, 5))
+    run(many)
+    assert len(compile_for(target, many)) == len(compile_for(target, few))
 
 
 def test_a_deep_product_goes_in_passes(run):

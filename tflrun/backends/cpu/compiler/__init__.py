@@ -5,9 +5,9 @@ There are four phases, and these are their modules:
     prepare    Each core gets operands in the form that it reads, from kernels that are plain maps.
                drafts, operands, window_operands; dots, tiling; depth; winograd, schemes
     write      Each kernel becomes a routine in LLVM IR.
-               maps, lanes; contract and amx, with grid and prefetch; window; epilogue. They stand
-               on emitter, access, arithmetic, routine and writer; after legalize, with elementary,
-               integers and native
+               selection picks maps (lanes), contract or amx (grid, prefetch), or window. They stand
+               on epilogue, emitter, access, arithmetic, routine and writer; after legalize, with
+               elementary, integers and native
     schedule   Routines become tasks for the threads: schedule, chains
     link       Buffers get their places, and the IR is compiled: link
 """
@@ -15,17 +15,14 @@ There are four phases, and these are their modules:
 from collections.abc import Sequence
 
 from tflrun.backends.cpu.blueprint import Blueprint
-from tflrun.backends.cpu.compiler.amx import write_amx
 from tflrun.backends.cpu.compiler.chains import arrange
-from tflrun.backends.cpu.compiler.contract import write_contract
 from tflrun.backends.cpu.compiler.depth import in_passes
-from tflrun.backends.cpu.compiler.drafts import Draft, Drafts
+from tflrun.backends.cpu.compiler.drafts import Drafts
 from tflrun.backends.cpu.compiler.link import Linker
-from tflrun.backends.cpu.compiler.maps import write_map
-from tflrun.backends.cpu.compiler.operands import Product, as_product
+from tflrun.backends.cpu.compiler.operands import as_product
 from tflrun.backends.cpu.compiler.routine import Routine
 from tflrun.backends.cpu.compiler.schedule import alone
-from tflrun.backends.cpu.compiler.window import write_window
+from tflrun.backends.cpu.compiler.selection import routines_for
 from tflrun.backends.cpu.compiler.window_operands import prepare_window
 from tflrun.backends.cpu.compiler.winograd import add_winograd, choose_schemes
 from tflrun.backends.cpu.target import Target
@@ -39,7 +36,7 @@ def compile_segment(
     """`buffers` are the segment's, as `fingerprint` orders them. `direct` forbids Winograd."""
     outputs = [view.buffer for view in segment.outputs]
     drafts = _prepare(segment, target, direct).needed_for(outputs)
-    origins = {_write(draft, target): draft.origin for draft in drafts}
+    origins = dict(zip(routines_for(drafts, target), (d.origin for d in drafts), strict=True))
     setup, routines = _by_when(list(origins), segment)
     kept = [*outputs, *(buffer for routine in setup for buffer in routine.kernel.writes)]
     stages = arrange(routines, kept, target, threads)
@@ -60,15 +57,6 @@ def _prepare(segment: Segment, target: Target, direct: bool) -> Drafts:
             for part in in_passes(kernel, target):
                 drafts.add(kernel.kind, as_product(part, drafts, target))
     return drafts
-
-
-def _write(draft: Draft, target: Target) -> Routine:
-    core = draft.kernel.core
-    if isinstance(core, Product):
-        write = write_amx if core.tile.strip else write_contract
-    else:
-        write = write_window if core else write_map
-    return write(draft.kernel, target, draft.label)
 
 
 def _by_when(routines: Sequence[Routine], segment: Segment) -> tuple[list[Routine], list[Routine]]:
