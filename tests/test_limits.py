@@ -153,6 +153,14 @@ def test_larger_inputs_may_ask_for_more_work():
         tflrun.load(laborious("NEG", x.shape), "reference").run()
 
 
+def test_a_constant_of_a_plan_counts_as_work():
+    options = {f"stride_{axis}": 1 for axis in "dhw"} | {"dilation_h_factor": 2**28}
+    weights = np.ones((1, 2, 1, 1, 1), "float32")
+    model = one("CONV_3D_TRANSPOSE", [1] * 5, weights, (1,) * 5, padding="SAME", **options)
+    with pytest.raises(tflrun.ModelError, match="TFLRUN_MAX_WORK_PER_BYTE"):
+        tflrun.load(model, "cpu").run(np.ones((1,) * 5, "float32"))
+
+
 def test_every_n_gram_counts_as_work():
     options = {"ngram_size": 30, "max_skip_size": 60, "out": tensor((1,), "S")}
     tflrun.set_limits(work_per_byte=100_000)

@@ -14,7 +14,7 @@ import numpy as np
 
 from tflrun.errors import InputError
 from tflrun.ir.evaluate import Formula, apply, evaluate, position_grid
-from tflrun.ir.expr import Expr
+from tflrun.ir.expr import Expr, walk
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, as_index, coordinates, ravel, unravel
 from tflrun.ir.kernel import Contract, Kernel, Store, Window, accumulator
@@ -80,9 +80,7 @@ class Builder:
             if value.dtype != dtype:
                 raise TypeError(f"the result is {value.dtype} where {dtype} is declared")
             if all(buffer.data is not None for buffer in value.buffers):
-                for part in reductions([value]):  # NumPy holds all its terms at once
-                    check_bytes(result.size * part.extent * part.dtype.itemsize)
-                    spend(result.size * part.extent * NUMPY_ELEMENT)
+                _check_evaluation(value, result.size)
                 (data,) = evaluate([value], position_grid(result.shape))
                 return View.of(np.broadcast_to(data, (*result.shape, 1))[..., 0])
             self._emit(result.shape, Store(result.buffer, ravel(at, result.shape), value))
@@ -193,6 +191,13 @@ class Builder:
 
     def _emit(self, shape: Shape, store: Store, core: Contract | Window | None = None) -> None:
         self.kernels.append(Kernel(shape, (store,), core, (self.node,)))
+
+
+def _check_evaluation(value: Expr, positions: int) -> None:
+    """NumPy takes a pass for each step of a formula, over all terms of a reduction at once."""
+    terms = positions * max((part.extent for part in reductions([value])), default=1)
+    check_bytes(terms * value.dtype.itemsize)
+    spend(terms * len(list(walk([value]))) * NUMPY_ELEMENT)
 
 
 def _widened(sliding: Sliding, border: Border) -> Sliding:

@@ -80,7 +80,7 @@ class Operation:
             # A reference that does more than visit each element counts the rest beforehand.
             read = () if self.shapes_only else operands[: self.forwards]
             elements = sum(array.size for array in (*read, *arrays) if array is not None)
-            spend(PYTHON_STEP + elements * NUMPY_ELEMENT)
+            spend(4 * PYTHON_STEP + elements * NUMPY_ELEMENT)
         except (*_FAULTS, Refused) as error:
             raise _blamed(node, error) from error
         return arrays
