@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     depth: int = 1  # the dots that one instruction adds to a total
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def choose_tile(
     pixels: tuple[int, int], outputs: int, steps: int, pixel_bytes: int, dot: Dot, target: Target
 ) -> Tile:
