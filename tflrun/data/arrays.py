@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import IO
 
@@ -18,7 +19,9 @@ from tflrun.errors import InputError
 from tflrun.ir.types import BOOL, STRING, Array, DType, Shape
 
 _LONGEST_HEADER = 10_000  # bytes, as NumPy has it
-_LEAST_MAPPED = 1 << 16
+# A block of this many bytes takes longer to read than a GPU may take to run it, so it is mapped.
+_LEAST_MAPPED = 4 << 20
+_MAPS_KEPT = 4  # more than a stream holds: the thread that reads, and no other, then unmaps each
 
 
 class Npy(Source):
@@ -118,12 +121,12 @@ def _rows(
 ) -> Iterator[Array]:
     """Up to `size` rows at a time. Those before a cut are given first, and then it is an error."""
     each, done = math.prod(row) * dtype.itemsize, 0
-    # Reading a stream of large samples would cost a GPU as much time as running them.
-    take = map_up_to if count and count > 1 and each >= _LEAST_MAPPED else read_up_to
+    mapped = count is not None and count > size and size * each >= _LEAST_MAPPED
+    maps: deque[bytes | memoryview] = deque(maxlen=_MAPS_KEPT if mapped else 0)
     while count is None or done < count:
         wanted = size if count is None else min(size, count - done)
         check_size(each)
-        data = take(file, wanted * each)
+        maps.append(data := (map_up_to if mapped else read_up_to)(file, wanted * each))
         whole = len(data) // each if each else wanted
         if whole:
             yield np.frombuffer(data, dtype, whole * math.prod(row)).reshape(whole, *row)

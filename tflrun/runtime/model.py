@@ -47,7 +47,7 @@ class Model:
         self.inputs = ports(graph.inputs, signature.inputs if signature else {}, "input")
         self.outputs = ports(graph.outputs, signature.outputs if signature else {}, "output")
         self._executor = executor
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()
         self._reload = reload
         self._by_signature: dict[str, Model] = {}
         self._noted: set[Placement] = set()
@@ -71,7 +71,10 @@ class Model:
         The rows of one array may be read a sample early, which keeps a GPU busy.
         """
         if isinstance(samples, np.ndarray) and len(self.inputs) == 1:
-            for results in self._run_each(zip(samples)):
+            runs = self._run_each(zip(samples))
+            for _ in range(len(samples)):
+                with self._turn:
+                    results = next(runs)
                 yield Outputs(self.outputs, list(results))
             return
         for sample in samples:
@@ -114,17 +117,14 @@ class Model:
         return self._reload, ()
 
     def _run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[Sequence[Array]]:
-        """As `run` on each, but it may take a sample before it gives the one before."""
+        """As `run` on each, but it may take a sample before it gives the one before.
+
+        The caller sees to it that no other thread runs the model while it advances.
+        """
         unfinished: deque[Sequence[Any]] = deque()
         for sample in samples:
             if shortcut := self._executor.shortcut:
-                runs = shortcut.run_each(chain([sample], samples), unfinished)
-                while True:
-                    with self._turn:
-                        results = next(runs, None)
-                    if results is None:
-                        break
-                    yield results
+                yield from shortcut.run_each(chain([sample], samples), unfinished)
             else:
                 unfinished.append(sample)
             while unfinished:

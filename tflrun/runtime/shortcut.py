@@ -28,7 +28,7 @@ class Shortcut:
         state: dict[Hashable, Value],
     ) -> None:
         self._stage, self._state = stage, state
-        self._expected = [(array.dtype, array.shape) for array in inputs]
+        self._expected = [(position, x.dtype, x.shape) for position, x in enumerate(inputs)]
         read = [slot for slot in graph.state if slot.before in stage.shapes]
         self._read = [(slot.key, slot.initial, stage.shapes[slot.before]) for slot in read]
         given = {t: i for i, t in enumerate([*graph.inputs, *(slot.before for slot in read)])}
@@ -90,7 +90,7 @@ class Shortcut:
         """The program's inputs, if these arrays and the state are like those of the first run."""
         if len(inputs) != len(self._expected):
             return None
-        for position, (dtype, shape) in enumerate(self._expected):
+        for position, dtype, shape in self._expected:
             x = inputs[position]
             if type(x) is not ndarray or x.shape != shape or x.dtype != dtype:
                 return None

@@ -21,7 +21,6 @@ from tflrun.ir.types import Array, DType, Shape, ceil_div
 
 # One thread cannot keep the bus busy, so an input of several such chunks is staged by many.
 _LEAST_CHUNK = 1 << 20
-_MOST_CHUNKS = 12
 _THREADS = 4
 
 
@@ -121,21 +120,16 @@ class Transfers:
     def _send_in_chunks(
         self, queue: cl.CommandQueue, content: Array, offset: int
     ) -> list[cl.Event]:
-        """Each chunk is sent once it is staged, so the bus works while the threads do."""
-        size = ceil_div(content.size, min(content.size // _LEAST_CHUNK, _MOST_CHUNKS))
-        starts = iter(range(0, content.size, size))
+        """Each thread stages one chunk and sends it. Finer chunks or more threads gain nothing."""
+        size = ceil_div(content.size, min(content.size // _LEAST_CHUNK, _THREADS))
 
-        def send() -> list[cl.Event]:
-            events = []
-            for start in starts:
-                chunk = content[start : start + size]
-                self._staging[offset + start : offset + start + chunk.size] = chunk
-                events += self._send(queue, offset + start, offset + start + chunk.size)
-            return events
+        def send(start: int) -> list[cl.Event]:
+            chunk = content[start : start + size]
+            self._staging[offset + start : offset + start + chunk.size] = chunk
+            return self._send(queue, offset + start, offset + start + chunk.size)
 
-        helpers = min(content.size // size, _THREADS) - 1
-        others = [_stagers(os.getpid()).submit(send) for _ in range(helpers)]
-        return send() + [event for other in others for event in other.result()]
+        others = _stagers(os.getpid()).map(send, range(size, content.size, size))
+        return [event for events in (send(0), *others) for event in events]
 
 
 class EarlyTransfers(Transfers):
