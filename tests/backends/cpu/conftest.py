@@ -5,23 +5,12 @@ from dataclasses import replace
 import pytest
 
 from tests.backends.cpu import targets
-from tflrun.backends.cpu import jit
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.compiler import dots
-
-
-def _with_portable_amx(assemble):
-    return lambda source, target: assemble(targets.with_portable_amx(source), target)
 
 
 @pytest.fixture(params=targets.RUNNABLE)
 def target(request, monkeypatch):
-    chosen = targets.RUNNABLE[request.param]
-    if request.param.startswith("portable"):
-        monkeypatch.setattr(dots, "fused_dot", targets.portable_dot)
-    if request.param == "portable-amx":
-        monkeypatch.setattr(jit, "assemble", _with_portable_amx(jit.assemble))
-    return chosen
+    return targets.runnable(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 
 from tflrun.backends.cpu import jit
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.compiler import compile_segment
+from tflrun.backends.cpu.compiler import compile_segment, dots
 from tflrun.backends.cpu.compiler.routine import element_of
 from tflrun.backends.cpu.fingerprint import fingerprint
 from tflrun.backends.cpu.target import Target
@@ -46,6 +46,16 @@ def _runnable(host):
 RUNNABLE = _runnable(jit.host_target())
 
 
+def runnable(name, monkeypatch):
+    """That target, with the instructions that the host lacks spelled in portable IR."""
+    if name.startswith("portable"):
+        monkeypatch.setattr(dots, "fused_dot", _portable_dot)
+    if name == "portable-amx":
+        assemble = jit.assemble
+        monkeypatch.setattr(jit, "assemble", lambda ir, to: assemble(_with_portable_amx(ir), to))
+    return RUNNABLE[name]
+
+
 def compile_for(target, sketch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -53,7 +63,7 @@ def compile_for(target, sketch):
     return compile_segment(segment, fingerprint(segment)[1], target, 1).code
 
 
-def with_portable_amx(source):
+def _with_portable_amx(source):
     """A module whose AMX instructions are the functions of amx.ll, on registers in the stack."""
     amx = r"void @llvm\.x86\.(\w*tile\w+|tdp\w+)\("
     source = re.sub(f"declare {amx}.*", "", source)
@@ -63,7 +73,7 @@ def with_portable_amx(source):
     return Path(__file__).with_name("amx.ll").read_text() + source
 
 
-def portable_dot(code, dot, total, x, w):
+def _portable_dot(code, dot, total, x, w):
     """`dots.fused_dot` in plain IR, so that the rest of its path runs on any processor."""
     count = total.lanes * dot.group
     x, w = (
