@@ -50,7 +50,7 @@ class Command:
             return _PIPE_CLOSED
         except Exception as raised:
             if values["debug"]:
-                complain(traceback.format_exc().rstrip(), "debug", "dim")
+                complain(traceback.format_exc().rstrip(), "debug")
             error = _explained(raised)
             complain(str(error))
             return error.exit_status

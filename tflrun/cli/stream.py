@@ -22,6 +22,7 @@ from tflrun.data.writing import ARRAY_SUFFIXES, check_destination
 from tflrun.errors import InputError
 from tflrun.runtime.model import Model
 from tflrun.tools import streaming
+from tflrun.tools.stream_threads import reading_ahead, writing_behind
 from tflrun.tools.streaming import Deliver, Finished
 
 _log = logging.getLogger("tflrun")
@@ -64,8 +65,8 @@ def run_stream(
         sink = stack.enter_context(_sink(model, results, shown.output, as_json))
         to_terminal = shown.output in (None, _STANDARD_OUTPUT) and sys.stdout.isatty()
         advance = stack.enter_context(_progress(path.name, samples.total, to_terminal))
-        bursts = stack.enter_context(streaming.reading_ahead(samples.blocks))
-        run(bursts, stack.enter_context(streaming.writing_behind(write)))
+        bursts = stack.enter_context(reading_ahead(samples.blocks))
+        run(bursts, stack.enter_context(writing_behind(write)))
     seconds = time.perf_counter() - start
     if as_json and shown.output:
         emit_json({"samples": written, "seconds": seconds, "output": shown.output})
@@ -94,9 +95,11 @@ def _engine(
         raise InputError("--cluster needs Dask: pip install 'tflrun[cluster]'") from error
     content, address = bytes(model._executor.module.content), stream.cluster
     job = Job(content, options.keywords, options.plugin or (), stream.batch, stream.reset_each)
-    return lambda bursts, deliver: run_on_cluster(
-        address, job, chain.from_iterable(bursts), deliver
-    )
+
+    def run_there(bursts: Iterable[Iterable[Block]], deliver: Deliver) -> None:
+        run_on_cluster(address, job, chain.from_iterable(bursts), deliver)
+
+    return run_there
 
 
 @contextmanager

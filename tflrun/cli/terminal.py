@@ -38,9 +38,10 @@ def say(text: object = "", style: str | None = None) -> None:
     _write(_styled(printable(text), style, sys.stdout), sys.stdout)
 
 
-def complain(message: str, kind: str = "error", style: str = "red") -> None:
+def complain(message: str, kind: str = "error") -> None:
     """Further lines are indented, so that a name with a line break cannot pose as a message."""
     lines = "\n  ".join(map(printable, message.split("\n")))
+    style = {"note": "cyan", "warning": "yellow", "debug": "dim"}.get(kind, "red")
     _write(f"{_styled(kind + ':', style, sys.stderr)} {lines}", sys.stderr)
 
 
@@ -103,8 +104,7 @@ class _Notes(logging.Handler):
         message = record.getMessage()
         if message not in self._shown:
             self._shown.add(message)
-            serious = record.levelno >= logging.WARNING
-            complain(message, *(("warning", "yellow") if serious else ("note", "cyan")))
+            complain(message, "warning" if record.levelno >= logging.WARNING else "note")
 
 
 def _write(line: str, stream: TextIO) -> None:

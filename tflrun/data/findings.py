@@ -112,11 +112,8 @@ class Reader:
         if self._detector:
             findings.detections = self._detections(self._detector, outputs)
         for position, stored in enumerate(outputs):
-            if (
-                position in self.detector_outputs
-                or stored.dtype.kind not in "iuf"
-                or not stored.size
-            ):
+            numbers = stored.size and stored.dtype.kind in "iuf"
+            if position in self.detector_outputs or not numbers:
                 continue
             real = dequantized(stored, self._ports[position])
             if self._sees and _could_be_mask(real):
@@ -198,9 +195,8 @@ class Reader:
 
 def _could_be_mask(real: Array) -> bool:
     indices = real.dtype.kind != "f"
-    shaped = (real.ndim == 4 and not (indices and real.shape[3] > 1)) or (
-        real.ndim == 3 and indices
-    )
+    # Class numbers have one channel, or no axis for it.
+    shaped = (real.ndim >= 3 and real.shape[3:] in [(), (1,)]) if indices else real.ndim == 4
     return shaped and len(real) == 1 and min(real.shape[1:3]) >= _SMALLEST_MASK
 
 

@@ -44,6 +44,5 @@ def real_range(port: Port) -> tuple[float, float]:
 def _along_axis(quantization: Quantization, rank: int) -> tuple[Array, Array]:
     """Scales and zero points, to broadcast against the tensor or a stack of them."""
     shape = () if quantization.per_tensor else (-1, *[1] * (rank - 1 - quantization.axis))
-    return quantization.scales.astype(np.float32).reshape(shape), quantization.zero_points.reshape(
-        shape
-    )
+    scales, zero_points = quantization.scales.astype(np.float32), quantization.zero_points
+    return scales.reshape(shape), zero_points.reshape(shape)

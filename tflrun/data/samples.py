@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import itertools
 import logging
-import math
 import os
 import re
 from collections import deque
@@ -23,7 +22,7 @@ from tflrun.data.inputs import add_file, parse_arguments, read_bound
 from tflrun.data.source import Source, blaming, check_size
 from tflrun.data.target import Target
 from tflrun.errors import InputError
-from tflrun.ir.types import Array, round_up
+from tflrun.ir.types import Array, ceil_div, round_up
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -58,8 +57,8 @@ def open_samples(
     if not wanted:
         raise InputError("the model has no inputs, so there is nothing to stream")
     wanted = [_single(target, batch) for target in wanted]
-    with blaming(f"a batch of {batch}"):
-        check_size(batch * sum(math.prod(t.port.shape) * t.port.dtype.itemsize for t in wanted))
+    with blaming(f"--batch {batch}"):
+        check_size(batch * sum(target.nbytes for target in wanted))
     parsed = parse_arguments(arguments)
     lists = [_expanded(argument) for argument in parsed]
     unnamed = [argument.name is None for argument in parsed]
@@ -72,9 +71,9 @@ def open_samples(
     if any(len(files) not in (1, total) for files in lists):
         counts = " and ".join(str(len(files)) for files in lists)
         raise InputError(f"each input needs as many files as the others, or one: not {counts}")
-    rows = ([files[i % len(files)] for files in lists] for i in range(total))
     if any(files[0].path == STANDARD_INPUT for files in lists):
         raise InputError("standard input cannot be streamed beside a list of files")
+    rows = ([files[i % len(files)] for files in lists] for i in range(total))
     return Samples(total, _from_files(wanted, rows, batch, lists.index(max(lists, key=len))))
 
 
@@ -147,9 +146,7 @@ def _along_arrays(
     each = sum(source.sample_bytes(target) for _, source, target in bound)
     # A pipe may be fed as things happen, so no sample of it waits for the next.
     live = not all(os.path.isfile(argument.path) for argument in arguments)
-    size = round_up(
-        1 if live else min(math.ceil(_BLOCK_BYTES / max(each, 1)), _BLOCK_SAMPLES), batch
-    )
+    size = round_up(1 if live else min(ceil_div(_BLOCK_BYTES, each or 1), _BLOCK_SAMPLES), batch)
     total = next((count for count in counts if count), None)
     return Samples(total, _zipped([_stacks(*entry, size) for entry in bound]))
 

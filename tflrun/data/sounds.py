@@ -107,9 +107,8 @@ class Sound(Source):
 def _waveform_axes(target: Target) -> tuple[int, int]:
     """The axis of time, and the number of channels that follow it."""
     shape, free = target.port.shape, target.port.shape_signature
-    long = [axis for axis, n in enumerate(free) if n > 2] or [
-        a for a, n in enumerate(free) if n < 0
-    ]
+    long = [axis for axis, n in enumerate(free) if n > 2]
+    long = long or [axis for axis, n in enumerate(free) if n < 0]
     usable = target.holds_reals or target.port.dtype == INT16
     if not (usable and long and 0 not in shape) or max(shape[: long[-1]], default=1) > 1:
         raise InputError(

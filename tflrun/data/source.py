@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import math
 import mmap
 import sys
 from abc import ABC, abstractmethod
@@ -31,7 +30,7 @@ class Source(ABC):
         return 1
 
     def sample_bytes(self, target: Target) -> int:
-        return math.prod(target.port.shape) * target.port.dtype.itemsize
+        return target.nbytes
 
     def stacks(self, target: Target, size: int) -> Iterator[Array]:
         """Its samples, `size` at a time along a new first axis. The last stack may be short."""

@@ -57,6 +57,11 @@ class Target:
             _log.log(level, "input %r: %s", self.port.name, message)
 
     @property
+    def nbytes(self) -> int:
+        """In the declared shape."""
+        return math.prod(self.port.shape) * self.port.dtype.itemsize
+
+    @property
     def holds_reals(self) -> bool:
         return self.port.dtype.kind == "f" or quantization_of(self.port) is not None
 

@@ -1,15 +1,11 @@
-"""Runs a model over a stream of samples, while other threads read ahead and write behind."""
+"""Runs a model over a stream of samples, singly or in batches, and hands the results on."""
 
 from __future__ import annotations
 
 import logging
-import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -23,7 +19,8 @@ from tflrun.passes.calls import callees
 from tflrun.runtime.model import Model
 
 _log = logging.getLogger("tflrun")
-_LONGEST_HOLD = 0.05  # seconds that a finished result waits for others
+# Finished results wait for others, since each delivery wakes a thread.
+_LONGEST_HOLD = 0.05  # seconds
 _MOST_HELD_BYTES, _MOST_HELD = 1 << 20, 2048
 _BATCH_TOLERANCE = 1e-3  # of an output's largest value: a batch may sum in another order
 
@@ -108,7 +105,7 @@ class Runner:
             hand_over()
 
     def _singly(self, parts: Iterable[_Columns]) -> Iterator[Sequence[Array]]:
-        samples = chain.from_iterable(map(_rows, parts))
+        samples = chain.from_iterable(zip(*columns, strict=False) for columns in parts)
         return map(self._afresh, samples) if self._reset_each else self._model._run_each(samples)
 
     def _afresh(self, sample: Sequence[Array]) -> Sequence[Array]:
@@ -171,82 +168,6 @@ class Runner:
                 same = np.array_equal(a, b)
             if not same:
                 raise InputError("the model gives a sample other results in a batch than alone")
-
-
-@contextmanager
-def reading_ahead(blocks: Iterable[Block]) -> Iterator[Iterator[Iterator[Block]]]:
-    """The same blocks, read by another thread, in bursts that end where one is not ready.
-
-    So no result waits for a sample that is slow to come. An error arrives between two bursts.
-    """
-    ready: queue.Queue[Block | Exception | None] = queue.Queue(maxsize=1)
-    stopped = threading.Event()
-
-    def read() -> None:
-        ending = None
-        try:
-            for block in blocks:
-                ready.put(block)
-                if stopped.is_set():
-                    return
-        except Exception as error:
-            ending = error
-        if not stopped.is_set():
-            ready.put(ending)
-
-    def take() -> Block | Exception | None:
-        while True:
-            with suppress(queue.Empty):  # Ctrl-C may reach another thread, and wake nothing here
-                return ready.get(timeout=_LONGEST_HOLD)
-
-    def burst(block: Block) -> Iterator[Block]:
-        yield block
-        while not ready.empty() and isinstance(following := ready.queue[0], Block):
-            ready.get()
-            yield following
-
-    def bursts() -> Iterator[Iterator[Block]]:
-        while (item := take()) is not None:
-            if isinstance(item, Exception):
-                raise item
-            yield burst(item)
-
-    threading.Thread(target=read, daemon=True).start()  # a silent pipe must not hold up the exit
-    try:
-        yield bursts()
-    finally:
-        stopped.set()
-        with suppress(queue.Empty):
-            ready.get_nowait()
-
-
-@contextmanager
-def writing_behind(write: Deliver) -> Iterator[Deliver]:
-    """`write`, in order on another thread, where Ctrl-C cannot cut it short."""
-    last: Future[None] | None = None
-    expected = 0
-
-    def write_once(finished: Finished) -> None:
-        # Ctrl-C in the middle of a delivery makes the runner deliver again.
-        nonlocal expected
-        if finished.start == expected:
-            write(finished)
-            expected += len(finished.outputs)
-
-    def deliver(finished: Finished) -> None:
-        nonlocal last
-        earlier, last = last, pool.submit(write_once, finished)
-        if earlier:
-            earlier.result()
-
-    with ThreadPoolExecutor(1) as pool:
-        yield deliver
-        if last:
-            last.result()
-
-
-def _rows(columns: _Columns) -> Iterator[Sequence[Array]]:
-    return zip(*columns, strict=False)
 
 
 def _is_uniform(column: Array | Sequence[Array]) -> bool:

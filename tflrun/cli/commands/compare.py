@@ -74,7 +74,7 @@ def command(
     draw = partial(shared_random_inputs, model, second) if second else None
     arrays = steps.arrays(model, inputs, draw)
     if model.inputs and not inputs.files and not inputs.random:
-        complain(f"no --input, so the inputs are random (seed {inputs.seed})", "note", "cyan")
+        complain(f"no --input, so the inputs are random (seed {inputs.seed})", "note")
     if second:
         with working("Comparing"):
             pairs = compare_models(model, second, arrays, watcher, min_snr)
@@ -87,7 +87,7 @@ def command(
         (emit_json if as_json else show_backend_comparison)(comparison)
         if repro and piece:
             write_case(repro, piece, overwrite=force)
-            complain(f"the piece is saved as a case in {repro}", "note", "cyan")
+            complain(f"the piece is saved as a case in {repro}", "note")
     if dump:
         write_arrays(dump, dumped(watcher, wanted))
     return 0 if passed else 1

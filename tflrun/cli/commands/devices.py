@@ -22,7 +22,7 @@ def command(as_json: Json = False) -> None:
     if as_json:
         emit_json({"acl_cl": devices, "cpu": cpu_name, "advice": advice})
         if advice:
-            complain(f"there is no OpenCL device. {advice}", "note", "cyan")
+            complain(f"there is no OpenCL device. {advice}", "note")
         return
     say("acl_cl", "bold")
     if devices:

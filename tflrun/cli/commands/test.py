@@ -99,10 +99,12 @@ def _progress(total: int) -> Iterator[Callable[[Result], None]]:
         nonlocal done, due
         done += 1
         advance(1)
-        if result.status == "failed" and not sys.stderr.isatty():
+        if sys.stderr.isatty():
+            return
+        if result.status == "failed":
             complain(result.name, "failed")
-        if time.monotonic() > due and not sys.stderr.isatty():
-            complain(f"{done} of {total} cases", "note", "cyan")
+        if time.monotonic() > due:
+            complain(f"{done} of {total} cases", "note")
             due = time.monotonic() + _SECONDS_BETWEEN_NOTES
 
     with bar("Testing", total) as advance:
