@@ -79,7 +79,7 @@ def by_rows(sketch, x):
     tops = sketch.map((*x.shape[:3], 1), x.dtype, top)
     if random.random() < 0.5:
         sketch.returning(tops)
-    return sketch.apply(lambda a, b: a - b, x, tops)
+    return sketch.apply(lambda a, b: a + b, x, tops)
 
 
 LAYERS = [*[convolution] * 5, *[depthwise, with_zero_points] * 2]
