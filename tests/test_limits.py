@@ -2,14 +2,16 @@
 
 import tracemalloc
 import typing
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tflrun
-from tests import programs
+from tests import processes, programs
 from tests.models import Net, constant, tensor
 from tflrun.limits import Limit, limit
+from tflrun.ops import Operation
 
 WIDE = 2**13  # a square of floats this wide takes 256 MiB
 
@@ -55,6 +57,24 @@ def test_a_large_result_is_refused_before_it_is_allocated(name, backend):
         assert tracemalloc.get_traced_memory()[1] < 32 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_memory_that_cannot_be_had_is_an_error_and_the_model_lives_on(backend):
+    net = Net()
+    content = net.model(net.op("TILE", net.input((1,)), net.input((1,), "int32")))
+    script = f"""
+        import resource, tflrun
+        model = tflrun.load({content!r}, {backend!r}, threads=1)
+        resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
+        tflrun.set_limits(work_per_byte=1e12)
+        try:
+            model.run([1], [2**29])
+        except tflrun.BackendError as error:
+            print(error, model.run([7], [2])[0])
+    """
+    status, out, errors = processes.run(script, OPENBLAS_NUM_THREADS=1)
+    assert status == 0 and "memory" in out and out.endswith("[7. 7.]\n"), errors
 
 
 def nested(depth, calls):
@@ -124,6 +144,7 @@ LABORIOUS = {
         *((1, 10**5, 1), (1, 1), (1, 1), (1,), tensor((1, 1), variable=True)),
     ),
     "hashes": laborious("LSH_PROJECTION", (2**10, 32), (2**14,), type=2),
+    "random bits": laborious("RANDOM_STANDARD_NORMAL", [2**22]),
     "samples": laborious("MULTINOMIAL", (10**5, 1), 1, out=[tensor((1,), "int64")]),
 }
 
@@ -133,7 +154,7 @@ LABORIOUS = {
 def test_work_out_of_proportion_is_refused_before_it_is_done(name, backend):
     tflrun.set_limits(work_per_byte=10**6, tensor_bytes=1 << 60)
     model = tflrun.load(LABORIOUS[name], backend)
-    with pytest.raises(tflrun.ModelError, match="TFLRUN_MAX_WORK_PER_BYTE"):
+    with pytest.raises(tflrun.ModelError, match=r"^(?!RANDOM_UNIFORM).*TFLRUN_MAX_WORK_PER_BYTE"):
         model.run()
 
 
@@ -150,7 +171,7 @@ def test_larger_inputs_may_ask_for_more_work():
     x = np.ones(2**20, "float32")
     assert tflrun.load(one("NEG", x.shape), "reference").run(x)[0].sum() == -x.size
     with pytest.raises(tflrun.ModelError, match="TFLRUN_MAX_WORK_PER_BYTE"):
-        tflrun.load(laborious("NEG", x.shape), "reference").run()
+        tflrun.load(one("FILL", [x.size], ()), "reference").run(1)
 
 
 def test_a_constant_of_a_plan_counts_as_work():
@@ -166,6 +187,16 @@ def test_every_n_gram_counts_as_work():
     tflrun.set_limits(work_per_byte=100_000)
     with pytest.raises(tflrun.ModelError, match="TFLRUN_MAX_WORK_PER_BYTE"):
         tflrun.load(one("SKIP_GRAM", np.array([b"word " * 60]), **options))
+
+
+def test_operators_before_a_bad_one_are_planned_once():
+    net = Net()
+    x = net.input((2,))
+    for _ in range(20):
+        x = net.op("NEG", x)
+    with mock.patch.object(Operation, "lower", autospec=True, side_effect=Operation.lower) as lower:
+        tflrun.load(net.model(net.op("RESHAPE", x, [3])), "cpu")
+    assert lower.call_count == 21
 
 
 def test_a_call_beats_the_environment(monkeypatch):

@@ -68,7 +68,7 @@ def fitted(arrays, ports):
         if not fits and math.prod(port.shape) <= most:
             array = np.resize(array, port.shape)
         with np.errstate(all="ignore"):
-            inputs.append(array.astype(port.dtype))
+            inputs.append(array.real.astype(port.dtype))
     return inputs
 
 

@@ -271,3 +271,9 @@ def test_a_wrong_number_is_refused_before_anything_is_compiled(part, field, valu
     compiling = mock.patch.object(CpuBackend, "compile", side_effect=AssertionError)
     with compiling, pytest.raises(tflrun.ModelError, match=message):
         tflrun.load(pack(model), "cpu").run(WEIGHTS)
+
+
+@pytest.mark.parametrize(("dtype", "zero_point"), [("int8", -(2**31)), ("int32", 2**31)])
+def test_a_zero_point_far_outside_its_type(dtype, zero_point):
+    with pytest.raises(tflrun.ModelError, match="zero point"):
+        read_module(Net().model(constant([1], dtype, scale=1, zero_point=zero_point)))

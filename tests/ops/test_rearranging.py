@@ -105,3 +105,8 @@ def test_a_convolution_sees_the_value_of_its_padding(fill):
 
 def test_a_shape_must_be_integers():
     One("TILE", numbered(2), [2.5]).fails(ModelError, "integer")
+
+
+def test_padding_takes_whole_amounts_of_its_tensors_type():
+    One("PAD", numbered(2), [[1.0, 1.0]]).fails(ModelError, "padding")
+    One("PADV2", numbered(2), [[1, 1]], 7).fails(ModelError, "int32")

@@ -103,6 +103,8 @@ def _checked(quantization: Quantization, tensor: Tensor) -> Quantization | None:
     if tensor.dtype.kind in "iu":
         if not np.isfinite(quantization.scales).all():
             raise ModelError("a scale is not finite")
-        if not np.array_equal(quantization.zero_points.astype(np.int32), quantization.zero_points):
-            raise ModelError("a zero point does not fit in 32 bits")
+        # Kernels subtract a narrow type's zero point in 32 bits, and need room for that.
+        bound, zero_points = 2**31 if tensor.dtype.itemsize > 2 else 2**16, quantization.zero_points
+        if ((zero_points < -bound) | (zero_points >= bound)).any():
+            raise ModelError(f"a zero point is far outside the range of {tensor.dtype}")
     return quantization

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tflrun.errors import ModelError
 from tflrun.ir.builder import Border, Builder, Position
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import where
@@ -17,7 +18,7 @@ from tflrun.ops.registry import lowering, operation
 
 def _margins(node: Node, x: Array | View, amounts: Array) -> list[list[int]]:
     margins: list[list[int]] = amounts.tolist()
-    if amounts.shape != (x.ndim, 2) or (amounts < 0).any():
+    if amounts.shape != (x.ndim, 2) or amounts.dtype.kind not in "iu" or (amounts < 0).any():
         raise misfit(node, f"the padding {margins} does not fit a tensor of rank {x.ndim}", 1)
     return margins
 
@@ -26,6 +27,8 @@ def _margins(node: Node, x: Array | View, amounts: Array) -> list[list[int]]:
 def pad(node: Node, x: Array, amounts: Array, value: Array | None = None) -> Array:
     margins = _margins(node, x, amounts)
     check_tensor(amounts.sum(axis=1) + x.shape, x.itemsize)
+    if value is not None and value.dtype != x.dtype:
+        raise ModelError(f"it cannot pad {x.dtype} with {value.dtype}")
     fill = zero_of(node) if value is None else value.item()
     return np.pad(x, margins, constant_values=fill) if margins else x
 

@@ -13,7 +13,7 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, Array, ceil_div, round_up
-from tflrun.limits import PYTHON_STEP, check_tensor, spend
+from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
 from tflrun.ops.common.movement import misfit
 from tflrun.ops.registry import Runtime, operation
 
@@ -23,6 +23,7 @@ _THREEFRY = 2  # in the schema's RngAlgorithm; the others mean Philox
 
 def _counters(first: int, count: int) -> tuple[Array, Array]:
     """The low and the high words of consecutive 64-bit numbers."""
+    spend(count * 100 * NUMPY_ELEMENT)  # the passes that will scramble them
     numbers = np.arange(count, dtype=np.uint64) + np.uint64(first % 2**64)
     return numbers % _WORD, numbers // _WORD
 
