@@ -110,3 +110,8 @@ def test_a_shape_must_be_integers():
 def test_padding_takes_whole_amounts_of_its_tensors_type():
     One("PAD", numbered(2), [[1.0, 1.0]]).fails(ModelError, "padding")
     One("PADV2", numbered(2), [[1, 1]], 7).fails(ModelError, "int32")
+
+
+def test_padding_with_a_zero_that_the_type_lacks():
+    padded = tensor((4,), "uint8", scale=1, zero_point=-300)
+    One("PAD", numbered(2, dtype="uint8"), [[1, 1]], out=[padded]).fails(ModelError, "-300")

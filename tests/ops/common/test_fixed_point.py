@@ -99,3 +99,7 @@ def test_integers_round_as_a_float64_product_does(rng, reals, dtype, bits):
     actual, kinds = in_a_kernel(scale_as_float64, x, reals, bits)
     assert "f" not in kinds
     np.testing.assert_array_equal(actual.clip(-reach, reach), expected.clip(-reach, reach))
+
+
+def test_no_multiplier_shifts_past_the_word():
+    assert quantize_multiplier([2.0**30, 1e30]).shift.tolist() == [31, 31]

@@ -32,7 +32,7 @@ def quantize_multiplier(real: ArrayLike) -> Multiplier:
     significand = compute("round", FLOAT64, fraction * 2**31)
     carried = significand == 2**31
     significand, shift = np.where(carried, 2**30, significand), shift + carried
-    kept = shift >= -31
+    kept, shift = shift >= -31, np.minimum(shift, 31)  # backends differ on a shift past the word
     significand, shift = (significand * kept).astype(INT32), (shift * kept).astype(INT32)
     if reals.ndim:
         return Multiplier(significand, shift)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Tensor
@@ -98,7 +100,7 @@ class Layer:
 
     def _multipliers(self) -> Array:
         products = self._weight_scales().astype(FLOAT64) * self.x.quantized.scale
-        return products / self.build.node.output.quantized.scale
+        return np.asarray(products / self.build.node.output.quantized.scale)
 
 
 def weight_zero_point(w: Tensor) -> int:

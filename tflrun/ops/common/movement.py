@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from tflrun.errors import Error, InputError, ModelError
 from tflrun.ir.builder import Builder, Position
 from tflrun.ir.expr import TRUE, Expr, Term
@@ -36,8 +38,12 @@ def scalar(build: Builder, operand: View) -> Expr:
 
 def zero_of(node: Node) -> int:
     """How the output stores a real zero."""
-    quantization = node.output.quantization
-    return quantization.zero_point if quantization and node.output.dtype.kind in "iu" else 0
+    quantization, dtype = node.output.quantization, node.output.dtype
+    if quantization is None or dtype.kind not in "iu":
+        return 0
+    if not np.iinfo(dtype).min <= quantization.zero_point <= np.iinfo(dtype).max:
+        raise ModelError(f"its zero point {quantization.zero_point} does not fit {dtype}")
+    return quantization.zero_point
 
 
 def surround(
