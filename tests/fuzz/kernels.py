@@ -82,8 +82,16 @@ def by_rows(sketch, x):
     return sketch.apply(lambda a, b: a + b, x, tops)
 
 
+def attention(sketch, x):
+    """Each line of the picture is a head."""
+    if x.dtype == INT8:
+        return requantized(sketch, sketch.matmul(x, x, INT32, 3, random.choice([0, 5])))
+    scores = sketch.apply(abs, sketch.matmul(x, sketch.input(x.shape)))
+    return sketch.matmul(scores, x.transpose((0, 1, 3, 2)))
+
+
 LAYERS = [*[convolution] * 5, *[depthwise, with_zero_points] * 2]
-LAYERS += [pool, strided, transposed, padded, by_rows]
+LAYERS += [pool, strided, transposed, padded, by_rows, attention]
 
 
 def network(seed):

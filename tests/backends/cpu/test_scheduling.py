@@ -7,7 +7,7 @@ import pytest
 
 from tests.backends.cpu.sketches import inverted_residual, layer, sketched
 from tests.backends.cpu.targets import compile_for
-from tests.segments import Sketch
+from tests.segments import Sketch, softmax
 from tflrun.backends.cpu.compiler import chains
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import INT32
@@ -55,13 +55,34 @@ def test_repeated_layers_share_a_routine_but_not_their_weights(run, target):
 
 
 def test_a_deep_product_goes_in_passes(run):
-    sketch = sketched(lambda s: layer(s, s.input((1, 1, 40, 2000), "int8"), 12))
+    sketch = sketched(lambda s: layer(s, s.input((1, 1, 40, 2000), "int8"), 20))
     assert "".join(run(sketch, cache_bytes=SMALL_CACHE)).count("contract") > 1
 
 
+@pytest.mark.parametrize(("dtype", "outputs", "stride"), [("float32", 1, 1), ("int8", 2, 2)])
+def test_few_outputs_share_a_vector_with_their_neighbours(run, dtype, outputs, stride):
+    sketch = sketched(lambda s: layer(s, s.input((2, 5, 37, 3), dtype), outputs, (3, 11), stride))
+    assert "pixels" in "".join(run(sketch))
+
+
+def test_a_softmax_takes_each_power_once(run):
+    assert "keep" in "".join(run(sketched(lambda s: softmax(s, 40, 131))))
+
+
+def test_attention_goes_head_by_head(run, monkeypatch):
+    monkeypatch.setattr(chains._Chain, "cycles", lambda chain, *_: chain.band)
+    sketch = Sketch()
+    q, k, v = (sketch.input((70, 3, 8)).transpose((1, 0, 2)) for _ in range(3))
+    scores = sketch.matmul(q, k)
+    mixed = sketch.matmul(scores, sketch.apply(abs, v).transpose((0, 2, 1)))
+    steps = run(sketch.returning(mixed), threads=2, cache_bytes=SMALL_CACHE)
+    assert max(step.count("contract") for step in steps) == 2
+
+
+@pytest.mark.parametrize(("outputs", "label"), [(48, "winograd"), (1, "pixels")])
 @pytest.mark.parametrize("odd", [np.inf, np.nan, 3e38])
-def test_winograd_keeps_what_is_not_finite_within_its_windows(run, odd):
+def test_what_is_not_finite_stays_within_its_windows(run, odd, outputs, label):
     sketch = Sketch()
     x = sketch.values((1, 16, 16, 48))
     x[0, 6, 9, 7] = odd
-    assert "winograd" in "".join(run(sketch.returning(layer(sketch, sketch.given(x), 48, (3, 3)))))
+    assert label in "".join(run(sketch.returning(layer(sketch, sketch.given(x), outputs, (3, 3)))))

@@ -3,7 +3,8 @@
 There are four phases, and these are their modules:
 
     prepare    Each core gets operands in the form that it reads, from kernels that are plain maps.
-               drafts, operands, window_operands; dots, tiling; depth; winograd, schemes
+               drafts, operands, window_operands; dots, tiling
+               Some are rearranged first: depth, narrow, rows, winograd (schemes)
     write      Each kernel becomes a routine in LLVM IR.
                selection picks maps (lanes), contract or amx (grid, prefetch), or window. They stand
                on epilogue, emitter, access, arithmetic, routine and writer; after legalize, with
@@ -19,8 +20,10 @@ from tflrun.backends.cpu.compiler.chains import arrange
 from tflrun.backends.cpu.compiler.depth import in_passes
 from tflrun.backends.cpu.compiler.drafts import Drafts
 from tflrun.backends.cpu.compiler.link import Linker
+from tflrun.backends.cpu.compiler.narrow import pixels_to_a_vector, with_pixels_as_outputs
 from tflrun.backends.cpu.compiler.operands import as_product
 from tflrun.backends.cpu.compiler.routine import Routine
+from tflrun.backends.cpu.compiler.rows import with_repeated_term_kept
 from tflrun.backends.cpu.compiler.schedule import alone
 from tflrun.backends.cpu.compiler.selection import routines_for
 from tflrun.backends.cpu.compiler.window_operands import prepare_window
@@ -33,7 +36,7 @@ from tflrun.ir.kernel import Segment, Window
 def compile_segment(
     segment: Segment, buffers: Sequence[Buffer], target: Target, threads: int, direct: bool = False
 ) -> Blueprint:
-    """`buffers` are the segment's, as `fingerprint` orders them. `direct` forbids Winograd."""
+    """`buffers` are the segment's, as `fingerprint` orders them. `direct` code needs no alarm."""
     outputs = [view.buffer for view in segment.outputs]
     drafts = _prepare(segment, target, direct).needed_for(outputs)
     origins = dict(zip(routines_for(drafts, target), (d.origin for d in drafts), strict=True))
@@ -47,10 +50,15 @@ def compile_segment(
 def _prepare(segment: Segment, target: Target, direct: bool) -> Drafts:
     drafts = Drafts()
     for drafts.origin, kernel in enumerate(segment.kernels):
-        if kernel.core is None:
+        if kernel.kind == "reduce":
+            drafts.add(kernel.kind, with_repeated_term_kept(kernel, drafts))
+        elif kernel.core is None:
             drafts.add(kernel.kind, kernel)
         elif isinstance(kernel.core, Window):
             drafts.add(kernel.kind, prepare_window(kernel, drafts))
+        elif not direct and (pixels := pixels_to_a_vector(kernel, target)) > 1:
+            wide = with_pixels_as_outputs(kernel, pixels, drafts)
+            drafts.add(f"{pixels} pixels", as_product(wide, drafts, target))
         elif not direct and (schemes := choose_schemes(kernel, target)):
             add_winograd(kernel, schemes, drafts, target)
         else:

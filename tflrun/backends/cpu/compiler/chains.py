@@ -41,6 +41,7 @@ _CALL_CYCLES = 150
 _STEP_CYCLES = 1500  # for threads to wait for each other
 _SLID_BYTES_PER_CYCLE = 16
 _FAR_BYTES_PER_CYCLE = 8  # to and from the caches that cores share
+_SHARED_CACHE_BYTES, _FARTHEST_BYTES_PER_CYCLE = 8 << 20, 3  # and past those, to and from memory
 
 
 class Reach(NamedTuple):
@@ -61,6 +62,8 @@ def arrange(
 ) -> list[Stage]:
     """The quickest way to group the routines. The `kept` buffers must exist whole."""
     users = Counter([*kept, *(b for r in routines for b in (*r.kernel.reads, *r.kernel.writes))])
+    users.update(w.buffer for r in routines for w in r.kernel.operands[1:])  # needed whole, too
+    routines = _with_feeders_last(routines, users, target)
     links = [_link(*pair, users, target) for pair in pairwise(routines)]
     best = [0.0]  # the cycles for each number of routines
     endings: list[tuple[int, Routine | _Chain]] = []  # for each, its last group and where it starts
@@ -87,18 +90,43 @@ def arrange(
     return stages[::-1]
 
 
+def _with_feeders_last(
+    routines: Sequence[Routine], users: Counter[Buffer], target: Target
+) -> list[Routine]:
+    """Only neighbours are chained, so what makes a routine's largest operand waits until then."""
+    makers = {_passed_on(routine, users, target): routine for routine in routines}
+    feeders = {}
+    for routine in routines:
+        if passed := [buffer for buffer in routine.kernel.reads if buffer in makers]:
+            feeders[routine] = makers[max(passed, key=lambda buffer: buffer.nbytes)]
+    waiting, backwards = set(feeders.values()), []
+    for last in reversed(routines):
+        if last not in waiting:
+            backwards.append(last)
+            while feeder := feeders.get(backwards[-1]):
+                backwards.append(feeder)
+    return backwards[::-1]
+
+
+def _passed_on(producer: Routine, users: Counter[Buffer], target: Target) -> Buffer | None:
+    """Its result, if that is too large for the cache and only one other routine uses it."""
+    buffer, *others = (each for each in producer.kernel.writes if each is not ALARM_WORD)
+    private = not others and users[buffer] == 2
+    return buffer if private and _spill_cycles(buffer.nbytes, target) else None
+
+
 def _spill_cycles(size: float, target: Target) -> float:
     """For writing this much and reading it again. Little is lost while it is well within L2."""
     missed = min(max(2 * size / target.cache_bytes - 0.4, 0), 1)
-    return 2 * size * missed / _FAR_BYTES_PER_CYCLE
+    rate = _FAR_BYTES_PER_CYCLE if size < _SHARED_CACHE_BYTES else _FARTHEST_BYTES_PER_CYCLE
+    return 2 * size * missed / rate
 
 
 def _link(
     producer: Routine, consumer: Routine, users: Counter[Buffer], target: Target
 ) -> Link | None:
-    buffer, *others = (each for each in producer.kernel.writes if each is not ALARM_WORD)
-    private = not others and users[buffer] == 2 and buffer in consumer.kernel.reads
-    if not private or not _spill_cycles(buffer.nbytes, target):
+    buffer = _passed_on(producer, users, target)
+    if buffer is None or buffer not in consumer.kernel.reads:
         return None
     stored = [store.address for store in producer.kernel.stores if store.buffer is buffer]
     written = _reach(producer, buffer, stored)
@@ -109,8 +137,6 @@ def _link(
 def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
     kernel, core = routine.kernel, routine.kernel.core
     yield from (load.address for load in kernel.loads if load.payload is buffer)
-    if core and core.w and core.w.buffer is buffer:
-        yield coordinate("any", buffer.size)
     if core and core.x.buffer is buffer:
         *leading, y, x, _ = coordinates(kernel.shape)
         y, x = (

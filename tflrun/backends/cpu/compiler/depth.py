@@ -25,6 +25,7 @@ def in_passes(kernel: Kernel, target: Target) -> list[Kernel]:
     x_bytes = math.prod(core.x.shape[-4:]) * dot.x.itemsize
     # The cache must hold x, or a good band of it, beside one panel and the next.
     crowded = x_bytes + 2 * panel > 0.7 * target.cache_bytes and panel > target.cache_bytes / 6
+    crowded &= core.depth * kernel.shape[-1] * dot.w.itemsize > target.cache_bytes / 2
     if not crowded or core.sliding.taps > 1 or core.dtype == FLOAT16 or x_bytes < panel / 2:
         return [kernel]
     at, total, passes = coordinates(kernel.shape), accumulator(core.dtype), []

@@ -1,5 +1,6 @@
 """The list of kernels that a segment becomes, as each of its own is prepared."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,9 +8,9 @@ from functools import partial
 from typing import NamedTuple
 
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.expr import Expr
+from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import where
-from tflrun.ir.index import Index, coordinates
+from tflrun.ir.index import Index, as_index, coordinates
 from tflrun.ir.kernel import Kernel, Store
 from tflrun.ir.types import INT32, INT64, DType, Shape
 from tflrun.ir.view import Load, View, load, replace_loads
@@ -17,6 +18,10 @@ from tflrun.ir.view import Load, View, load, replace_loads
 Element = Callable[[Sequence[Index]], Expr]
 
 ALARM_WORD = Buffer(1, INT32)  # what the blueprint's ALARM cell points to
+
+
+def alarm_unless_finite(probe: Expr) -> Store:
+    return Store(ALARM_WORD, as_index(0), constant(1, INT32), ~(abs(probe) < math.inf))
 
 
 @dataclass(frozen=True)

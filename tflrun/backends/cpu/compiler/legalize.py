@@ -17,11 +17,12 @@ _ONLY_MOVE = ("bitcast", "constant", "load", "variable", "where")
 
 
 def legalize(kernel: Kernel) -> Kernel:
-    def change(parts: Sequence[Expr]) -> list[Expr]:
-        parts = rewrite(integers.shorten(parts), _sigmoid_denominator, lambda _: True)
-        return rewrite(parts, _legal, lambda _: True)
+    return kernel.with_expressions(legal)
 
-    return kernel.with_expressions(change)
+
+def legal(roots: Sequence[Expr]) -> list[Expr]:
+    roots = rewrite(integers.shorten(roots), _sigmoid_denominator, lambda _: True)
+    return rewrite(roots, _legal, lambda _: True)
 
 
 def _sigmoid_denominator(expr: Expr) -> Expr:

@@ -18,12 +18,12 @@ from tflrun.backends.cpu.target import Target
 from tflrun.ir.expr import Expr, substitute
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index, as_index, clamped, coordinates, positioned, unravel
-from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, accumulator
+from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Store, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import INT32, DType, Shape, ceil_div, round_up
-from tflrun.ir.view import View, load
+from tflrun.ir.view import View, load, masked
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -99,6 +99,17 @@ def as_product(kernel: Kernel, drafts: Drafts, target: Target) -> Kernel:
 
 def with_accumulator(kernel: Kernel, value: Expr) -> Kernel:
     return kernel.with_expressions(lambda parts: substitute(parts, {ACCUMULATOR: value}))
+
+
+def stores_at(kernel: Kernel, at: Sequence[Index], total: Expr) -> list[Store]:
+    """The kernel's stores for one position, which in a ragged tile may lie outside it."""
+    inside = at[1].within(kernel.shape[1]) & at[2].within(kernel.shape[2])
+
+    def moved(parts: Sequence[Expr]) -> list[Expr]:
+        return substitute(masked(substitute(parts, positioned(at)), inside), {ACCUMULATOR: total})
+
+    stores = kernel.with_expressions(moved).stores
+    return [replace(store, mask=store.mask & inside) for store in stores]
 
 
 def has_dense_channels(x: View) -> bool:

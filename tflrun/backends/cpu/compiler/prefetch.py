@@ -31,7 +31,7 @@ class Ahead(NamedTuple):
 
 
 def next_panel(code: Frame, grid: Grid, panel: Value, row: Offset, across: Offset) -> Ahead | None:
-    w, depth, tiles = grid.core.w, grid.core.tile.depth, grid.rows * grid.line
+    w, depth, tiles = grid.core.w, grid.core.tile.depth, grid.tiles_to_a_panel
     resident = w.buffer.nbytes <= code.target.cache_bytes // 4
     if tiles == 1 or (resident and tiles > _MOST_PREFETCHING_TILES):
         return None

@@ -11,26 +11,25 @@ the alarm, and the run is done again by a program without any of this.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
 from tflrun.backends.cpu.compiler.dots import Dot, choose_dot
-from tflrun.backends.cpu.compiler.drafts import ALARM_WORD, Drafts, Recode
-from tflrun.backends.cpu.compiler.operands import as_product, element_or
+from tflrun.backends.cpu.compiler.drafts import Drafts, Recode, alarm_unless_finite
+from tflrun.backends.cpu.compiler.operands import as_product, element_or, stores_at
 from tflrun.backends.cpu.compiler.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
 from tflrun.backends.cpu.compiler.schemes import Scheme
 from tflrun.backends.cpu.compiler.tiling import choose_tile
 from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.expr import Expr, constant, substitute
-from tflrun.ir.index import Index, as_index, coordinates, positioned, ravel
-from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Store, accumulator
+from tflrun.ir.expr import Expr
+from tflrun.ir.index import as_index, coordinates, ravel
+from tflrun.ir.kernel import Contract, Kernel, Store, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.sliding import Sliding
-from tflrun.ir.types import FLOAT32, FLOAT64, INT16, INT32, DType, ceil_div
-from tflrun.ir.view import View, masked
+from tflrun.ir.types import FLOAT32, FLOAT64, INT16, DType, ceil_div
+from tflrun.ir.view import View
 
 _LEAST_CYCLES = 100_000  # of a direct layer that is worth three more routines
 _LEAST_GAIN = 1.15
@@ -168,24 +167,13 @@ def _combined(
     for place, total in zip(np.ndindex(*(s.outputs for s in schemes)), totals, strict=True):
         y, x = (cell[a] * schemes[a].outputs + place[a] for a in (0, 1))
         result = total if total.dtype.kind == "f" else total >> doublings
-        stores += _stores_at(kernel, (batch, y, x, output), result)
+        stores += stores_at(kernel, (batch, y, x, output), result)
     if products.dtype.kind == "f":
         # Between them, a tile's corners depend on all of its products.
         width = schemes[1].outputs
         probe = (totals[0] + totals[width - 1]) + (totals[-width] + totals[-1])
-        stores.append(Store(ALARM_WORD, as_index(0), constant(1, INT32), ~(abs(probe) < math.inf)))
+        stores.append(alarm_unless_finite(probe))
     return Kernel(shape, tuple(stores))
-
-
-def _stores_at(kernel: Kernel, at: Sequence[Index], total: Expr) -> list[Store]:
-    """The kernel's stores for one position, which in a ragged tile may lie outside it."""
-    inside = at[1].within(kernel.shape[1]) & at[2].within(kernel.shape[2])
-
-    def moved(parts: Sequence[Expr]) -> list[Expr]:
-        return substitute(masked(substitute(parts, positioned(at)), inside), {ACCUMULATOR: total})
-
-    stores = kernel.with_expressions(moved).stores
-    return [replace(store, mask=store.mask & inside) for store in stores]
 
 
 def _by_tile(points: int, tiles: int, channels: int, dtype: DType) -> View:
