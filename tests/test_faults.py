@@ -13,7 +13,7 @@ import tflrun
 from tests import processes, programs
 from tests.models import Net, constant, tensor
 from tests.processes import DISK_FULL, KILLED_AT_BYTE, UNPRIVILEGED
-from tflrun.backends.acl_cl import list_devices, program
+from tflrun.backends.acl_cl import binaries, list_devices, program
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.backends.cpu import jit
 from tflrun.cli import main
@@ -111,6 +111,7 @@ def test_a_corrupt_cache_is_rebuilt(backend, cache):
     damaged = {path: content[:-40] + b"\xcc" * 40 for path, content in files(cache).items()}
     for path, content in damaged.items():
         path.write_bytes(content)
+    binaries._recent.cache_clear()  # as in a new process
     assert (tflrun.load("m.tflite", backend, strict=True).run(X)[0] == -X).all()
     assert files(cache).keys() == damaged.keys()
     assert files(cache) != damaged

@@ -41,16 +41,15 @@ def layers(count, rows=4):
     return sketch.returning(x)
 
 
-def test_binaries_are_cached_and_a_damaged_one_is_rebuilt(cache):
-    x = np.arange(8, dtype="float32")
-    tflrun.load(negation(), "acl_cl").run(x)
+def test_a_program_is_built_once_in_a_process_and_then_comes_from_the_cache(cache):
+    device, texts = backend_with().device, ["kernel void k() {}"]
+    (first,) = binaries.build_programs(device, texts)
+    assert binaries.build_programs(device, texts)[0] is first
     (entry,) = (cache / "opencl").iterdir()
     written = entry.stat().st_ino
-    assert (tflrun.load(negation(), "acl_cl").run(x)[0] == -x).all()
+    binaries._recent.cache_clear()
+    assert binaries.build_programs(device, texts)[0].kernel_names == "k"
     assert entry.stat().st_ino == written
-    entry.write_bytes(entry.read_bytes()[:100])
-    assert (tflrun.load(negation(), "acl_cl").run(x)[0] == -x).all()
-    assert entry.stat().st_size > 100
 
 
 def test_other_processes_take_a_share_of_a_large_build(cache, monkeypatch):

@@ -13,18 +13,34 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.devices import Device, discover, driver_errors, open_device
-from tflrun.backends.cache import DiskCache, cache_key
+from tflrun.backends.cache import DiskCache, cache_key, cache_root
 
 _MOST_PROCESSES = 5
 _PROCESS_SECONDS = 300
 
 
 def build_programs(device: Device, sources: Sequence[str]) -> list[cl.Program]:
+    """Equal stages and repeated loads share a program: each takes memory that PoCL never frees."""
+    places = {source: _recent(device, cache_root(), source) for source in sources}
+    if unbuilt := [source for source, place in places.items() if not place]:
+        for source, program in _build(device, unbuilt).items():
+            places[source].append(program)
+    return [places[source][0] for source in sources]
+
+
+@lru_cache(maxsize=64)
+def _recent(device: Device, root: Path, source: str) -> list[cl.Program]:
+    """A place for one program, empty until that is built."""
+    return []
+
+
+def _build(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
     cache = DiskCache("opencl")
     binaries = {source: cache.get(_key(device, source)) for source in sources}
     missing = [source for source, binary in binaries.items() if binary is None]
@@ -48,7 +64,7 @@ def build_programs(device: Device, sources: Sequence[str]) -> list[cl.Program]:
             process.result()
             binaries |= {source: cache.get(_key(device, source)) for source in share}
             programs |= built(share)
-    return [programs[source] for source in sources]
+    return programs
 
 
 def _shares(missing: Sequence[str]) -> list[Sequence[str]]:
