@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Node, Quantization
@@ -9,7 +11,7 @@ from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, DType, Shape
 from tflrun.ir.view import View
 from tflrun.ops.common.activation import Activation, activate, fused_activation
 from tflrun.ops.common.eager import in_primitives
-from tflrun.ops.common.hybrid import quantize_rows
+from tflrun.ops.common.hybrid import quantize_rows, without_zero_point
 from tflrun.ops.common.layer import Layer
 from tflrun.ops.common.reduction import reduce_axes
 
@@ -67,18 +69,17 @@ def _blockwise_product(build: Builder, x: View, w: View, quantization: Quantizat
         zero_points = quantization.zero_points.astype(INT16).reshape(outputs, -1, 1)
         w = build.apply(lambda w, zero: w.cast(INT16) - zero, w, zero_points)
     quantized = quantize_rows(build, x, 1, asymmetric=True)
-    centered = quantized.centered(build)
     # With few rows, the sums of every block take less memory than the weights would as floats.
     if rows < size:
-        blocks = build.reshape(centered, (rows, depth // size, size)).transpose((1, 0, 2))
-        sums = build.matmul(blocks, w.transpose((1, 0, 2)), INT32).transpose((1, 2, 0))
-        total = reduce_axes(
-            build, "add", [-1], lambda t, s: t.cast(FLOAT32) * s, sums, View.of(scales)
-        )
+        blocks = build.reshape(quantized.values, (rows, depth // size, size)).transpose((1, 0, 2))
+        w = w.transpose((1, 0, 2))
+        sums = without_zero_point(build, build.matmul(blocks, w, INT32), quantized, w)
+        by_block = View.of(np.ascontiguousarray(scales.T[:, None]))
+        total = reduce_axes(build, "add", [0], lambda t, s: t.cast(FLOAT32) * s, sums, by_block)
         total = build.reshape(total, (rows, outputs))
     else:
         w = build.apply(lambda w, scale: w.cast(FLOAT32) * scale, w, scales[..., None])
-        centered = build.apply(lambda x: x.cast(FLOAT32), centered)
+        centered = build.apply(lambda x: x.cast(FLOAT32), quantized.centered(build))
         total = build.matmul(centered, build.reshape(w, (outputs, depth)))
     return build.apply(lambda t, scale: t * scale, total, quantized.scale)
 

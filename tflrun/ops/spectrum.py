@@ -15,4 +15,6 @@ def rfft2d(node: Node, x: Array, lengths: Array) -> Array:
     if lengths.shape != (2,) or lengths.min() < 1:
         raise misfit(node, f"{lengths.tolist()} is not a pair of lengths", 1)
     check_tensor((*x.shape[:-2], *lengths), x.itemsize)
+    if x.shape[-2:-1] == (lengths[0],) == (1,):  # as for sound; this spares a pass
+        return np.fft.rfft(x.astype(FLOAT64), int(lengths[1])).astype(np.complex64)
     return np.fft.rfft2(x.astype(FLOAT64), lengths.tolist()).astype(np.complex64)

@@ -79,7 +79,7 @@ def _portable_dot(code, dot, total, x, w):
     x, w = (
         code.convert(
             "sext" if dtype.kind == "i" else "zext",
-            code.convert("bitcast", factor, element_of(dtype), count),
+            code.convert("bitcast", factor, element_of(dot.x), count),
             "i32",
         )
         for factor, dtype in ((x, dot.x), (w, dot.w))

@@ -1,6 +1,7 @@
 """The formulas that this backend spells in its own way."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -66,6 +67,15 @@ def test_quantizing_saturates_and_rounds_as_written(run):
     for bounds in [(-127, 127, "int8"), (3, 200, "uint8"), (-5.5, 900, "int8"), (9, 4, "int16")]:
         sketch.returning(sketch.apply(quantized(*bounds), x))
     run(sketch)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32"])
+def test_integer_division_is_exact_at_the_edges(run, dtype):
+    sketch, limits = Sketch(), np.iinfo(dtype)
+    edges = [limits.min, limits.min + 1, limits.max - 1, limits.max, limits.max // 3, -1, 0, 1, 3]
+    numbers = np.concatenate([np.array(edges).astype(dtype), sketch.values((40,), dtype)])
+    a, b = (sketch.given(grid) for grid in np.meshgrid(numbers, numbers))
+    run(sketch.returning(*(sketch.apply(f, a, b) for f in (operator.truediv, functions.remainder))))
 
 
 @pytest.mark.parametrize("bias", [2**23, 2**30])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.backends.cpu.sketches import inverted_residual, layer, sketched
 from tests.backends.cpu.targets import compile_for
-from tests.segments import Sketch, softmax
+from tests.segments import Sketch, sliding_over, softmax
 from tflrun.backends.cpu.compiler import chains
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import INT32
@@ -63,6 +63,20 @@ def test_a_deep_product_goes_in_passes(run):
 def test_few_outputs_share_a_vector_with_their_neighbours(run, dtype, outputs, stride):
     sketch = sketched(lambda s: layer(s, s.input((2, 5, 37, 3), dtype), outputs, (3, 11), stride))
     assert "pixels" in "".join(run(sketch))
+
+
+def test_small_groups_share_a_vector_too(run):
+    sketch = Sketch()
+    x = sketch.input((1, 4, 13, 3, 2)).transpose((3, 0, 1, 2, 4))
+    total = sketch.contract(x, sketch.weights((3, 1, 7, 7, 2)), sliding_over(x, 7))
+    assert "pixels" in "".join(run(sketch.returning(total.transpose((1, 2, 3, 0, 4)))))
+
+
+def test_weights_that_change_are_not_packed_for_one_row(run):
+    sketch = Sketch()
+    q, k = sketch.input((3, 1, 40)), sketch.input((3, 70, 40))
+    mixed = sketch.matmul(sketch.matmul(q, k), k.transpose((0, 2, 1)))
+    assert run(sketch.returning(mixed)) == ["dot", "dot"]
 
 
 def test_a_softmax_takes_each_power_once(run):

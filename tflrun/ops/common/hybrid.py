@@ -79,10 +79,16 @@ def hybrid_product(
     if rows.zero_point is None or matrix is None:
         total = multiply(rows.centered(build))
     else:
-        sums = reduce_axes(build, "add", [-1], lambda w: w.cast(INT32), matrix)
-        sums = build.reshape(sums, (*matrix.shape[:-2], 1, matrix.shape[-2]))
-        total = build.apply(lambda t, z, s: t - z * s, multiply(rows.values), rows.zero_point, sums)
+        total = without_zero_point(build, multiply(rows.values), rows, matrix)
     return build.apply(lambda t, a, b: t.cast(FLOAT32) * (a * b), total, rows.scale, scales)
+
+
+def without_zero_point(build: Builder, total: View, rows: QuantizedRows, matrix: View) -> View:
+    """From the products of the rows' stored values with a matrix, those of their centred ones."""
+    assert rows.zero_point is not None
+    sums = reduce_axes(build, "add", [-1], lambda w: w.cast(INT32), matrix)
+    sums = build.reshape(sums, (*matrix.shape[:-2], 1, matrix.shape[-2]))
+    return build.apply(lambda t, z, s: t - z * s, total, rows.zero_point, sums)
 
 
 def signed_weights(build: Builder, w: View) -> View:

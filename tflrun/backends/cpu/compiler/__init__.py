@@ -4,7 +4,7 @@ There are four phases, and these are their modules:
 
     prepare    Each core gets operands in the form that it reads, from kernels that are plain maps.
                drafts, operands, window_operands; dots, tiling
-               Some are rearranged first: depth, narrow, rows, winograd (schemes)
+               Some are rearranged first: depth, narrow, rows, unpacked, winograd (schemes)
     write      Each kernel becomes a routine in LLVM IR.
                selection picks maps (lanes), contract or amx (grid, prefetch), or window. They stand
                on epilogue, emitter, access, arithmetic, routine and writer; after legalize, with
@@ -26,6 +26,7 @@ from tflrun.backends.cpu.compiler.routine import Routine
 from tflrun.backends.cpu.compiler.rows import with_repeated_term_kept
 from tflrun.backends.cpu.compiler.schedule import alone
 from tflrun.backends.cpu.compiler.selection import routines_for
+from tflrun.backends.cpu.compiler.unpacked import as_reduction, is_better_unpacked
 from tflrun.backends.cpu.compiler.window_operands import prepare_window
 from tflrun.backends.cpu.compiler.winograd import add_winograd, choose_schemes
 from tflrun.backends.cpu.target import Target
@@ -56,6 +57,8 @@ def _prepare(segment: Segment, target: Target, direct: bool) -> Drafts:
             drafts.add(kernel.kind, kernel)
         elif isinstance(kernel.core, Window):
             drafts.add(kernel.kind, prepare_window(kernel, drafts))
+        elif is_better_unpacked(kernel):
+            drafts.add("dot", as_reduction(kernel))
         elif not direct and (pixels := pixels_to_a_vector(kernel, target)) > 1:
             wide = with_pixels_as_outputs(kernel, pixels, drafts)
             drafts.add(f"{pixels} pixels", as_product(wide, drafts, target))

@@ -1,5 +1,6 @@
 """The instruction at the heart of a contraction, and the types that it wants."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from tflrun.ir.kernel import Contract
 from tflrun.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
 
 _LEAST_DEPTH, _LEAST_OUTPUTS = 64, 48
+_FEW_PIXELS = 32
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ def choose_dot(core: Contract, target: Target) -> Dot:
             return Dot(UINT8 if target.is_avx else INT8, INT8, INT32, 4, amx=target.amx)
         if all(_fits(dtype, zero, INT16) for dtype, zero in operands):
             fused = target.byte_dot or target.family == "neon"
-            return Dot(INT16, INT16, INT32, 2 if target.is_x86 else 1, 1 if fused else 2)
+            # With few pixels to each weight, fetching it takes longer than widening it.
+            few = core.x.shape[-4] * math.prod(core.sliding.output) <= _FEW_PIXELS
+            w = INT8 if few and _fits(*operands[1], INT8) else INT16
+            return Dot(INT16, w, INT32, 2 if target.is_x86 else 1, 1 if fused else 2)
     # Products below 2**32, and fewer than 2**21 of them: float64 is exact, and far quicker.
     short = all(dtype.itemsize <= 2 and _fits(dtype, zero, INT32) for dtype, zero in operands)
     if core.dtype == INT64 and short and core.depth < 2**19:
@@ -71,7 +76,10 @@ def load_x(code: Frame, dot: Dot, pointer: Value, lanes: int) -> Value:
 
 
 def load_w(code: Frame, dot: Dot, pointer: Value, lanes: int) -> Value:
-    return code.load(pointer, element_of(dot.w) if dot.group == 1 else "i32", lanes)
+    """One group for each lane, as wide as x's."""
+    stored = code.load(pointer, element_of(dot.w), lanes * dot.group)
+    w = code.convert("sext", stored, element_of(dot.x))
+    return w if dot.group == 1 else code.convert("bitcast", w, "i32", lanes)
 
 
 def accumulate(code: Frame, dot: Dot, total: Value, x: Value, w: Value) -> Value:

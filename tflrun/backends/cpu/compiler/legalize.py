@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from tflrun.backends.cpu.compiler import elementary, integers
-from tflrun.backends.cpu.compiler.native import native
+from tflrun.backends.cpu.compiler.native import native, whole
 from tflrun.ir.expr import Expr, constant, operate, rewrite
 from tflrun.ir.functions import clamp, equal, maximum, not_equal, where
 from tflrun.ir.index import Index
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.reduction import Reduction
-from tflrun.ir.types import FLOAT16, FLOAT32, INT32, DType
+from tflrun.ir.types import FLOAT16, FLOAT32, FLOAT64, INT32, DType
 
 _ONLY_MOVE = ("bitcast", "constant", "load", "variable", "where")
 
@@ -66,7 +66,13 @@ def _safe_division(expr: Expr) -> Expr:
     """Dividing by 0 traps, and so does dividing the least integer by -1."""
     a, b = expr.args
     is_minus_one = equal(b, -1) if b.dtype.kind == "i" else constant(False, bool)
-    result = operate(expr.op, expr.dtype, a, where(equal(b, 0) | is_minus_one, 1, b))
+    b = where(equal(b, 0) | is_minus_one, 1, b)
+    result = operate(expr.op, expr.dtype, a, b)
+    if a.dtype.itemsize <= 4 and not b.is_constant:
+        # Vectors can only divide floats. These have digits enough for every quotient's whole part.
+        wide = FLOAT64 if a.dtype.itemsize == 4 else FLOAT32
+        quotient = whole(a.cast(wide) / b.cast(wide), a.dtype)
+        result = quotient if expr.op == "div" else a - quotient * b
     return where(is_minus_one, -a, result) if expr.op == "div" else result
 
 

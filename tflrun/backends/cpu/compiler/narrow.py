@@ -25,7 +25,7 @@ def pixels_to_a_vector(kernel: Kernel, target: Target) -> int:
     assert isinstance(core, Contract)
     sliding = core.sliding
     pixels = min(choose_dot(core, target).lanes(target) // kernel.shape[-1], sliding.output[1])
-    if pixels < 2 or core.w.data is None or core.x.ndim != 4 or sliding.dilation[1] != 1:
+    if pixels < 2 or core.w.data is None or sliding.dilation[1] != 1:
         return 1
     taps = sliding.size[1]
     return pixels if _widened(core, pixels) <= _MOST_WORK_LEFT * taps * pixels else 1
@@ -34,19 +34,20 @@ def pixels_to_a_vector(kernel: Kernel, target: Target) -> int:
 def with_pixels_as_outputs(kernel: Kernel, pixels: int, drafts: Drafts) -> Kernel:
     core = kernel.core
     assert isinstance(core, Contract)
-    (batch, height, width, outputs), sliding = kernel.shape, core.sliding
+    (*leading, width, outputs), sliding = kernel.shape, core.sliding
 
     def weight(at: Sequence[Index]) -> Expr:
-        lane, row, column, channel = at
-        shift = lane // outputs * sliding.stride[1]
-        return element_or(core.w, (lane % outputs, row, column - shift, channel), core.w_zero)
+        *group, lane, row, column, channel = at
+        column -= lane // outputs * sliding.stride[1]
+        return element_or(core.w, (*group, lane % outputs, row, column, channel), core.w_zero)
 
-    shape = (batch, height, ceil_div(width, pixels), pixels * outputs)
+    shape = (*leading, ceil_div(width, pixels), pixels * outputs)
     size, stride = (sliding.size[0], _widened(core, pixels)), sliding.stride
-    w = drafts.map("widen", (shape[3], *size, core.x.shape[3]), weight)
-    wide = replace(sliding, output=shape[1:3], size=size, stride=(stride[0], stride[1] * pixels))
-    (image, y, x, lane), total = coordinates(shape), accumulator(core.dtype)
-    stores = stores_at(kernel, (image, y, x * pixels + lane // outputs, lane % outputs), total)
+    w = drafts.map("widen", (*shape[:-4], shape[-1], *size, core.x.shape[-1]), weight)
+    output = (shape[-3], shape[-2])
+    wide = replace(sliding, output=output, size=size, stride=(stride[0], stride[1] * pixels))
+    (*at, x, lane), total = coordinates(shape), accumulator(core.dtype)
+    stores = stores_at(kernel, (*at, x * pixels + lane // outputs, lane % outputs), total)
     if core.dtype.kind == "f":
         stores.append(alarm_unless_finite(total))
     return Kernel(shape, tuple(stores), replace(core, w=w, sliding=wide))

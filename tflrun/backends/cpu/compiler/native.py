@@ -28,7 +28,7 @@ def fma(a: Term, b: Term, c: Term) -> Expr:
 
 
 def whole(x: Expr, dtype: DType) -> Expr:
-    """A float that is known to hold an integer of this type, as that integer."""
+    """The whole part of a float, which is known to fit this type."""
     return Native.make("whole", (x,), dtype)
 
 

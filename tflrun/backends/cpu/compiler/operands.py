@@ -103,7 +103,7 @@ def with_accumulator(kernel: Kernel, value: Expr) -> Kernel:
 
 def stores_at(kernel: Kernel, at: Sequence[Index], total: Expr) -> list[Store]:
     """The kernel's stores for one position, which in a ragged tile may lie outside it."""
-    inside = at[1].within(kernel.shape[1]) & at[2].within(kernel.shape[2])
+    inside = at[-3].within(kernel.shape[-3]) & at[-2].within(kernel.shape[-2])
 
     def moved(parts: Sequence[Expr]) -> list[Expr]:
         return substitute(masked(substitute(parts, positioned(at)), inside), {ACCUMULATOR: total})
