@@ -62,7 +62,7 @@ def test_other_processes_take_a_share_of_a_large_build(cache, monkeypatch):
     assert len(built_here) == 2
 
 
-def test_a_large_input_arrives_whole_through_the_staging_threads(rng):
+def test_large_inputs_and_results_arrive_whole_through_the_copying_threads(rng):
     x = rng.standard_normal(1_300_003, "float32")
     assert (tflrun.load(negation(x.size), "acl_cl").run(x)[0] == -x).all()
 

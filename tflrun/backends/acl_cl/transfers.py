@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
@@ -17,11 +17,13 @@ from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.base import DeviceArray, Value
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment
-from tflrun.ir.types import Array, DType, Shape, ceil_div
+from tflrun.ir.types import Array, DType, Shape
 
-# One thread cannot keep the bus busy, so an input of several such chunks is staged by many.
+# One thread cannot keep the bus busy, so an array of several such chunks is copied by many.
 _LEAST_CHUNK = 1 << 20
-_THREADS = 4
+_THREADS = 4  # more of them, or finer chunks, gain nothing
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -95,7 +97,7 @@ class Transfers:
         )
 
     def results(self) -> list[Value]:
-        return [out if isinstance(out, DeviceArray) else out.copy() for out in self._outputs]
+        return [out if isinstance(out, DeviceArray) else _copied(out) for out in self._outputs]
 
     def _mirror(self, buffer: Buffer) -> Array:
         offset = self._memory.offsets[buffer]
@@ -120,16 +122,13 @@ class Transfers:
     def _send_in_chunks(
         self, queue: cl.CommandQueue, content: Array, offset: int
     ) -> list[cl.Event]:
-        """Each thread stages one chunk and sends it. Finer chunks or more threads gain nothing."""
-        size = ceil_div(content.size, min(content.size // _LEAST_CHUNK, _THREADS))
+        """Each chunk is sent once it is staged, so the bus works while the threads do."""
 
-        def send(start: int) -> list[cl.Event]:
-            chunk = content[start : start + size]
-            self._staging[offset + start : offset + start + chunk.size] = chunk
-            return self._send(queue, offset + start, offset + start + chunk.size)
+        def send(start: int, end: int) -> list[cl.Event]:
+            self._staging[offset + start : offset + end] = content[start:end]
+            return self._send(queue, offset + start, offset + end)
 
-        others = _stagers(os.getpid()).map(send, range(size, content.size, size))
-        return [event for events in (send(0), *others) for event in events]
+        return [event for events in _by_threads(send, content.size) for event in events]
 
 
 class EarlyTransfers(Transfers):
@@ -168,7 +167,24 @@ def _mapped(queue: cl.CommandQueue, buffer: cl.Buffer) -> Array:
     return np.asarray(map_buffer(queue, buffer, flags, 0, (buffer.size,), np.uint8)[0])
 
 
+def _copied(array: Array) -> Array:
+    if array.nbytes < 2 * _LEAST_CHUNK:
+        return array.copy()
+    copy = np.empty_like(array)
+    source, target = (each.reshape(-1).view(np.uint8) for each in (array, copy))
+    _by_threads(lambda start, end: np.copyto(target[start:end], source[start:end]), array.nbytes)
+    return copy
+
+
+def _by_threads(handle: Callable[[int, int], T], size: int) -> list[T]:
+    """What `handle` gives for each chunk of so many bytes. This thread takes the first."""
+    count = min(size // _LEAST_CHUNK, _THREADS)
+    ends = [size * chunk // count for chunk in range(1, count + 1)]
+    others = _copiers(os.getpid()).map(handle, ends, ends[1:])
+    return [handle(0, ends[0]), *others]
+
+
 @cache
-def _stagers(process: int) -> ThreadPoolExecutor:
+def _copiers(process: int) -> ThreadPoolExecutor:
     """By process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(_THREADS - 1, "tflrun-upload")
+    return ThreadPoolExecutor(_THREADS - 1, "tflrun-copy")
