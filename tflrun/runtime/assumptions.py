@@ -57,9 +57,11 @@ class Assumptions:
 
     def retract(self, mark: tuple[int, int]) -> None:
         """Forget what was assumed since, for an operator that is not lowered here after all."""
-        for guards, count in zip((self.shapes, self.pinned), mark, strict=True):
-            while len(guards) > count:
-                guards.popitem()
+        shapes, pinned = mark
+        while len(self.shapes) > shapes:
+            self.shapes.popitem()
+        while len(self.pinned) > pinned:
+            self.pinned.popitem()
 
     def _feed(self, tensor: Tensor) -> View:
         value = self.values[tensor]
