@@ -9,10 +9,8 @@ input takes or a `tflrun.Error`, and no RuntimeWarning. Further arguments are li
 
 import contextlib
 import io
-import logging
 import random
 import resource
-import sys
 import warnings
 import wave
 import zipfile
@@ -21,6 +19,8 @@ from pathlib import Path
 
 import atheris
 import numpy as np
+
+from tests.fuzz import campaign
 
 with atheris.instrument_imports(include=["tflrun.data", "PIL", "zipfile"]):
     from PIL import Image
@@ -153,28 +153,21 @@ def sound_files():
     yield file.getvalue()[:20] + b"\3" + file.getvalue()[21:]  # the same bytes as floats
 
 
-def sow(corpus):
+def first_files():
     files = [*array_files(), *picture_files(), *sound_files()]
     seeds = [bytes([m, way]) + f for m, way, f in product(range(len(MODELS)), (0, 4), files)]
     lists = ["cat\r\ndog", '1: "a, b"\n2) c', '["a", "b"]', '{"0": "a", "1": ["b"]}']
     for text, encoding in product(lists, ("utf-8-sig", "utf-16")):
         seeds.append(bytes([len(MODELS), 2]) + text.encode(encoding))
-    corpus.mkdir(parents=True, exist_ok=True)
-    for number, content in enumerate(seeds):
-        (corpus / f"seed-{number}").write_bytes(content)
+    return seeds
 
 
 if __name__ == "__main__":
-    corpus = Path(sys.argv[1])
-    if not any(corpus.glob("*")):
-        sow(corpus)
-    FOLDER = corpus.with_name(f"{corpus.name}-scratch")
-    FOLDER.mkdir(exist_ok=True)
-    logging.getLogger("tflrun").setLevel(logging.ERROR)
+    FOLDER = Path(f"{campaign.corpus()}-scratch")
+    FOLDER.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", category=RuntimeWarning, module="tflrun|numpy")
     tflrun.set_limits(input_bytes=MOST_INPUT_BYTES)
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
-    defaults = ["-timeout=30", "-max_len=4096", "-rss_limit_mb=700", f"-artifact_prefix={corpus}-"]
-    atheris.Setup([sys.argv[0], *defaults, *sys.argv[1:]], exercise, custom_mutator=mutate)
-    atheris.Fuzz()
+    options = "-timeout=30", "-max_len=4096", "-rss_limit_mb=700"
+    campaign.fuzz(exercise, mutate, first_files, *options)

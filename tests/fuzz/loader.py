@@ -7,15 +7,14 @@ each mutant that reaches new code. Further arguments are libFuzzer's.
 """
 
 import contextlib
-import logging
 import random
-import sys
 from pathlib import Path
 
 import atheris
 
 from test_models.metadata import boxes, feature, picture, with_metadata
 from tests import programs
+from tests.fuzz import campaign
 from tests.fuzz.damage import damaged, misled, structure
 
 # The IR's algebra takes most of the time, and its branches say little about the file.
@@ -48,22 +47,14 @@ def mutate(content, most_bytes, seed):
     return atheris.Mutate(content, most_bytes)
 
 
-def sow(corpus):
+def first_files():
     small = [path for path in CASES.rglob("*.tflite") if path.stat().st_size < LARGEST_SEED]
     seeds = [programs.running_total(), programs.endless_loop(), *map(Path.read_bytes, small)]
     described = [picture("x", [1], [2])], [boxes("y", [1, 0, 3, 2]) | feature("y", "labels")]
     seeds.append(with_metadata(programs.recurrent_cell(), *described, {"labels": b"cat"}))
-    corpus.mkdir(parents=True, exist_ok=True)
-    for number, content in enumerate(seeds):
-        (corpus / f"seed-{number}").write_bytes(content)
+    return seeds
 
 
 if __name__ == "__main__":
-    corpus = Path(sys.argv[1])
-    if not any(corpus.glob("*")):
-        sow(corpus)
-    logging.getLogger("tflrun").setLevel(logging.ERROR)
     tflrun.set_limits(tensor_bytes=1 << 24)
-    defaults = ["-timeout=60", "-rss_limit_mb=4000", f"-artifact_prefix={corpus}-"]
-    atheris.Setup([sys.argv[0], *defaults, *sys.argv[1:]], load, custom_mutator=mutate)
-    atheris.Fuzz()
+    campaign.fuzz(load, mutate, first_files, "-timeout=60", "-rss_limit_mb=4000")
