@@ -20,7 +20,7 @@ _MOST_POINTERS = 200  # of a wave: each is an argument, and a device need take o
 _MOST_SIBLINGS = 8
 # Programs are built side by side, so a chain is cut once it has this much different code.
 _MOST_CHAINED_FUNCTIONS = 8
-_MOST_CHAINED_WAVES = 256
+_MOST_CHAINED_TASKS = 256  # compiling a launch takes more than linear time in its calls
 # A kernel with more work than this for each unit hides its launch, and wants the device to itself.
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
@@ -66,16 +66,18 @@ def schedule(kernels: Sequence[Kernel], traits: Traits, selector: Selector) -> l
 def chains(waves: Sequence[Wave], resident: bool) -> list[Chain]:
     made: list[list[Wave]] = []
     functions: set[str] = set()
+    calls = 0
     for wave in waves:
         names = {task.name for task in wave.tasks}
         open_ended = resident and made and not made[-1][-1].large and not wave.large
         known = names <= functions or len(functions) < _MOST_CHAINED_FUNCTIONS
-        if open_ended and known and len(made[-1]) < _MOST_CHAINED_WAVES:
+        if open_ended and known and calls < _MOST_CHAINED_TASKS:
             made[-1].append(wave)
             functions |= names
+            calls += len(wave.tasks)
         else:
             made.append([wave])
-            functions = names
+            functions, calls = names, len(wave.tasks)
     return list(made)
 
 
