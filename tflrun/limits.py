@@ -36,6 +36,7 @@ _in_force: dict[str, int] = {}
 # Work is counted in the multiply-adds of a compiled matrix product. Roughly, these take as long as:
 KERNEL_ELEMENT = 20
 NUMPY_ELEMENT = 500
+PROGRAM_START = 600_000
 PYTHON_STEP = 2_000_000
 _LEAST_BYTES = 32 << 10  # a smaller model may ask for as much work as one of this size
 

@@ -17,7 +17,7 @@ from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.kernel import Segment
 from tflrun.ir.types import Array, Shape
 from tflrun.ir.view import View
-from tflrun.limits import PYTHON_STEP, spend
+from tflrun.limits import PROGRAM_START, spend
 from tflrun.ops import Runtime, operation_of
 from tflrun.runtime.placement import Placement
 
@@ -108,7 +108,7 @@ class SegmentStage(Stage):
 
     @cached_property
     def work(self) -> int:
-        return PYTHON_STEP + sum(kernel.work for kernel in self.segment.kernels)
+        return PROGRAM_START + sum(kernel.work for kernel in self.segment.kernels)
 
     def run(self, values: Values, runtime: Runtime, steps: list[Step] | None) -> None:
         spend(self.work)
