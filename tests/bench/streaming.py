@@ -1,7 +1,8 @@
 """Times `--stream` against `bench`: `python -m tests.bench.streaming MODEL`.
 
-It prints the median microseconds for a sample, over five rounds in one process, of `Model.run` on
+It prints the median microseconds for a sample, over 15 rounds in one process, of `Model.run` on
 the same array again and again, of `Model.stream`, and of `--stream` from an .npy to an .npy.
+Ratios are taken within each round, since a host's speed drifts.
 """
 
 import argparse
@@ -53,11 +54,12 @@ def main() -> None:
     model.run(samples[0])
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "x.npy"), samples)
-        rounds = [_round(model, given.model, samples, Path(folder)) for _ in range(5)]
-    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
-    for name, seconds in zip(("bench", "Model.stream", "--stream"), medians, strict=True):
-        each = seconds / given.samples * 1e6
-        print(f"{name:12}  {each:9.1f} us  {medians[0] / seconds:4.0%} of bench's throughput")
+        rounds = [_round(model, given.model, samples, Path(folder)) for _ in range(15)]
+    columns = list(zip(*rounds, strict=True))
+    for name, seconds in zip(("bench", "Model.stream", "--stream"), columns, strict=True):
+        each = statistics.median(seconds) / given.samples * 1e6
+        ratio = statistics.median(np.divide(columns[0], seconds))
+        print(f"{name:12}  {each:9.1f} us  {ratio:4.0%} of bench's throughput")
 
 
 if __name__ == "__main__":

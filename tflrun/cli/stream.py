@@ -125,7 +125,7 @@ def _sink(model: Model, results: Results, output: Path | None, as_json: bool) ->
         yield lambda finished: print(*records(finished), sep="\n", flush=True)
     elif output.suffix.lower() == ".jsonl":
         with _saving(lines := Lines(output), output):
-            yield lambda finished: lines.extend(list(records(finished)))
+            yield lambda finished: lines.extend(records(finished))
     else:
         with _saving(stacks := Stacks(output, [port.name for port in model.outputs]), output):
             yield lambda finished: stacks.extend(list(map(results.arrays, finished.outputs)))

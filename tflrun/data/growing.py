@@ -6,8 +6,9 @@ import io
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -18,6 +19,7 @@ from tflrun.data.writing import array_files, replacing, writing
 from tflrun.errors import InputError
 from tflrun.ir.types import STRING, Array
 
+_LINES_AT_ONCE = 256
 _LEAST_ALONE = 1 << 16  # bytes of an array that is written as it lies, not joined with others
 
 
@@ -43,11 +45,12 @@ class Lines(_Growing):
         super().__init__(path)
         self._tail = _Tail(self._file)
 
-    def extend(self, lines: Sequence[str]) -> None:
-        with writing(self._path):
-            self._tail.write("".join(f"{line}\n" for line in lines).encode())
-        self._tail.commit()
-        self.count += len(lines)
+    def extend(self, lines: Iterator[str]) -> None:
+        while some := list(islice(lines, _LINES_AT_ONCE)):
+            with writing(self._path):
+                self._tail.write("".join(f"{line}\n" for line in some).encode())
+            self._tail.commit()
+            self.count += len(some)
 
     def _finish(self) -> None:
         self._tail.rewind()

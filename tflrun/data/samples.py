@@ -29,7 +29,7 @@ R = TypeVar("R")
 _log = logging.getLogger("tflrun")
 
 # Enough that handing a block between threads costs little, and little beside the process itself.
-_BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 2048
+_BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 16384
 _MOST_DECODERS = 4
 
 

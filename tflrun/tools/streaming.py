@@ -20,8 +20,9 @@ from tflrun.runtime.model import Model
 
 _log = logging.getLogger("tflrun")
 # Finished results wait for others, since each delivery wakes a thread.
-_LONGEST_HOLD = 0.05  # seconds
-_MOST_HELD_BYTES, _MOST_HELD = 1 << 20, 2048
+_LONGEST_HOLD = 0.2  # seconds
+_MOST_HELD_BYTES = 2 << 20
+_ARRAY_BYTES = 200  # beside its elements
 _BATCH_TOLERANCE = 1e-3  # of an output's largest value: a batch may sum in another order
 
 
@@ -96,7 +97,7 @@ class Runner:
         try:
             for outputs in results():
                 if not done:
-                    room = min(_MOST_HELD_BYTES // (sum(a.nbytes for a in outputs) + 1), _MOST_HELD)
+                    room = _MOST_HELD_BYTES // sum((a.nbytes + _ARRAY_BYTES for a in outputs), 1)
                 done.append(outputs)
                 if len(done) > room or time.monotonic() > due:
                     hand_over()
