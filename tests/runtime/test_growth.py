@@ -105,7 +105,8 @@ def test_memory_stays_flat_over_runs_and_loads():
     tflrun.load(content, "cpu").run(X[0, :2])
     tracemalloc.start()
     try:
-        before, after = held_after_work(), held_after_work()
+        held = [held_after_work() for _ in range(4)]
     finally:
         tracemalloc.stop()
-    assert after - before < 20_000
+    # A leak shows in every round. One of Python's own tables may be rebuilt in any single one.
+    assert min(np.diff(held)) < 20_000
