@@ -4,7 +4,8 @@ There are four phases, and these are their modules:
 
     prepare    Each core gets operands in the form that it reads, from kernels that are plain maps.
                drafts, operands, window_operands; dots, tiling
-               Some are rearranged first: depth, narrow, rows, unpacked, winograd (schemes)
+               Some are rearranged first: depth, few_outputs, kept_terms, unpacked,
+               winograd (schemes)
     write      Each kernel becomes a routine in LLVM IR.
                selection picks maps (lanes), contract or amx (grid, prefetch), or window. They stand
                on epilogue, emitter, access, arithmetic, routine and writer; after legalize, with
@@ -19,11 +20,11 @@ from tflrun.backends.cpu.blueprint import Blueprint
 from tflrun.backends.cpu.compiler.chains import arrange
 from tflrun.backends.cpu.compiler.depth import in_passes
 from tflrun.backends.cpu.compiler.drafts import Drafts
+from tflrun.backends.cpu.compiler.few_outputs import pixels_to_a_vector, with_pixels_as_outputs
+from tflrun.backends.cpu.compiler.kept_terms import with_repeated_term_kept
 from tflrun.backends.cpu.compiler.link import Linker
-from tflrun.backends.cpu.compiler.narrow import pixels_to_a_vector, with_pixels_as_outputs
 from tflrun.backends.cpu.compiler.operands import as_product
 from tflrun.backends.cpu.compiler.routine import Routine
-from tflrun.backends.cpu.compiler.rows import with_repeated_term_kept
 from tflrun.backends.cpu.compiler.schedule import alone
 from tflrun.backends.cpu.compiler.selection import routines_for
 from tflrun.backends.cpu.compiler.unpacked import as_reduction, is_better_unpacked

@@ -4,8 +4,8 @@ Fusion repeats such terms to save a GPU a launch. Here a step costs little, and 
 passes between two steps in the cache.
 """
 
+import math
 from collections import Counter
-from collections.abc import Sequence
 
 from tflrun.backends.cpu.compiler.drafts import Drafts
 from tflrun.backends.cpu.compiler.emitter import work
@@ -22,26 +22,22 @@ _LEAST_TERMS = 4096  # for them to be worth a step
 def with_repeated_term_kept(kernel: Kernel, drafts: Drafts) -> Kernel:
     at, rank = coordinates(kernel.shape), kernel.row_rank
     parts = reductions(kernel.expressions)
-    extent = max((part.extent for part in parts), default=0)
-    step = coordinate(STEP, extent)
+    extent = max(part.extent for part in parts)
+    shape = (*kernel.shape[:rank], extent)
+    if math.prod(shape) < _LEAST_TERMS:
+        return kernel
     passes = Counter(t for part in parts if part.extent == extent for t in _terms(part.body))
-    as_stored: dict[Expr, Expr] = {}
-    if kernel.shape[rank:] == (extent,):
+    as_stored: dict[Expr, Expr] = {}  # storing a whole row is one more pass over it
+    if kernel.shape == shape:
         as_stored = dict(zip(passes, substitute(list(passes), {STEP: at[-1]}), strict=True))
     everything = set(walk(kernel.expressions))
     repeated = [t for t, count in passes.items() if count > 1 or as_stored.get(t) in everything]
     term = max(repeated, key=lambda each: each.depth, default=None)
-    shape = (*kernel.shape[:rank], extent)
     if term is None or work(legal([term]), frozenset([STEP])) < _LEAST_WORK:
         return kernel
-    if kernel.size // (kernel.shape[-1] if as_stored else 1) * extent < _LEAST_TERMS:
-        return kernel
 
-    def element(position: Sequence[Index]) -> Expr:
-        return substitute([term], {STEP: position[-1]})[0]
-
-    kept = drafts.map("keep", shape, element)
-    instead = {term: kept[(*at[:rank], step)]}
+    kept = drafts.map("keep", shape, lambda position: substitute([term], {STEP: position[-1]})[0])
+    instead = {term: kept[(*at[:rank], coordinate(STEP, extent))]}
     if as_stored:
         instead[as_stored[term]] = kept[at]
     return kernel.with_expressions(
