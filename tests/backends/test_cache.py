@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tflrun.atomic import DRAFT_SUFFIX
 from tflrun.backends.cache import DiskCache
 
 
@@ -55,3 +56,14 @@ def test_a_process_that_keeps_adding_stays_within_the_bound(entry):
         assert sum(path.stat().st_size for path in folder.glob("*.code")) <= 1000
     assert [key for key in range(40) if cache.get(str(key))] == [*range(33, 40)]
     assert (folder / "notes.txt").exists()
+
+
+def test_trimming_takes_an_abandoned_draft_but_not_one_being_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFLRUN_CACHE_DIR", str(tmp_path))
+    (tmp_path / "drafts").mkdir()
+    fresh, abandoned = (tmp_path / "drafts" / f".{name}{DRAFT_SUFFIX}" for name in "ab")
+    for draft in (fresh, abandoned):
+        draft.write_bytes(bytes(5000))
+    os.utime(abandoned, (0, 0))
+    DiskCache("drafts", most_bytes=1000).put("key", b"content")
+    assert (fresh.exists(), abandoned.exists()) == (True, False)

@@ -5,6 +5,7 @@ import logging
 import os
 import stat
 import sys
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -14,6 +15,7 @@ from tflrun.atomic import DRAFT_SUFFIX, whole_file
 _SUFFIX = ".code"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _MOST_BYTES = 1 << 30
+_DRAFT_SECONDS = 600  # a younger draft may be one that another process is about to rename
 # A link could lead to any file of this user's, and a pipe would be waited for.
 _WARILY = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -82,7 +84,8 @@ class DiskCache:
                 with suppress(FileNotFoundError):  # another process is at work here too
                     status = entry.stat(follow_symlinks=False)
                     used = max(status.st_atime, status.st_mtime)
-                    entries.append((used, status.st_size, entry.path))
+                    if entry.name.endswith(_SUFFIX) or used < time.time() - _DRAFT_SECONDS:
+                        entries.append((used, status.st_size, entry.path))
         kept = 0
         for _, size, path in sorted(entries, reverse=True):
             kept += size
