@@ -135,8 +135,10 @@ def _joined(producer: Kernel, consumer: Kernel) -> Kernel | None:
 def _joined_by_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
     """The consumer, which also stores the producer's results as it starts each of their rows."""
     rows, shape = producer.size, consumer.shape
+    if producer.kind != "reduce" or rows != math.prod(producer.shape[: producer.row_rank]):
+        return None
     ranks = [n for n in range(consumer.row_rank, len(shape) + 1) if math.prod(shape[:n]) == rows]
-    if producer.kind != "reduce" or not ranks or consumer.size > rows * _LONGEST_JOINED_ROW:
+    if not ranks or consumer.size > rows * _LONGEST_JOINED_ROW:
         return None
     at, first_in_row = coordinates(shape), TRUE
     for index in at[ranks[0] :]:
@@ -154,8 +156,7 @@ def _joined_by_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
     kept = tuple(replace(store, mask=store.mask & first_in_row) for store in kept)
     joined = replace(joined, stores=joined.stores + kept, nodes=_merged(producer, consumer))
     worthwhile = joined.kind == "reduce" and _reduces_each_row_once(joined, producer)
-    whole_rows = rows == math.prod(producer.shape[: producer.row_rank])
-    return _if_small(joined) if worthwhile and whole_rows else None
+    return _if_small(joined) if worthwhile else None
 
 
 def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
