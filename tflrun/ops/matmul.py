@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Node, Quantization
@@ -74,7 +72,7 @@ def _blockwise_product(build: Builder, x: View, w: View, quantization: Quantizat
         blocks = build.reshape(quantized.values, (rows, depth // size, size)).transpose((1, 0, 2))
         w = w.transpose((1, 0, 2))
         sums = without_zero_point(build, build.matmul(blocks, w, INT32), quantized, w)
-        by_block = View.of(np.ascontiguousarray(scales.T[:, None]))
+        by_block = View.of(scales.T[:, None])
         total = reduce_axes(build, "add", [0], lambda t, s: t.cast(FLOAT32) * s, sums, by_block)
         total = build.reshape(total, (rows, outputs))
     else:

@@ -67,8 +67,9 @@ def _safe_division(expr: Expr) -> Expr:
     a, b = expr.args
     is_minus_one = equal(b, -1) if b.dtype.kind == "i" else constant(False, bool)
     b = where(equal(b, 0) | is_minus_one, 1, b)
-    result = operate(expr.op, expr.dtype, a, b)
-    if a.dtype.itemsize <= 4 and not b.is_constant:
+    if a.dtype.itemsize == 8 or b.is_constant:
+        result = operate(expr.op, expr.dtype, a, b)
+    else:
         # Vectors can only divide floats. These have digits enough for every quotient's whole part.
         wide = FLOAT64 if a.dtype.itemsize == 4 else FLOAT32
         quotient = whole(a.cast(wide) / b.cast(wide), a.dtype)
