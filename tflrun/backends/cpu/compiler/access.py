@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tflrun.backends.cpu.compiler.routine import Frame
-from tflrun.backends.cpu.compiler.writer import Offset, Value, literal, type_name
+from tflrun.backends.cpu.compiler.writer import Offset, Value, literal, load_instruction
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.evaluate import evaluate
@@ -120,15 +120,14 @@ def _load_run(code: Frame, pointer: Value, element: str, lanes: int, mask: Value
     if mask.lanes == 1:
         return code.load(code.select(mask, pointer, _zeros(code)), element, lanes)
     zeros = Value("zeroinitializer", element, lanes)
-    name, args = f"llvm.masked.load.{zeros.mangled}.p0", (pointer, literal(1, "i32"), mask, zeros)
+    masked = code.masked_load(pointer, mask, zeros)
     family = code.target.family
     if family == "avx512" or (family == "avx2" and element not in ("i8", "i16")):
-        return code.call(name, zeros, *args)
+        return code.pure(element, lanes, masked, pointer, mask)
     # Here a masked load is a branch for each lane, so only edges should pay for one.
     whole = code.call(f"llvm.vector.reduce.and.{mask.mangled}", literal(0, "i1"), mask)
-    plain = f"load {type_name(element, lanes)}, {pointer}, align 1"
     with code.outside(max(pointer.depth, mask.depth)):
-        return code.either(whole, zeros, plain, code.invocation(name, zeros.type, *args))
+        return code.either(whole, zeros, load_instruction(pointer, element, lanes), masked)
 
 
 def store_run(code: Frame, pointer: Value, value: Value, mask: Value | None) -> None:
@@ -137,8 +136,7 @@ def store_run(code: Frame, pointer: Value, value: Value, mask: Value | None) -> 
     elif mask.lanes == 1:
         code.store(code.select(mask, pointer, code.bin(_WIDEST_BYTES)), value)
     else:
-        name = f"llvm.masked.store.{value.mangled}.p0"
-        code.effect(code.invocation(name, "void", value, pointer, literal(1, "i32"), mask))
+        code.masked_store(pointer, value, mask)
 
 
 def any_lane(code: Frame, mask: Value) -> Value:
@@ -169,26 +167,25 @@ def gather(code: Frame, pointer: Value, element: str, steps: Value, mask: Value 
     pointers = code.advanced(pointer, element, Offset(steps))
     if mask is not None:
         pointers = code.select(mask, pointers, _zeros(code))
-    result = Value("poison", element, steps.lanes)
-    name = f"llvm.masked.gather.{result.mangled}.{pointers.mangled}"
-    return code.call(name, result, pointers, *_every_lane(code, steps.lanes), result)
+    unused = Value("poison", element, steps.lanes)
+    text = code.masked_load(pointers, _every_lane(code, steps.lanes), unused)
+    return code.pure(element, steps.lanes, text, pointers)
 
 
 def scatter(code: Frame, pointer: Value, value: Value, steps: Value, mask: Value | None) -> None:
     pointers = code.advanced(pointer, value.element, Offset(steps))
     if mask is not None:
         pointers = code.select(mask, pointers, code.bin(_WIDEST_BYTES))
-    name = f"llvm.masked.scatter.{value.mangled}.{pointers.mangled}"
-    code.effect(code.invocation(name, "void", value, pointers, *_every_lane(code, steps.lanes)))
+    code.masked_store(pointers, value, _every_lane(code, steps.lanes))
 
 
-def _every_lane(code: Frame, lanes: int) -> tuple[Value, Value]:
-    """An alignment and a mask. Lanes that are not wanted get a harmless address instead.
+def _every_lane(code: Frame, lanes: int) -> Value:
+    """A mask that is all true. Lanes that are not wanted get a harmless address instead.
 
     A real mask would be moved to a general register, to be tested lane by lane. LLVM 22 does that
     with `vmovmskps` even from ymm16 and above, which cannot be encoded and reads another register.
     """
-    return literal(1, "i32"), code.splat(literal(1, "i1"), lanes)
+    return code.splat(literal(1, "i1"), lanes)
 
 
 def _zeros(code: Frame) -> Value:

@@ -10,7 +10,7 @@ from tflrun.backends.cpu.compiler.arithmetic import spell
 from tflrun.backends.cpu.compiler.emitter import Emitter, work
 from tflrun.backends.cpu.compiler.legalize import legalize
 from tflrun.backends.cpu.compiler.routine import Axis, Bindings, Frame, element_of
-from tflrun.backends.cpu.compiler.writer import Offset, Value, literal, type_name
+from tflrun.backends.cpu.compiler.writer import Offset, Value, literal
 from tflrun.ir.expr import Expr, rewrite, substitute, variable, walk
 from tflrun.ir.index import coordinate
 from tflrun.ir.kernel import ACCUMULATOR, Kernel, accumulator
@@ -114,7 +114,7 @@ class Epilogue:
         places, loaded = list(product(pixels, vectors)), []
         for number in range(len(places)):
             pointer = code.advanced(totals, element, at.plus(number * lanes))
-            loaded.append(code.here(element, lanes, f"load {type_name(element, lanes)}, {pointer}"))
+            loaded.append(code.reload(pointer, element, lanes))
         return places, loaded
 
     def _columns(self, vectors: int) -> Axis:

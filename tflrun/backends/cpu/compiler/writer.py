@@ -3,10 +3,14 @@
 It does the two optimizations that kernels need, so that none of LLVM's slow ones has to run: an
 instruction without effects is written once, and in the outermost loop that its operands allow.
 Loads count as such, since a kernel never reads what it writes and every loop runs at least once.
+
+Every memory access states its alignment. Without one, LLVM assumes the type's own, which is 16
+bytes for `<3 x i32>`, and picks instructions that fault on any other address.
 """
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +18,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
+_ALIGNMENT = 1  # bytes: a vector may start at any element, and a file's weights at any byte
+_UNSTATED_ALIGNMENT = re.compile(r"(%\S+ = )?(load|store|atomicrmw|cmpxchg) (?!.*, align \d)")
 
 
 class Value(NamedTuple):
@@ -69,6 +75,11 @@ class _Scope:
     lines: list[str] = field(default_factory=list)
     known: dict[str, Value] = field(default_factory=dict)
 
+    def append(self, instruction: str) -> None:
+        if _UNSTATED_ALIGNMENT.match(instruction):
+            raise ValueError(f"a memory access must state its alignment: {instruction}")
+        self.lines.append(instruction)
+
 
 def type_name(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
@@ -83,6 +94,10 @@ def literal(number: float, element: str = "i64") -> Value:
 def literals(numbers: Iterable[int], element: str = "i32") -> Value:
     parts = [f"{element} {number}" for number in numbers]
     return Value(f"<{', '.join(parts)}>", element, len(parts))
+
+
+def load_instruction(pointer: Value, element: str, lanes: int) -> str:
+    return f"load {type_name(element, lanes)}, {pointer}, align {_ALIGNMENT}"
 
 
 class Writer:
@@ -102,7 +117,7 @@ class Writer:
         result = scope.known.get(text)
         if result is None:
             result = scope.known[text] = Value("%" + self._name(), element, lanes, depth)
-            scope.lines.append(f"{result.name} = {text}")
+            scope.append(f"{result.name} = {text}")
         return result
 
     def here(self, element: str, lanes: int, text: str) -> Value:
@@ -112,7 +127,7 @@ class Writer:
         return result
 
     def effect(self, text: str) -> None:
-        self._scopes[-1].lines.append(text)
+        self._scopes[-1].append(text)
 
     def stack(self, size: int) -> Value:
         room = Value("%" + self._name(), "ptr")
@@ -213,8 +228,9 @@ class Writer:
 
     def invocation(self, name: str, result: str, *args: Value) -> str:
         """The text of a call, with its function declared."""
-        self.declarations[f"declare {result} @{name}({', '.join(a.type for a in args)})"] = None
-        return f"call {result} @{name}({_listed(args)})"
+        if name.startswith("llvm.masked."):
+            raise ValueError(f"{name} takes an alignment: use masked_load or masked_store")
+        return self._declared_call(name, result, *args)
 
     def call(self, name: str, like: Value, *args: Value) -> Value:
         return self.pure(like.element, like.lanes, self.invocation(name, like.type, *args), *args)
@@ -257,15 +273,37 @@ class Writer:
         return pointer
 
     def load(self, pointer: Value, element: str, lanes: int = 1) -> Value:
-        text = f"load {type_name(element, lanes)}, {pointer}, align 1, !invariant.load !{{}}"
+        text = f"{load_instruction(pointer, element, lanes)}, !invariant.load !{{}}"
         return self.pure(element, lanes, text, pointer)
 
+    def reload(self, pointer: Value, element: str, lanes: int) -> Value:
+        """Load what this function has stored. Unlike `load`, it is neither shared nor hoisted."""
+        return self.here(element, lanes, load_instruction(pointer, element, lanes))
+
     def store(self, pointer: Value, value: Value) -> None:
-        self.effect(f"store {value}, {pointer}, align 1")
+        self.effect(f"store {value}, {pointer}, align {_ALIGNMENT}")
+
+    def masked_load(self, pointer: Value, mask: Value, otherwise: Value) -> str:
+        """The text of a masked load, or of a gather if `pointer` is a vector."""
+        kind = "load" if pointer.lanes == 1 else "gather"
+        name = f"llvm.masked.{kind}.{otherwise.mangled}.{pointer.mangled}"
+        alignment = literal(_ALIGNMENT, "i32")
+        return self._declared_call(name, otherwise.type, pointer, alignment, mask, otherwise)
+
+    def masked_store(self, pointer: Value, value: Value, mask: Value) -> None:
+        """Write a masked store, or a scatter if `pointer` is a vector."""
+        kind = "store" if pointer.lanes == 1 else "scatter"
+        name = f"llvm.masked.{kind}.{value.mangled}.{pointer.mangled}"
+        alignment = literal(_ALIGNMENT, "i32")
+        self.effect(self._declared_call(name, "void", value, pointer, alignment, mask))
 
     def prefetch(self, pointer: Value) -> None:
         hints = [literal(hint, "i32") for hint in (0, 2, 1)]  # to read, into L2, as data
         self.effect(self.invocation("llvm.prefetch.p0", "void", pointer, *hints))
+
+    def _declared_call(self, name: str, result: str, *args: Value) -> str:
+        self.declarations[f"declare {result} @{name}({', '.join(a.type for a in args)})"] = None
+        return f"call {result} @{name}({_listed(args)})"
 
     def _name(self) -> str:
         self._names += 1
