@@ -78,3 +78,36 @@ def test_refusals(taking, read):
     Path(name).write_bytes(Path(name).read_bytes()[:50])
     with pytest.raises(InputError, match=r"x\.png: the picture cannot be decoded"):
         read(taking(SHAPE, "uint8"), name)
+
+
+def test_a_fourth_channel_is_never_guessed(taking, read, caplog):
+    model = taking((1, 6, 8, 4), "uint8")
+    with pytest.raises(InputError, match=r"no alpha channel.*--alpha"):
+        read(model, saved(RGB))
+    for alpha in (0, 255):
+        expected = np.dstack([RGB, np.full_like(GREY, alpha)])
+        assert_array_equal(read(model, saved(RGB), alpha=alpha)[0], expected)
+    opaque = saved(expected)
+    assert not read(model, opaque, alpha=0)[..., 3].any()
+    assert not caplog.text
+    assert_array_equal(read(model, opaque)[0], expected)
+    assert "255 everywhere" in caplog.text
+    with pytest.raises(InputError, match="from 0 to 255"):
+        read(model, opaque, alpha=256)
+
+
+def test_resizing_keeps_the_colours_where_alpha_is_zero(taking, read):
+    name = saved(np.full((30, 20, 4), (10, 20, 30, 0), "uint8"))
+    expected = np.full((1, 6, 8, 4), (10, 20, 30, 0))
+    assert_array_equal(read(taking((1, 6, 8, 4), "uint8"), name), expected)
+
+
+def test_one_run_on_an_animation_says_that_it_took_one_frame(taking, read, caplog):
+    name = saved(GREY, "x.gif", save_all=True, append_images=[Image.fromarray(~GREY)])
+    assert_array_equal(read(taking(SHAPE, "uint8"), name)[0], RGB)
+    assert "first of 2 frames; --stream" in caplog.text
+
+
+def test_a_tiff_of_floats_is_not_clipped_to_pixels(taking, read):
+    with pytest.raises(InputError, match=r"save them as \.npy"):
+        read(taking(SHAPE, "uint8"), saved(GREY / np.float32(255), "x.tif"))

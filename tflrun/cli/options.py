@@ -99,6 +99,14 @@ class InputOptions:
         str | None, Option(metavar="M|R,G,B", help="Pixels become (pixel - mean) / std.")
     ] = None
     std: Annotated[str | None, Option(metavar="S|R,G,B", help="See --mean.")] = None
+    alpha: Annotated[
+        int | None,
+        Option(metavar="0..255", help="The pixel value of a picture's fourth channel."),
+    ] = None
+    dtype: Annotated[
+        str | None,
+        Option(metavar="TYPE", help="The element type of raw input, if not the model's: uint8."),
+    ] = None
     rate: Annotated[
         int | None, Option(min=1, metavar="HZ", help="The model takes a waveform at this rate.")
     ] = None
@@ -106,7 +114,7 @@ class InputOptions:
     @property
     def reading(self) -> Reading:
         mean, std = _numbers(self.mean, "mean"), _numbers(self.std, "std")
-        return Reading(self.layout.lower(), mean, std, self.rate)
+        return Reading(self.layout.lower(), mean, std, self.rate, self.alpha, self.dtype)
 
     def arrays(self, model: tflrun.Model, random_by_default: bool = False) -> list[Array]:
         """One for each of the model's inputs, in order."""

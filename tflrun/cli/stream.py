@@ -17,6 +17,7 @@ from tflrun.cli.terminal import emit_json, say, to_json
 from tflrun.cli.units import counted, duration
 from tflrun.data.growing import Lines, Stacks
 from tflrun.data.samples import Block, open_samples
+from tflrun.data.source import Origin
 from tflrun.data.target import targets
 from tflrun.data.writing import ARRAY_SUFFIXES, check_destination
 from tflrun.errors import InputError
@@ -108,13 +109,15 @@ def _sink(model: Model, results: Results, output: Path | None, as_json: bool) ->
 
     def records(finished: Finished) -> Iterator[str]:
         for offset, outputs in enumerate(finished.outputs):
-            file = {"file": finished.files[offset]} if finished.files else {}
+            origin = finished.origins[offset]._asdict() if finished.origins else {}
+            known = {key: value for key, value in origin.items() if value is not None}
             data = results.as_data(outputs, results.reader.read(outputs))
-            yield to_json({"sample": finished.start + offset, **file, **data})
+            yield to_json({"sample": finished.start + offset, **known, **data})
 
     def print_briefly(finished: Finished) -> None:
         for offset, outputs in enumerate(finished.outputs):
-            name = finished.files[offset] if finished.files else finished.start + offset
+            origin = finished.origins[offset] if finished.origins else Origin()
+            name = origin if origin.file else finished.start + offset
             say(f"{name}  {results.in_brief(outputs, results.reader.read(outputs))}")
         sys.stdout.flush()
 

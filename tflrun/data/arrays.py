@@ -1,4 +1,4 @@
-"""Reads .npy and raw arrays front to back, so that pipes and archives stream as files do."""
+"""Reads .npy arrays front to back, so that pipes and archives stream as files do."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from tflrun.data.conversion import from_array
-from tflrun.data.shapes import fit_shape, takes_transposed, to_nchw
-from tflrun.data.source import Source, bytes_left, check_size, map_up_to, read_up_to, seekable
+from tflrun.data.shapes import fit_shape
+from tflrun.data.source import Source, check_size, map_up_to, read_up_to
 from tflrun.data.target import Target
 from tflrun.errors import InputError
-from tflrun.ir.types import BOOL, STRING, Array, DType, Shape
+from tflrun.ir.types import Array, DType, Shape
 
 _LONGEST_HEADER = 10_000  # bytes, as NumPy has it
 # A block of this many bytes takes longer to read than a GPU may take to run it, so it is mapped.
@@ -41,6 +41,7 @@ class Npy(Source):
             raise InputError("it is not a valid .npy file")
 
     def read(self, target: Target) -> Array:
+        self._note_unused_dtype(target)
         # A header that does not fit is refused before its data is unpacked.
         fit_shape(_hollow((1, *self._shape)), target)
         return from_array(fit_shape(self._whole()[None], target), target)[0, ...]
@@ -56,56 +57,25 @@ class Npy(Source):
         return int(math.prod(self._shape[1:]) * self._dtype.itemsize)
 
     def stacks(self, target: Target, size: int) -> Iterator[Array]:
+        self._note_unused_dtype(target)
         count, row = self.count(target), self._shape[1:]
         fit_shape(_hollow(self._shape), target, streaming=True)
         if self._fortran:  # each sample is spread over the whole file
             whole = self._whole()
             parts: Iterator[Array] = (whole[at : at + size] for at in range(0, count, size))
         else:
-            parts = _rows(self._file, self._dtype, row, size, count)
+            parts = read_rows(self._file, self._dtype, row, size, count)
         for part in parts:
             yield from_array(fit_shape(part, target, streaming=True), target)
 
+    def _note_unused_dtype(self, target: Target) -> None:
+        if target.reading.dtype not in (None, self._dtype.name):
+            target.note(f"the array holds {self._dtype.name}; --dtype applies only to raw files")
+
     def _whole(self) -> Array:
         stored = self._shape[::-1] if self._fortran else self._shape
-        array = next(_rows(self._file, self._dtype, stored, 1, 1))[0, ...]
+        array = next(read_rows(self._file, self._dtype, stored, 1, 1))[0, ...]
         return array.T if self._fortran else array
-
-
-class Raw(Source):
-    """The input's own bytes, little-endian, as nnfw's and TFLite's tools write them."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file = file
-
-    def read(self, target: Target) -> Array:
-        file, shape = seekable(self._file), list(_stored_shape(target, target.port.shape))
-        dtype, free = _raw_type(target), _stored_shape(target, target.port.shape_signature)
-        size = bytes_left(file)
-        if free.count(-1) == 1 and (step := -math.prod(free) * dtype.itemsize):
-            shape[free.index(-1)] = size // step or 1
-        if size != math.prod(shape) * dtype.itemsize:
-            raise InputError(_wrong_size(size, target))
-        return self._fitted(next(_rows(file, dtype, tuple(shape), 1, 1)), target)[0, ...]
-
-    def count(self, target: Target) -> int | None:
-        if not self._file.seekable():
-            return None
-        size, each = bytes_left(self._file), self.sample_bytes(target)
-        if not each or size % each:
-            raise InputError(_wrong_size(size, target))
-        return size // each
-
-    def stacks(self, target: Target, size: int) -> Iterator[Array]:
-        shape = _stored_shape(target, target.port.shape)
-        for part in _rows(self._file, _raw_type(target), shape, size, self.count(target)):
-            yield self._fitted(part, target)
-
-    @staticmethod
-    def _fitted(samples: Array, target: Target) -> Array:
-        if samples.dtype == BOOL:
-            samples = samples.view(np.uint8) != 0
-        return from_array(fit_shape(samples, target), target)
 
 
 def _read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
@@ -116,7 +86,7 @@ def _read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
     return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(header)
 
 
-def _rows(
+def read_rows(
     file: IO[bytes], dtype: DType, row: Shape, size: int, count: int | None
 ) -> Iterator[Array]:
     """Up to `size` rows at a time. Those before a cut are given first, and then it is an error."""
@@ -142,24 +112,3 @@ def _hollow(shape: Shape) -> Array:
         return np.broadcast_to(False, shape)
     except ValueError as error:
         raise InputError(f"it is not a valid .npy file ({error})") from error
-
-
-def _stored_shape(target: Target, shape: Shape) -> Shape:
-    return to_nchw(shape) if takes_transposed(target) else shape
-
-
-def _raw_type(target: Target) -> DType:
-    if target.port.dtype == STRING:
-        raise InputError(f"{target}, which raw bytes cannot fill: save the strings as .npy")
-    return target.port.dtype.newbyteorder("<")
-
-
-def _wrong_size(size: int, target: Target) -> str:
-    count = math.prod(target.port.shape)
-    each = count * _raw_type(target).itemsize
-    remedy = "A raw file must hold exactly the input's bytes"
-    if size and each and size % each == 0:
-        remedy = f"If it holds {size // each} samples, add --stream"
-    if count and size % count == 0 and size // count in (1, 2, 4, 8):
-        remedy += "; if it holds another type, save it as .npy, which says so"
-    return f"{target}, which takes {each} bytes, but the file has {size}. {remedy}"

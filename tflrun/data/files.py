@@ -9,15 +9,19 @@ import sys
 from contextlib import ExitStack
 from typing import IO
 
-from tflrun.data.arrays import Npy, Raw
+from tflrun.data.arrays import Npy
+from tflrun.data.raw import Raw
 from tflrun.data.source import Source, seekable
 from tflrun.errors import InputError
 
 STANDARD_INPUT = "-"
 RAW_SUFFIXES = (".bin", ".raw", ".dat")
-SUFFIXES = (".npy", ".npz", ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".wav", *RAW_SUFFIXES)
+PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
+SUFFIXES = (".npy", ".npz", *PICTURE_SUFFIXES, ".wav", *RAW_SUFFIXES)
 
-_PICTURE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|BM.{4}\0{4}|GIF8[79]a|RIFF.{4}WEBP", re.DOTALL)
+_PICTURE = re.compile(
+    rb"\x89PNG\r\n|\xff\xd8\xff|BM.{4}\0{4}|GIF8[79]a|RIFF.{4}WEBP|II\*\0|MM\0\*", re.DOTALL
+)
 _SOUND = re.compile(rb"RIFF.{4}WAVE", re.DOTALL)
 
 

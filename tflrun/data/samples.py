@@ -1,4 +1,4 @@
-"""The samples of a stream, a block at a time: along arrays' first axes, or one from each file."""
+"""The samples of a stream, a block at a time: from one file for each input, or lists of files."""
 
 from __future__ import annotations
 
@@ -18,27 +18,30 @@ import numpy as np
 
 from tflrun.data.binding import Argument, Binding
 from tflrun.data.files import STANDARD_INPUT, SUFFIXES
-from tflrun.data.inputs import add_file, parse_arguments, read_bound
-from tflrun.data.source import Source, blaming, check_size
+from tflrun.data.inputs import add_file, parse_arguments
+from tflrun.data.source import Origin, Source, blaming, check_size
 from tflrun.data.target import Target
 from tflrun.errors import InputError
 from tflrun.ir.types import Array, ceil_div, round_up
 
 T = TypeVar("T")
 R = TypeVar("R")
+_Stack = Array | Sequence[Array]
+_Sample = tuple[Origin, list[Array]]
 _log = logging.getLogger("tflrun")
 
 # Enough that handing a block between threads costs little, and little beside the process itself.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 16384
 _MOST_DECODERS = 4
+_SERIES_SUFFIXES = (".wav", ".gif", ".tif", ".tiff")  # such files often hold several samples
 
 
 class Block(NamedTuple):
-    """The samples from `start` on: `columns[input][sample]`. `files` is empty for an array's."""
+    """The samples from `start` on: `columns[input][sample]`. An array's have no `origins`."""
 
     start: int
     columns: Sequence[Array | Sequence[Array]]
-    files: Sequence[str] = ()
+    origins: Sequence[Origin] = ()
 
     @property
     def size(self) -> int:
@@ -74,7 +77,9 @@ def open_samples(
     if any(files[0].path == STANDARD_INPUT for files in lists):
         raise InputError("standard input cannot be streamed beside a list of files")
     rows = ([files[i % len(files)] for files in lists] for i in range(total))
-    return Samples(total, _from_files(wanted, rows, batch, lists.index(max(lists, key=len))))
+    blocks = _from_files(wanted, rows, batch, lists.index(max(lists, key=len)))
+    series = any(file.path.lower().endswith(_SERIES_SUFFIXES) for files in lists for file in files)
+    return Samples(None if series else total, blocks)
 
 
 def in_order(submit: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
@@ -148,15 +153,23 @@ def _along_arrays(
     live = not all(os.path.isfile(argument.path) for argument in arguments)
     size = round_up(1 if live else min(ceil_div(_BLOCK_BYTES, each or 1), _BLOCK_SAMPLES), batch)
     total = next((count for count in counts if count), None)
-    return Samples(total, _zipped([_stacks(*entry, size) for entry in bound]))
+    blocks = _zipped([_stacks(*entry, size) for entry in bound])
+    if series := next((entry for entry in bound if entry[1].is_series), None):
+        blocks = (_with_origins(block, *series[1:]) for block in blocks)
+    return Samples(total, blocks)
 
 
-def _stacks(file: str, source: Source, target: Target, size: int) -> Iterator[Array]:
+def _with_origins(block: Block, source: Source, target: Target) -> Block:
+    numbers = range(block.start, block.start + block.size)
+    return block._replace(origins=[source.origin(target, number) for number in numbers])
+
+
+def _stacks(file: str, source: Source, target: Target, size: int) -> Iterator[_Stack]:
     with blaming(file):
         yield from source.stacks(target, size)
 
 
-def _zipped(columns: Sequence[Iterator[Array]]) -> Iterator[Block]:
+def _zipped(columns: Sequence[Iterator[_Stack]]) -> Iterator[Block]:
     start = 0
     for stacks in itertools.zip_longest(*columns, fillvalue=np.empty(0)):
         if len({len(stack) for stack in stacks}) > 1:
@@ -170,37 +183,65 @@ def _zipped(columns: Sequence[Iterator[Array]]) -> Iterator[Block]:
 def _from_files(
     wanted: Sequence[Target], rows: Iterable[Sequence[Argument]], batch: int, naming: int
 ) -> Iterator[Block]:
-    def read(numbered: tuple[int, Sequence[Argument]]) -> tuple[str, list[Array]]:
-        number, arguments = numbered
-        binding: Binding[Source] = Binding([target.port for target in wanted])
-        with ExitStack() as closing:
-            for argument in arguments:
-                add_file(binding, argument, closing)
-            arrays = read_bound(binding.finish(), wanted)
-        if not number:
-            binding.show()
-        return arguments[naming].path, list(arrays.values())
+    def start(numbered: tuple[int, Sequence[Argument]]) -> Iterator[_Sample]:
+        """Decode the first sample in the pool. Further ones are decoded as they are taken."""
+        samples = _samples_in(wanted, numbered[1], naming, show_binding=not numbered[0])
+        return itertools.chain([next(samples)], samples)
 
-    def block(end: int) -> Block:
-        files, samples = zip(*group, strict=True)
-        return Block(end - len(group), list(zip(*samples, strict=True)), files)
+    def block() -> Block:
+        origins, samples = zip(*group, strict=True)
+        return Block(done, list(zip(*samples, strict=True)), origins)
 
-    decoders, group, done = min(os.cpu_count() or 1, _MOST_DECODERS), [], 0
+    decoders, group, done = min(os.cpu_count() or 1, _MOST_DECODERS), list[_Sample](), 0
     with ThreadPoolExecutor(decoders) as pool:
-        futures = in_order(lambda row: pool.submit(read, row), enumerate(rows), decoders)
+        futures = in_order(lambda row: pool.submit(start, row), enumerate(rows), decoders)
         try:
-            for done, future in enumerate(futures):
-                group.append(future.result())
+            for sample in itertools.chain.from_iterable(future.result() for future in futures):
+                group.append(sample)
                 if len(group) == batch:
-                    yield block(done + 1)
-                    group = []
+                    yield block()
+                    group, done = [], done + batch
         except InputError as error:
             if group:
-                yield block(done)
+                yield block()
             if "add --stream" in str(error):  # which the user has done
                 raise InputError(
-                    f"{error}, and give it alone: a listed file is one sample"
+                    f"{error}, and give it alone: a listed array is one sample"
                 ) from error
             raise
     if group:
-        yield block(done + 1)
+        yield block()
+
+
+def _samples_in(
+    wanted: Sequence[Target], files: Sequence[Argument], naming: int, show_binding: bool
+) -> Iterator[_Sample]:
+    """The samples of one file for each input: one for each window of a sound or frame of a picture.
+
+    Beside such a series, a file with a single sample serves every sample.
+    """
+    binding: Binding[Source] = Binding([target.port for target in wanted])
+    with ExitStack() as closing:
+        for argument in files:
+            add_file(binding, argument, closing)
+        bound = [(*entry, wanted[position]) for position, entry in sorted(binding.finish().items())]
+        columns: list[Iterator[Array]] = []
+        series: list[tuple[int, str, Source, Target]] = []
+        for file, source, target in bound:
+            with blaming(file):
+                count = source.count(target) if source.is_series else 1
+                if count > 1:
+                    columns.append(stack[0] for stack in _stacks(file, source, target, 1))
+                else:
+                    columns.append(itertools.repeat(source.read(target)))
+            if source.is_series:
+                series.append((count, file, source, target))
+        if len({count for count, *_ in series} - {1}) > 1:
+            listed = ", ".join(f"{file} has {count}" for count, file, *_ in series)
+            raise InputError(f"the inputs must have the same number of samples, but {listed}")
+        if show_binding:
+            binding.show()
+        count, _, source, target = max(series, key=lambda entry: entry[0], default=(1, *bound[0]))
+        for number in range(count):
+            origin = source.origin(target, number)._replace(file=files[naming].path)
+            yield origin, [next(column) for column in columns]

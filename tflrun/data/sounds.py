@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from tflrun.data.conversion import from_reals
-from tflrun.data.source import Source, bytes_left, check_size
+from tflrun.data.source import Origin, Source, bytes_left, check_size
 from tflrun.data.target import Target
 from tflrun.errors import InputError
 from tflrun.ir.types import INT16, Array, ceil_div
@@ -23,6 +23,8 @@ _LOUDEST = 2**31  # some programs write floats on the scale of integers
 
 class Sound(Source):
     """As a stream, it is cut into windows of the input's length."""
+
+    is_series = True
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -50,6 +52,9 @@ class Sound(Source):
 
     def count(self, target: Target) -> int:
         return ceil_div(self._frames, self._window(target))
+
+    def origin(self, target: Target, sample: int) -> Origin:
+        return Origin(time=sample * self._window(target) / self._rate)
 
     def stacks(self, target: Target, size: int) -> Iterator[Array]:
         length, (axis, channels) = self._window(target), _waveform_axes(target)

@@ -6,9 +6,9 @@ import io
 import mmap
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, NamedTuple
 
 from tflrun.data.target import Target
 from tflrun.errors import InputError
@@ -18,8 +18,24 @@ from tflrun.limits import check_limit, limit
 _LARGEST_READ = 64 << 20
 
 
+class Origin(NamedTuple):
+    """Where a sample came from. `time` is the start of a sound's window, in seconds."""
+
+    file: str | None = None
+    frame: int | None = None
+    time: float | None = None
+
+    def __str__(self) -> str:
+        if self.frame is not None:
+            return f"{self.file} frame {self.frame}"
+        return f"{self.file}" if self.time is None else f"{self.file} at {self.time:.3f} s"
+
+
 class Source(ABC):
     """The values for one input. It is read once: whole, or as a stream."""
+
+    # Whether it is a series of windows or frames, and so gives several samples in a list of files.
+    is_series = False
 
     @abstractmethod
     def read(self, target: Target) -> Array:
@@ -32,7 +48,11 @@ class Source(ABC):
     def sample_bytes(self, target: Target) -> int:
         return target.nbytes
 
-    def stacks(self, target: Target, size: int) -> Iterator[Array]:
+    def origin(self, target: Target, sample: int) -> Origin:
+        """Where in the file that sample lies."""
+        return Origin()
+
+    def stacks(self, target: Target, size: int) -> Iterator[Array | Sequence[Array]]:
         """Its samples, `size` at a time along a new first axis. The last stack may be short."""
         yield self.read(target)[None]
 

@@ -18,22 +18,36 @@ from tflrun.runtime.ports import Port
 _log = logging.getLogger("tflrun")
 _CHANNEL_COUNTS = (1, 3, 4)
 _SMALLEST_SIDE = 4  # of what is taken for a picture
+RAW_TYPES = (
+    *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What the user has said about the files. `rate` is that of the sound that the model takes."""
+    """What the user has said about the inputs.
+
+    `rate` is the sample rate that the model takes. `alpha` is the pixel value of a picture's fourth
+    channel. `dtype` is the element type of raw files.
+    """
 
     layout: str = "nhwc"
     mean: tuple[float, ...] = ()
     std: tuple[float, ...] = ()
     rate: int | None = None
+    alpha: int | None = None
+    dtype: str | None = None
 
     def __post_init__(self) -> None:
         if self.layout not in ("nhwc", "nchw"):
             raise InputError(f"--layout must be nhwc or nchw, not {self.layout!r}")
         if 0 in self.std or not all(map(math.isfinite, self.mean + self.std)):
             raise InputError("--mean and --std must be finite, and --std must not be 0")
+        if self.alpha is not None and not 0 <= self.alpha <= 255:
+            raise InputError(f"--alpha is a pixel value from 0 to 255, not {self.alpha}")
+        if self.dtype not in (None, *RAW_TYPES):
+            raise InputError(f"--dtype must be one of {', '.join(RAW_TYPES)}, not {self.dtype!r}")
 
     @property
     def normalizes(self) -> bool:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tflrun.data.samples import Block
+from tflrun.data.source import Origin
 from tflrun.errors import Error, InputError, ModelError
 from tflrun.ir.types import Array
 from tflrun.ops import operation_of
@@ -31,7 +32,7 @@ class Finished(NamedTuple):
 
     start: int
     outputs: Sequence[Sequence[Array]]
-    files: Sequence[str]
+    origins: Sequence[Origin]
 
 
 Deliver = Callable[[Finished], None]
@@ -71,27 +72,28 @@ class Runner:
         A block may be taken before the last has finished, so none of them should keep it waiting.
         """
         # Of the samples that are taken and not yet delivered:
-        start, files, done = 0, list[str](), list[Sequence[Array]]()
+        start, origins, done = 0, list[Origin](), list[Sequence[Array]]()
 
         def taken() -> Iterator[_Columns]:
             nonlocal start
             for number, block in enumerate(blocks):
                 start = start if number else block.start
-                files.extend(block.files)
+                origins.extend(block.origins)
                 yield block.columns
 
         def results() -> Iterator[Sequence[Array]]:
             try:
                 yield from (self._in_batches if self._batch > 1 else self._singly)(taken())
             except Error as error:
-                where = files[len(done)] if files else f"sample {start + len(done)}"
+                origin = origins[len(done)] if origins else Origin()
+                where = origin if origin.file else f"sample {start + len(done)}"
                 raise type(error)(f"{where}: {error}") from error
 
         def hand_over() -> None:
-            nonlocal start, files, done
+            nonlocal start, origins, done
             if count := len(done):
-                deliver(Finished(start, done, files[:count]))
-                start, files, done = start + count, files[count:], []
+                deliver(Finished(start, done, origins[:count]))
+                start, origins, done = start + count, origins[count:], []
 
         room, due = 0, time.monotonic() + _LONGEST_HOLD
         try:
