@@ -16,7 +16,8 @@ from tflrun.data.shapes import fit_shape
 from tflrun.data.source import Source, check_size, map_up_to, read_up_to
 from tflrun.data.target import Target
 from tflrun.errors import InputError
-from tflrun.ir.types import Array, DType, Shape
+from tflrun.ir.strings import as_strings
+from tflrun.ir.types import STRING, Array, DType, Shape
 
 _LONGEST_HEADER = 10_000  # bytes, as NumPy has it
 # A block of this many bytes takes longer to read than a GPU may take to run it, so it is mapped.
@@ -44,7 +45,10 @@ class Npy(Source):
         self._note_unused_dtype(target)
         # A header that does not fit is refused before its data is unpacked.
         fit_shape(_hollow((1, *self._shape)), target)
-        return from_array(fit_shape(self._whole()[None], target), target)[0, ...]
+        whole = self._whole()
+        if whole.dtype.kind == "S" and not whole.ndim and target.port.dtype == STRING:
+            return fit_shape(as_strings(whole)[None], target)[0, ...]  # keeps trailing NULs
+        return from_array(fit_shape(whole[None], target), target)[0, ...]
 
     def count(self, target: Target) -> int:
         if not self._shape:

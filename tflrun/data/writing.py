@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from tflrun.atomic import whole_file
 from tflrun.errors import InputError
 from tflrun.ir.types import STRING, Array
 
+_log = logging.getLogger("tflrun")
 ARRAY_SUFFIXES = (".npz", ".npy")
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
@@ -103,4 +105,8 @@ def writing(path: Path) -> Iterator[None]:
 
 def _storable(array: Array) -> Array:
     """Strings as NumPy's own, which need no pickle."""
-    return array.astype(np.bytes_) if array.dtype == STRING else array
+    if array.dtype != STRING:
+        return array
+    if array.ndim and any(item.endswith(b"\0") for item in array.flat):
+        _log.warning("some strings end in NUL bytes, which a NumPy file drops; --json keeps them")
+    return array.astype(np.bytes_)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tflrun.errors import Error, InputError, ModelError
 from tflrun.ir.graph import Node
+from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, DType
 from tflrun.ops.registry import F, Operation, Runtime, operations, register
 
@@ -64,8 +65,8 @@ def _as_reference(function: Callable[..., Any]) -> Callable[..., list[Array]]:
 def _copied(result: Any, dtype: DType) -> Array:
     """NumPy widens freely, so a result may be a wider number of the output's kind."""
     array = np.asarray(result)
-    if dtype == STRING and array.dtype.kind == "U":
-        array = np.char.encode(array)
+    if dtype == STRING and array.dtype.kind in "SU":
+        return as_strings(result)
     both_integers = array.dtype.kind in "iu" and dtype.kind in "iu"
     if not (both_integers or np.can_cast(array.dtype, dtype, "same_kind")):
         raise ModelError(f"its function gave {array.dtype}, but the output is {dtype}")

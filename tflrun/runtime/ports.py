@@ -10,6 +10,7 @@ import numpy as np
 
 from tflrun.errors import InputError
 from tflrun.ir.graph import Quantization, Tensor
+from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, DType
 
 
@@ -35,7 +36,7 @@ class Port:
         except (TypeError, ValueError) as error:
             raise InputError(f"input {self.name!r} is not an array: {error}") from error
         if self.dtype.hasobject:
-            array = as_strings(array if isinstance(value, np.ndarray) else np.array(value, STRING))
+            array = as_strings(value)
         if array.dtype != self.dtype:
             array = self._converted(array, typed=isinstance(value, np.ndarray | np.generic))
         if array.shape != self.shape and not self._fits(array.shape):
@@ -58,18 +59,6 @@ class Port:
     def _fits(self, shape: tuple[int, ...]) -> bool:
         pairs = zip(shape, self.shape_signature, strict=False)
         return len(shape) == len(self.shape) and all(wanted in (-1, n) for n, wanted in pairs)
-
-
-def as_strings(array: Array) -> Array:
-    """Text of any kind as an array of `bytes`, in UTF-8. An array of numbers is left as it is."""
-    if array.dtype.kind not in "OSUT":
-        return array
-    items = [
-        x.encode(errors="replace") if isinstance(x, str) else x for x in array.ravel().tolist()
-    ]
-    if not all(isinstance(item, bytes) for item in items):
-        raise InputError("an input of strings holds something other than text")
-    return np.array(items, STRING).reshape(array.shape)
 
 
 def ports(tensors: Sequence[Tensor], named: Mapping[str, Tensor], stem: str) -> tuple[Port, ...]:

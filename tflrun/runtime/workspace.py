@@ -8,12 +8,12 @@ import numpy as np
 from tflrun.backends.base import on_host
 from tflrun.errors import InputError
 from tflrun.ir.graph import Tensor
+from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, Shape
 from tflrun.limits import check_tensor
 from tflrun.ops import operation_of
 from tflrun.runtime.executor import Executor
 from tflrun.runtime.model import Model
-from tflrun.runtime.ports import as_strings
 from tflrun.runtime.stages import Stage, Values
 
 
@@ -69,7 +69,7 @@ class Workspace:
     def write(self, tensor: Tensor, value: Any) -> None:
         array, target = np.asarray(value), self.read(tensor)
         if target.dtype.hasobject:
-            array = as_strings(array)
+            array = as_strings(value)
         if array.dtype != target.dtype or array.shape != target.shape:
             raise InputError(
                 f"tensor {tensor.index} ({tensor.name!r}) is {target.dtype}{list(target.shape)}, "

@@ -73,7 +73,8 @@ def mismatch(
 ) -> Mismatch | None:
     """Types and shapes must match, and NaN equals NaN. `slack` widens each element's limit."""
     if expected.dtype.kind in "SO" and actual.dtype.kind in "SO":
-        actual, expected = actual.astype(np.bytes_), expected.astype(np.bytes_)
+        if actual.dtype != expected.dtype:  # a file's strings have lost any trailing NULs
+            actual, expected = actual.astype(np.bytes_), expected.astype(np.bytes_)
     elif actual.dtype != expected.dtype.newbyteorder("="):
         return Mismatch(f"type {actual.dtype}, expected {expected.dtype}", actual.size, actual.size)
     if actual.shape != expected.shape:

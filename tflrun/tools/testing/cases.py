@@ -16,7 +16,7 @@ import numpy as np
 
 from tflrun.data.writing import replacing, save_arrays
 from tflrun.errors import InputError
-from tflrun.ir.types import Array
+from tflrun.ir.types import STRING, Array
 from tflrun.tools.tolerance import Tolerance
 
 FORMAT_VERSION = 1
@@ -59,6 +59,7 @@ def read_case(folder: Path) -> Case:
     facts = _read_settings(folder / SETTINGS)
     steps = facts.pop("steps", None)
     inputs, expected = (_read_steps(folder / name, steps) for name in (INPUTS, EXPECTED))
+    inputs = [[_unpadded(array, bool(steps)) for array in arrays] for arrays in inputs]
     count = len(expected[0])
     rtol, atol = facts.pop("rtol", None), facts.pop("atol", None)
     atols = atol if isinstance(atol, list) else [atol] * count
@@ -157,6 +158,12 @@ def _read_steps(path: Path, steps: int | None) -> Steps:
     if any(array.shape[:1] != (steps,) for array in arrays):
         raise InputError(f"{path}: every array must have a leading axis of {steps} steps")
     return [[array[step, ...] for array in arrays] for step in range(steps)]
+
+
+def _unpadded(array: Array, stepped: bool) -> Array:
+    """Drop the NULs that pad a step's string to the longest, or an empty string to one byte."""
+    padded = array.dtype.kind == "S" and (stepped or array.itemsize == 1)
+    return array.astype(STRING) if padded else array
 
 
 def _joined(steps: Steps) -> dict[str, Array]:
