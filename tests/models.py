@@ -73,11 +73,9 @@ class Net:
         return writer.serialize(self.returning(*outputs), signatures)
 
 
-def litert(model, *inputs):
-    """The outputs of LiteRT's reference kernels, for one run on a model's bytes."""
-    interpreter = Interpreter(
-        model_content=model, experimental_op_resolver_type=OpResolverType.BUILTIN_REF
-    )
+def litert(model, *inputs, kernels=OpResolverType.BUILTIN_REF):
+    """The outputs of one run of a model's bytes in LiteRT, by default on its reference kernels."""
+    interpreter = Interpreter(model_content=model, experimental_op_resolver_type=kernels)
     ports = interpreter.get_input_details()
     for port, array in zip(ports, inputs, strict=True):
         interpreter.resize_tensor_input(port["index"], np.shape(array))
