@@ -1,14 +1,8 @@
-"""Runs .tflite models on OpenCL and the CPU: `tflrun.load(path).run(x)`."""
+"""Runs .tflite models on OpenCL and the CPU: `tflrun.load(path).run(x)`.
 
-from typing import TYPE_CHECKING, Any
-
-from tflrun.errors import BackendError, Error, InputError, ModelError
-from tflrun.limits import set_limits
-from tflrun.ops.custom import custom_op
-from tflrun.runtime.model import Model, load
-
-if TYPE_CHECKING:
-    from tflrun.interpreter import Interpreter
+Each name is imported on first use. `import tflrun` therefore costs almost nothing, and the command
+line can handle Ctrl-C before NumPy loads.
+"""
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,10 +17,37 @@ __all__ = [
     "set_limits",
 ]
 
-
-def __getattr__(name: str) -> Any:
-    if name != "Interpreter":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+TYPE_CHECKING = False  # type checkers know this name, and importing `typing` takes milliseconds
+if TYPE_CHECKING:
+    from tflrun.errors import BackendError, Error, InputError, ModelError
     from tflrun.interpreter import Interpreter
+    from tflrun.limits import set_limits
+    from tflrun.ops.custom import custom_op
+    from tflrun.runtime.model import Model, load
+else:
+    _MODULES = {
+        "BackendError": "tflrun.errors",
+        "Error": "tflrun.errors",
+        "InputError": "tflrun.errors",
+        "Interpreter": "tflrun.interpreter",
+        "Model": "tflrun.runtime.model",
+        "ModelError": "tflrun.errors",
+        "custom_op": "tflrun.ops.custom",
+        "load": "tflrun.runtime.model",
+        "set_limits": "tflrun.limits",
+    }
 
-    return Interpreter
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+        from importlib.util import find_spec
+
+        if name in _MODULES:
+            globals()[name] = getattr(import_module(_MODULES[name]), name)
+            return globals()[name]
+        # A submodule, as in `tflrun.errors.Error`. Importing `__main__` would run a command.
+        if name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+            return import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__} - {"TYPE_CHECKING"})

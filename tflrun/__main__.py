@@ -2,6 +2,9 @@
 
 import sys
 
-from tflrun.cli import main
+try:
+    from tflrun.cli import main
+except KeyboardInterrupt:
+    sys.exit(130)
 
 sys.exit(main())

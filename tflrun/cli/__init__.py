@@ -1,46 +1,38 @@
-"""The command line. It alone imports typer and rich."""
+"""The command line. It alone imports typer and rich.
 
-import gc
-import os
+This module imports nothing when it loads, so that `main` handles Ctrl-C from the first moment.
+"""
+
 import sys
-from collections.abc import Sequence
 
-from tflrun.cli.command import Command, command_names, spelled_out
-from tflrun.cli.parameters import read_plainly
-from tflrun.cli.terminal import complain
-from tflrun.errors import InputError
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
 
 __all__ = ["main"]
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command line and returns its exit status."""
+def main(argv: "Sequence[str] | None" = None) -> int:
+    """Run one command line and return its exit status.
+
+    Without `argv`, the command line is the process's own, and `main` takes over its Ctrl-C.
+    """
     if argv is not None:
-        return _run(argv)
-    # The process is ours. What imports made lives to its end, so no collection need search that.
-    gc.freeze()
-    status = _run(sys.argv[1:])
-    gc.freeze()
-    return status
+        from tflrun.cli.dispatch import dispatch
 
+        return dispatch(argv)
+    try:
+        from tflrun.cli.interrupts import quiet_interrupts
 
-def _run(words: Sequence[str]) -> int:
-    if words and (meant := _misspelled(words[0])):
-        complain(f"there is no command or file {words[0]!r}; did you mean {meant!r}?")
-        return InputError.exit_status
-    name, *rest = spelled_out(words) or [""]
-    if name in command_names():
-        command = Command(name)
-        if (values := read_plainly(command.parameters, rest)) is not None:
-            return command.run(values)
-    from tflrun.cli.parser import parse_and_run
+        with quiet_interrupts():
+            import gc
 
-    return parse_and_run(words)
+            from tflrun.cli.dispatch import dispatch
 
-
-def _misspelled(word: str) -> str | None:
-    if not word.isalpha() or word in command_names() or os.path.exists(word):
-        return None
-    from difflib import get_close_matches
-
-    return next(iter(get_close_matches(word, command_names(), cutoff=0.7)), None)
+            # What imports create lives until exit, so the collector need not search it.
+            gc.freeze()
+            status = dispatch(sys.argv[1:])
+            gc.freeze()
+            return status
+    except KeyboardInterrupt:
+        return 130  # as shells report SIGINT
