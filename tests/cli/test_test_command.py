@@ -89,6 +89,50 @@ def test_only_a_listed_case_may_not_fall_back(run, root):
     assert "WHERE (operator 0) fell back to reference" in out
 
 
+def test_a_marked_fallback_is_allowed_and_its_values_are_checked(run, root):
+    shutil.copytree(min(CASES.glob("where/*")), root / "host")
+    assert "add to the list: host  fallback: REASON" in run("-b", "cpu", listed="host")[1]
+    status, _, err = run("-b", "cpu", listed="host xfail: no kernel")
+    assert (status, "write `fallback:`" in err) == (0, True)
+    status, out, _ = run("-b", "cpu", listed="host fallback: no kernel\ngood/a fallback: unused")
+    assert (status, out.splitlines()[-1]) == (0, "2 passed, 0 failed")
+
+    np.savez(root / "host/expected.npz", **{"0": np.load(root / "host/expected.npz")["0"] + 1})
+    status, out, _ = run("-b", "cpu", listed="host fallback: no kernel")
+    assert (status, "differ" in out) == (1, True)
+
+
+def test_update_rewrites_only_what_differs(run, root):
+    def files():
+        return {p.relative_to(root).as_posix(): p.read_bytes() for p in root.glob("*/*/*")}
+
+    before = files()
+    assert run("--update", listed="good\nbad xfail: rounding")[0] == 0
+    assert files() == before
+
+    (root / "good/b/expected.npz").unlink()
+    status, out, _ = run("--update")
+    assert (status, out.splitlines()[-1]) == (0, "3 passed, 0 failed, 2 updated")
+    changed = {name for name, content in files().items() if content != before[name]}
+    assert changed <= {
+        f"{c}/{f}" for c in ("bad/c", "good/b") for f in ("case.json", "expected.npz")
+    }
+    settings = json.loads(before["bad/c/case.json"]) | {"oracle": "tflrun:reference"}
+    assert json.loads(files()["bad/c/case.json"]) == settings
+    right = np.load(root / "good/a/expected.npz")["0"]
+    np.testing.assert_allclose(np.load(root / "bad/c/expected.npz")["0"], right, rtol=1e-6)
+    assert run()[0] == 0
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_update_keeps_the_axis_of_steps(run, root, steps):
+    x = np.load(root / "bad/c/inputs.npz")["0"]
+    np.savez(root / "bad/c/inputs.npz", **{"0": np.stack([x] * steps)})
+    (root / "bad/c/case.json").write_text(json.dumps({"steps": steps, "atol": [1e-5, 1e-5]}))
+    assert run("--update")[0] == run()[0] == 0
+    assert np.load(root / "bad/c/expected.npz")["0"].shape == (steps, *x.shape)
+
+
 def test_shards_share_out_the_cases(run):
     reports = [json.loads(run("--json", "--shard", f"{k}/2")[1]) for k in (1, 2)]
     names = [[case["name"] for case in report["cases"]] for report in reports]

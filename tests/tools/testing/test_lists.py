@@ -47,6 +47,13 @@ def test_a_mark_beats_a_plain_line_wherever_it_stands(chosen):
     }
 
 
+def test_fallback_is_a_mark_only_with_its_colon(chosen, tmp_path):
+    assert chosen("relu  Fallback : no kernel") == {"relu/x": ("fallback", "no kernel")}
+    (tmp_path / "old.txt").write_text("cpu fallback\ngpu fallback case  skip: slow")
+    patterns = [line.pattern for line in read_list(tmp_path / "old.txt")]
+    assert patterns == ["cpu fallback", "gpu fallback case"]
+
+
 def test_a_comment_is_not_a_mark(chosen):
     assert chosen("relu # skip: once") == {"relu/x": 1}
 

@@ -13,6 +13,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated
 
+from tflrun.backends.table import REFERENCE
 from tflrun.cli.checking import ToleranceOptions
 from tflrun.cli.options import Json, ModelOptions
 from tflrun.cli.parameters import Argument, Option
@@ -22,11 +23,13 @@ from tflrun.data.writing import check_destination, replacing
 from tflrun.errors import InputError
 from tflrun.tools.testing import reports
 from tflrun.tools.testing.suite import Checker, Result, choose, run_cases, tally
+from tflrun.tools.testing.update import Updater
 
 EXAMPLES = """
 tflrun test cases
 tflrun test cases --list lists/acl_cl.txt --backend acl_cl --junit report.xml
 tflrun test cases --only 'conv_2d/*_i8pc' --exact --shard 1/4
+tflrun test cases --only detector --update
 """
 _SECONDS_BETWEEN_NOTES = 30
 
@@ -36,7 +39,8 @@ def command(
     options: ModelOptions,
     limits: ToleranceOptions,
     listing: Annotated[
-        Path | None, Option("--list", metavar="FILE", help="Run these, and allow no fallback.")
+        Path | None,
+        Option("--list", metavar="FILE", help="Run these; allow only marked fallbacks."),
     ] = None,
     only: Annotated[
         list[str] | None, Option(metavar="GLOB,...", help="Run only the cases beneath these.")
@@ -53,14 +57,24 @@ def command(
     ] = 300,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Also write JUnit XML.")] = None,
     tap: Annotated[bool, Option("--tap", help="Print TAP instead of text.")] = False,
+    update: Annotated[
+        bool, Option("--update", help="Record expected values again where they differ.")
+    ] = False,
     as_json: Json = False,
 ) -> int:
-    """Run case folders and check their outputs."""
+    """Run case folders and check their outputs.
+
+    With --update and no --backend, the reference gives the new expected values.
+    """
     if tap and as_json:
         raise InputError("choose --tap or --json: both go to standard output")
     patterns = [pattern for text in only or () for pattern in text.split(",")]
     selection = choose(root, listing, patterns, _shard(shard))
-    checker = Checker(root, options.keywords, options.plugin or (), exact, limits.rtol, limits.atol)
+    if update and options.backend == "auto":
+        options = replace(options, backend=REFERENCE)
+    settings = root, options.keywords, options.plugin or (), exact, limits.rtol, limits.atol
+    xfails = {name for name, line in selection.cases.items() if line and line.mark == "xfail"}
+    checker = Updater(*settings, known_failures=xfails) if update else Checker(*settings)
     checker.check_settings()
     if junit:
         junit.parent.mkdir(parents=True, exist_ok=True)
@@ -143,6 +157,9 @@ def _show(results: Sequence[Result], idle: Container[str]) -> None:
     ]
     table(rows, ("folder", *tally(results), "fell back", "seconds"), right=range(1, 7))
     for result in results:
+        if result.updated:
+            say(f"UPDATED {result.name}", "yellow")
+    for result in results:
         if result.status == "failed":
             say()
             say(f"FAILED {result.name}", "red")
@@ -153,6 +170,8 @@ def _show(results: Sequence[Result], idle: Container[str]) -> None:
     counts = tally(results)
     ending = f"{counts['passed']} passed, {counts['failed']} failed"
     ending += "".join(f", {counts[key]} {key}" for key in ("skipped", "xfailed") if counts[key])
+    if updated := sum(result.updated for result in results):
+        ending += f", {updated} updated"
     say()
     say(ending, "red" if counts["failed"] else "green")
 

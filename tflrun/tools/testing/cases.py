@@ -55,18 +55,22 @@ def find_cases(root: Path) -> list[str]:
     return names
 
 
-def read_case(folder: Path) -> Case:
+def read_case(folder: Path, with_expected: bool = True) -> Case:
     facts = _read_settings(folder / SETTINGS)
     steps = facts.pop("steps", None)
-    inputs, expected = (_read_steps(folder / name, steps) for name in (INPUTS, EXPECTED))
-    inputs = [[_unpadded(array, bool(steps)) for array in arrays] for arrays in inputs]
-    count = len(expected[0])
     rtol, atol = facts.pop("rtol", None), facts.pop("atol", None)
+    limits = [rtol, *(atol if isinstance(atol, list) else [atol])]
+    if not all(limit is None or _is_limit(limit) for limit in limits):
+        raise InputError(f"{folder / SETTINGS}: rtol and atol must be numbers from 0 up")
+    inputs = _read_steps(folder / INPUTS, steps)
+    inputs = [[_unpadded(array, bool(steps)) for array in arrays] for arrays in inputs]
+    if not with_expected:
+        return Case(folder / MODEL, inputs, (), (), facts)
+    expected = _read_steps(folder / EXPECTED, steps)
+    count = len(expected[0])
     atols = atol if isinstance(atol, list) else [atol] * count
     if len(atols) != count:
         raise InputError(f"{folder / SETTINGS}: atol has {len(atols)} entries for {count} outputs")
-    if not all(limit is None or _is_limit(limit) for limit in (rtol, *atols)):
-        raise InputError(f"{folder / SETTINGS}: rtol and atol must be numbers from 0 up")
     pairs = zip(default_tolerances(expected), atols, strict=True)
     tolerances = [default.overridden(rtol, limit) for default, limit in pairs]
     return Case(folder / MODEL, inputs, expected, tolerances, facts)
@@ -116,6 +120,20 @@ def write_case(folder: Path, case: Case, overwrite: bool = False) -> None:
         for file in files.values():
             file.flush()
         (folder / SETTINGS).unlink(missing_ok=True)
+
+
+def replace_expected(folder: Path, expected: Steps, oracle: str) -> None:
+    """Write new expected values and their oracle. The other files and settings stay as they are."""
+    settings = json.loads((folder / SETTINGS).read_bytes()) | {"oracle": oracle}
+    if isinstance(atol := settings.get("atol"), list) and len(atol) != len(expected[0]):
+        del settings["atol"]  # it was for other outputs, so the default applies
+    arrays = _joined(expected)
+    if settings.get("steps") == 1:
+        arrays = {name: array[None] for name, array in arrays.items()}
+    with replacing(folder / EXPECTED) as values, replacing(folder / SETTINGS) as file:
+        save_arrays(values, folder / EXPECTED, arrays)
+        values.flush()
+        file.write(json.dumps(settings, indent=1).encode() + b"\n")
 
 
 def read_npz(path: Path) -> dict[str, Array]:

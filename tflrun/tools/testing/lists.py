@@ -15,8 +15,9 @@ from tflrun.errors import InputError
 
 _LINE = re.compile(
     r"""(?P<pattern>.*?)
-    (?: \s+\#.*                                                   # a comment
-      | \s+(?P<mark>xfail|skip) (?:\s*:|\s|$) \s*(?P<reason>.*)   # a mark: the rest is its reason
+    (?: \s+\#.*                                     # a comment
+      | \s+(?P<mark>xfail|skip|fallback(?=\s*:))    # a folder's name may end in " fallback"
+        (?:\s*:|\s|$) \s*(?P<reason>.*)
     )?""",
     re.VERBOSE | re.IGNORECASE,
 )
@@ -24,7 +25,7 @@ _LINE = re.compile(
 
 @dataclass(frozen=True)
 class Line:
-    """`mark` is "xfail" for a known failure, or "skip"."""
+    """`mark` is "fallback" to allow one, "xfail" for a known failure, or "skip"."""
 
     place: str
     pattern: str

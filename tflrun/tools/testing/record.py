@@ -25,11 +25,16 @@ def record(
     model.reset()
     expected = [list(model.run(*arrays)) for arrays in inputs]
     defaults = default_tolerances(expected, table.settings.precision)
-    used = {placement.backend for placement in model.placement} - {None, REFERENCE}
     facts = {
-        "oracle": f"tflrun:{table.start if used else REFERENCE}",
+        "oracle": oracle_of(model),
         "ops": sorted({placement.op for placement in model.placement}),
         **({} if signature is None else {"signature": signature}),
     }
     tolerances = [tolerance.overridden(rtol, atol) for tolerance in defaults]
     return Case(module.content, inputs, expected, tolerances, facts)
+
+
+def oracle_of(model: Model) -> str:
+    """Name the backend that gave the model's last outputs, for case.json."""
+    used = {placement.backend for placement in model.placement} - {None, REFERENCE}
+    return f"tflrun:{model._executor.table.start if used else REFERENCE}"

@@ -12,10 +12,10 @@ from typing import Any, Literal, get_args
 
 from tflrun.errors import Error, InputError
 from tflrun.ir.graph import Graph, Module
-from tflrun.runtime.model import load
+from tflrun.runtime.model import Model, load
 from tflrun.runtime.placement import Placement
 from tflrun.tools.plugins import load_plugin
-from tflrun.tools.testing.cases import find_cases, read_case
+from tflrun.tools.testing.cases import Case, Steps, find_cases, read_case
 from tflrun.tools.testing.lists import Line, read_list, select
 from tflrun.tools.testing.workers import Lost, run_isolated
 from tflrun.tools.tolerance import Mismatch, check_outputs
@@ -25,7 +25,7 @@ Status = Literal["passed", "failed", "xfailed", "skipped"]
 
 @dataclass(frozen=True)
 class Result:
-    """`fallbacks` are the operators that ran below the row that was asked for."""
+    """`fallbacks` are the operators that could not run on the preferred backend."""
 
     name: str
     status: Status
@@ -34,6 +34,7 @@ class Result:
     mismatches: Sequence[Mismatch] = ()
     fallbacks: Sequence[Placement] = ()
     repeat: str | None = None  # the command that shows a failure again
+    updated: bool = False  # whether its expected values were recorded again
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Checker:
         level = logger.level
         logger.setLevel(logging.ERROR)  # fallbacks are in the result
         try:
-            return self._check(name)
+            return self.check(name)
         except Error as error:
             return Result(name, "failed", str(error))
         except Exception as error:
@@ -72,27 +73,39 @@ class Checker:
         finally:
             logger.setLevel(level)
 
-    def _check(self, name: str) -> Result:
+    def check(self, name: str) -> Result:
+        case = read_case(self.root / name)
+        model, outputs, fallbacks = self.run(case)
+        found = self.mismatches(case, model, outputs)
+        status: Status = "failed" if found else "passed"
+        return Result(name, status, "\n".join(map(str, found)), 0.0, found, fallbacks)
+
+    def run(self, case: Case) -> tuple[Model, Steps, list[Placement]]:
+        """Run every step. Return the model, each step's outputs, and what fell back."""
         for plugin in self.plugins:
             load_plugin(plugin)
-        case = read_case(self.root / name)
         signature = self.keywords.get("signature") or case.facts.get("signature")
         model = load(case.model, **{**self.keywords, "signature": signature})
-        results = []
+        outputs = []
         fallbacks: dict[Placement, None] = {}
         for inputs in case.inputs:
-            results.append(model.run(*inputs))
+            outputs.append(model.run(*inputs))
             fallbacks.update(dict.fromkeys(p for p in model.placement if p.reason))
+        return model, outputs, list(fallbacks)
+
+    def mismatches(self, case: Case, model: Model, outputs: Steps) -> list[Mismatch]:
+        """Return those of the first wrong step.
+
+        Checking after the last step also catches a run that overwrites an earlier one's outputs.
+        """
         given = case.exact_tolerances if self.exact else case.tolerances
         tolerances = [tolerance.overridden(self.rtol, self.atol) for tolerance in given]
         names = [port.name for port in model.outputs]
-        # Only now, so that a run that overwrites an earlier one's outputs shows up.
-        for step, (actual, expected) in enumerate(zip(results, case.expected, strict=True)):
-            shown_step = step if len(results) > 1 else None
+        for step, (actual, expected) in enumerate(zip(outputs, case.expected, strict=True)):
+            shown_step = step if len(outputs) > 1 else None
             if found := check_outputs(names, actual, expected, tolerances, shown_step):
-                message = "\n".join(map(str, found))
-                return Result(name, "failed", message, mismatches=found, fallbacks=list(fallbacks))
-        return Result(name, "passed", fallbacks=list(fallbacks))
+                return found
+        return []
 
 
 @dataclass(frozen=True)
@@ -152,11 +165,18 @@ def tally(results: Sequence[Result]) -> dict[str, int]:
 
 
 def _as_listed(result: Result, line: Line) -> Result:
-    if result.status == "passed" and result.fallbacks:
-        notes = (
+    """Judge a result by its line of the list."""
+    if result.status == "passed" and result.fallbacks and line.mark != "fallback":
+        if line.mark == "xfail":
+            advice = (
+                "%s: xfail also hides wrong values. To allow only a fallback, write `fallback:`"
+            )
+            logging.getLogger("tflrun").warning(advice, line.place)
+        notes = [
             f"{p.op} (operator {p.index}) fell back to {p.backend}: {p.reason}"
             for p in result.fallbacks
-        )
+        ]
+        notes.append(f"To allow that, add to the list: {result.name}  fallback: REASON")
         result = replace(result, status="failed", message="\n".join(notes))
     if line.mark != "xfail":
         return result
