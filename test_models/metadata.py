@@ -34,6 +34,13 @@ def feature(name: str, labels: str | None = None) -> Table:
     return {0: name, 6: [{0: labels, 2: np.uint8(2)}] if labels else []}
 
 
+def calibrated(tensor: Table, file: str, transformation: int = 0, default: float = 0.0) -> Table:
+    """Add score calibration to a tensor. `file` is the name of an attached file."""
+    options = {0: np.uint8(transformation), 1: np.float32(default).view(np.uint32)}
+    files = [*tensor.get(6, []), {0: file, 2: np.uint8(4)}]
+    return tensor | {4: [{0: np.uint8(2), 1: options}], 6: files}
+
+
 def with_metadata(
     model: bytes,
     inputs: Sequence[Table],

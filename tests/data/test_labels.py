@@ -34,6 +34,33 @@ def labels(content, classes=3):
         '0,café\n1,"tabby, cat"\n2,3 wood',
         '["café", "tabby, cat", "3 wood"]',
         '{"1": "tabby, cat", "0": "café", "2": "3 wood"}',
+        'café,\n"tabby, cat",\n3 wood,\n',
+        "café,\ntabby, cat\n3 wood\n",
+        "café;;\ntabby, cat;;\n3 wood;;\n;;\n",
+        'café,"tabby, cat",3 wood',
+        "label\n" + PLAIN,
+        '```json\n// classes\n{"café": 0.0, "tabby, cat": 1.0, "3 wood": 2.0}\n```\n',
+        '0.0e+00,café\n1.0e+00,"tabby, cat"\n2.0e+00,3 wood',
+        "# My classes\n" + PLAIN,
+        "0,café\n1,tabby, cat\n2,3 wood",
+        "0 café,\n1 tabby, cat,\n2 3 wood,",
+        '"0","café"\n"1","tabby, cat"\n"2","3 wood"',
+        '0,café,\n1, "tabby, cat",\n,,\n2,3 wood,',
+        '"tabby, cat",1\ncafé,0\n3 wood,2',
+        'index,mid,display_name\n0,/m/09x,café\n1,/m/0yt,"tabby, cat"\n2,/t/dd1,3 wood',
+        '0,/m/09x,café\n1,/m/0yt,"tabby, cat"\n2,/t/dd1,3 wood',
+        "n01440764\tcafé\nn01443537\ttabby, cat\nn01484850\t3 wood",
+        "Klassen;\n\nNr;Bezeichnung\n1;café\n2;tabby, cat\n3;3 wood",
+        "Class Name\tgroup\tcount\ncafé\ta\t7\ntabby, cat\tb\t9\n3 wood\tc\t8",
+        ',0\n0,café\n1,"tabby, cat"\n2,3 wood',
+        ',species\n0,café\n1,"tabby, cat"\n2,3 wood',
+        '{"tabby, cat": 1, "café": 0, "3 wood": 2}',
+        '{"0": ["n01", "café"], "1": ["n02", "tabby, cat"], "2": ["n03", "3 wood"]}',
+        '[{"id": 2, "name": "café"}, {"id": 4, "name": "tabby, cat"}, {"id": 9, "name": "3 wood"}]',
+        '{"stride": 32, "names": {"0": "café", "1": "tabby, cat", "2": "3 wood"}}',
+        "{'stride': 32, 'nms': False, 'names': {0: 'café', 1: 'tabby, cat', 2: '3 wood'}}",
+        "task: classify\nimgsz:\n- 224\nnames:\n  0: café\n  1: tabby, cat\n  2: 3 wood\nargs: {}",
+        "nc: 3\nnames: [café, 'tabby, cat', 3 wood]",
     ],
 )
 def test_every_form_gives_the_same_names(content):
@@ -57,12 +84,48 @@ def test_names_that_only_look_numbered():
         (PLAIN, 2, "remove that line"),
         (PLAIN, 1000, "names 3 classes, but there are 1000"),
         ("\n", 3, "no labels"),
+        ("0,a,x\n1,b,y\n2,c,z", 3, "which column"),
+        ("id,name\n0,a\n1,b, c\n2,d", 3, "'1, b, c' has more fields"),
+        ("id,name\n0,a\n,b\n2,c", 3, "'b' has no class number"),
+        ("0,a\n1,b\n1,c", 3, "class 1 is both 'b' and 'c'"),
+        ("id,name\n0,a\n1,b", 1, "names 2 classes"),
+        ('{"0": "a",\n"1": "b"', None, "not valid JSON.*line 2"),
+        ("names: [a, b", None, "not valid YAML"),
+        ('{"stride": 32, "task": "detect"}', None, "no labels"),
+        ("item {\n id: 1\n name: 'a'\n}", None, "pbtxt"),
         (b"\x89PNG\0\0", 3, "not a text file"),
     ],
 )
 def test_a_list_for_another_model_is_refused(content, classes, message):
     with pytest.raises(InputError, match=message):
         labels(content, classes)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["[PAD]", ",", '"', ";", "a"],
+        ["label", "name", "date"],
+        ["tench, Tinca tinca", "goldfish, Carassius auratus", "class, form"],
+        ["Class 1", "Class 2", "Class 3"],
+    ],
+)
+def test_names_that_look_like_syntax_stay_names(names):
+    assert list(labels("\n".join(names), len(names)).values()) == names
+
+
+def test_a_header_of_unknown_words_is_noted(caplog):
+    assert labels("Nr;Art\n1;a\n2;b", 2) == {0: "a", 1: "b"}
+    assert "'Nr, Art' for the header" in caplog.text
+
+
+def test_yaml_names_stay_text():
+    assert labels("names:\n- yes\n- no\n- 007") == {0: "yes", 1: "no", 2: "007"}
+
+
+def test_keras_names_that_are_digits():
+    assert labels('{"1": 0, "10": 1, "2": 2}') == {0: "1", 1: "10", 2: "2"}
+    assert labels('{"0": 5, "1": 10, "2": 20}') == {0: "5", 1: "10", 2: "20"}
 
 
 def test_a_numbered_name_may_span_lines():

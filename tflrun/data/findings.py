@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tflrun.data.labels import Labels, parse_labels
+from tflrun.data.attachments import model_labels, output_calibration, output_labels
+from tflrun.data.labels import Labels
 from tflrun.data.quantization import dequantized
 from tflrun.data.target import Target, metadata_of
-from tflrun.errors import Error, InputError
+from tflrun.errors import InputError
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ir.types import Array
-from tflrun.loader.metadata import TensorMetadata, attached_file
+from tflrun.loader.metadata import TensorMetadata
 from tflrun.runtime.model import Model
 
 _log = logging.getLogger("tflrun")
@@ -98,7 +99,8 @@ class Reader:
         producers = [_producer(tensor, graph) for tensor in graph.outputs]
         self._ports, self._top, self.threshold = model.outputs, top, threshold
         self._given, self._masks_wanted, self._default_top = labels, masks, default_top
-        self._own = [_attached_labels(model, about) for about in metadata.outputs]
+        self._own = [output_labels(executor.module, about) for about in metadata.outputs]
+        self._calibrations = [output_calibration(executor.module, a) for a in metadata.outputs]
         self._last_ops = [node.op if node else None for node, _ in producers]
         self._detector = _find_detector(producers, metadata.outputs)
         self._sees = any(len(Target(port).picture_axes or "") == 4 for port in model.inputs)
@@ -106,6 +108,11 @@ class Reader:
         self.detector_outputs: set[int | None] = set()
         if found := self._detector:
             self.detector_outputs = {found.boxes, found.classes, found.scores, found.count}
+        if not any(self._own) and (names := model_labels(executor.module)):
+            # The names belong to a detector's classes or to a row of scores, never to raw boxes.
+            rows = [at for at, port in enumerate(self._ports) if math.prod(port.shape[1:-1]) == 1]
+            for position in [found.classes] if found else rows:
+                self._own[position] = names
 
     def read(self, outputs: Sequence[Array]) -> Findings:
         findings = Findings()
@@ -122,7 +129,8 @@ class Reader:
                     findings.masks[position] = self._mask(position, real)
             elif real.dtype.kind == "f" and real.ndim and real.shape[-1] > 1:
                 likely = real.size == real.shape[-1] and self._last_ops[position] == "SOFTMAX"
-                if self._names(position, real.shape[-1]) or self._top or likely:
+                wanted = self._top or likely or self._calibrations[position]
+                if self._names(position, real.shape[-1]) or wanted:
                     findings.top[position] = self._guesses(position, stored, real)
         if (self._given or self._top) and not (findings.top or findings.masks or self._detector):
             _log.warning("no output holds scores, detections or a mask for --top or --labels")
@@ -153,8 +161,23 @@ class Reader:
         except InputError:
             return False
 
+    def _calibrated(self, position: int, scores: Array, classes: Array | None = None) -> Array:
+        """Apply the output's calibration, if any. By default the last axis is the class."""
+        if not (calibration := self._calibrations[position]):
+            return scores
+        file = calibration.options.file
+        if classes is None:
+            classes = np.arange(scores.shape[-1])
+            if not calibration.fits(len(classes)):
+                cause = f"it does not have a line for each of {len(classes)} classes"
+                _log.warning("ignoring the model's score calibration in %r: %s", file, cause)
+                return scores
+        _log.info("scores are calibrated by the model's %r; the output's values are not", file)
+        return calibration.apply(scores, classes)
+
     def _guesses(self, position: int, stored: Array, real: Array) -> list[Guess]:
         names = self._names(position, real.shape[-1])
+        real = self._calibrated(position, real)
         real, stored = (array.reshape(-1, real.shape[-1]) for array in (real, stored))
         best = np.argsort(-real, axis=1, kind="stable")[:, : self._top or self._default_top]
         return [
@@ -164,6 +187,8 @@ class Reader:
         ]
 
     def _mask(self, position: int, real: Array) -> Mask:
+        if real.dtype.kind == "f":
+            real = self._calibrated(position, real)
         if real.ndim == 3 or real.dtype.kind != "f":
             classes, names = real.reshape(real.shape[1:3]), self._names(position, None)
         elif real.shape[-1] > 1:
@@ -182,6 +207,7 @@ class Reader:
         names, scores = self._names(at.classes, None), real(at.scores)
         if not real(at.boxes).size == 4 * scores.size == 4 * real(at.classes).size:
             return []
+        scores = self._calibrated(at.scores, scores, real(at.classes))
         boxes = real(at.boxes).reshape(-1, 4)[:, np.argsort(at.edges)]
         count = scores.size if at.count is None else real(at.count).sum()
         columns = real(at.classes).tolist(), scores.tolist(), boxes.tolist()
@@ -198,17 +224,6 @@ def _could_be_mask(real: Array) -> bool:
     # Class numbers have one channel, or no axis for it.
     shaped = (real.ndim >= 3 and real.shape[3:] in [(), (1,)]) if indices else real.ndim == 4
     return shaped and len(real) == 1 and min(real.shape[1:3]) >= _SMALLEST_MASK
-
-
-def _attached_labels(model: Model, about: TensorMetadata) -> Labels | None:
-    if not about.label_file:
-        return None
-    try:
-        content = attached_file(model._executor.module, about.label_file)
-        return parse_labels(content, repr(about.label_file))
-    except Error as error:
-        _log.warning("ignoring the model's labels: %s", error)
-        return None
 
 
 def _producer(tensor: Tensor, graph: Graph) -> tuple[Node | None, Tensor]:

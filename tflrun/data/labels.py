@@ -3,25 +3,36 @@
 from __future__ import annotations
 
 import codecs
-import json
+import csv
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tflrun.data.label_documents import NoLabels, read_document
+from tflrun.data.label_tables import INDEX_TITLES, NAME_TITLES, read_table, title
 from tflrun.data.source import blaming, read_up_to
 from tflrun.errors import InputError
 from tflrun.limits import check_limit, limit
 
 _NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|[.)]\s+|\s+)(.+)", re.DOTALL)
+_HEADER = re.compile(f"({'|'.join(INDEX_TITLES)})?({'|'.join(NAME_TITLES)})")
+_PREAMBLE = re.compile(r"\A(((#|//) +\S.*|sep=.)\n+)+")  # comments, or Excel's choice of delimiter
+_FENCED = re.compile(r"\A```\w*\n(.*\n)```\s*\Z", re.DOTALL)  # pasted from Markdown
 
 
 @dataclass(frozen=True)
 class Labels:
-    """One name a line. `numbers` are there if every line begins with one of its own."""
+    """The names in a file, in order, and by class number if the file numbers them.
+
+    `alternative` is a second reading, for a model with just that many classes: a first line such as
+    "label" is usually a header, but may be a class.
+    """
 
     origin: str
     lines: tuple[str, ...]
     numbers: dict[int, str] | None = None
+    alternative: tuple[str, ...] = ()
 
     def by_class(self, classes: int | None = None) -> dict[int, str]:
         """With `classes`, the list must be for just that many: one off would misname them all."""
@@ -33,6 +44,8 @@ class Labels:
         # Names such as "5 dollars" only looked numbered.
         if classes in (None, len(self.lines)):
             return dict(enumerate(self.lines))
+        if self.alternative and not self.numbers and classes == len(self.alternative):
+            return dict(enumerate(self.alternative))
         # Some lists end in a remark, after an empty line.
         if classes and self.lines[classes : classes + 1] == ("",) and all(self.lines[:classes]):
             return dict(enumerate(self.lines[:classes]))
@@ -51,17 +64,21 @@ def read_labels(path: Path) -> Labels:
         return parse_labels(content, str(path))
 
 
-def parse_labels(content: bytes, origin: str) -> Labels:
-    text = _decode(content)
-    lines = _from_json(text) or [line.strip() for line in re.split(r"\r\n?|\n", text.rstrip())]
-    if not any(lines):
-        raise InputError("it holds no labels")
+def parse_labels(content: bytes, origin: str, documents_only: bool = False) -> Labels:
+    """Read a document, a table or plain lines, whichever the content is."""
+    text = re.sub(r"\r\n?", "\n", _decode(content)).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
     if "\0" in text:
         raise InputError("it is not a text file")
-    matches = [_NUMBERED.fullmatch(line) for line in lines if line]
-    numbers = {int(match[1]): _unquoted(match[2]) for match in matches if match}
-    numbered = len(numbers) == len(matches)
-    return Labels(origin, tuple(map(_unquoted, lines)), numbers if numbered else None)
+    text = _PREAMBLE.sub("", _FENCED.sub(r"\1", text))
+    entries = read_document(text)
+    if entries is None and not documents_only:
+        entries = read_table(text)
+        labels = _from_lines(text, origin) if entries is None else _from_entries(entries, origin)
+    else:
+        labels = _from_entries(entries or (), origin)
+    if not any(labels.lines):
+        raise NoLabels("it holds no labels")
+    return labels
 
 
 def _decode(content: bytes) -> str:
@@ -73,18 +90,52 @@ def _decode(content: bytes) -> str:
         return content.decode("cp1252", "replace")
 
 
-def _from_json(text: str) -> list[str] | None:
-    """A list of names, or an object from numbers to names."""
+def _from_entries(entries: Sequence[tuple[int | None, str]], origin: str) -> Labels:
+    numbers: dict[int, str] = {}
+    for number, name in entries:
+        if number is not None and numbers.setdefault(number, name) != name:
+            raise InputError(f"class {number} is both {numbers[number]!r} and {name!r}")
+    if numbers and (missing := [name for number, name in entries if number is None]):
+        raise InputError(f"{missing[0]!r} has no class number")
+    names = [numbers[n] for n in sorted(numbers)] or [name for _, name in entries]
+    return Labels(origin, tuple(names), numbers or None)
+
+
+def _from_lines(text: str, origin: str) -> Labels:
+    lines = _without_padding([line.strip() for line in text.rstrip().split("\n")])
+    names = tuple(map(_unquoted, lines))
+    if len(lines) == 1 and len(row := _fields(lines[0])) > 1:
+        return Labels(origin, tuple(row), alternative=names)
+    headed = len(lines) > 1 and bool(_HEADER.fullmatch(title(lines[0])))
+    matches = [_NUMBERED.fullmatch(line) for line in lines[headed:] if line]
+    numbers = {int(match[1]): _unquoted(match[2]) for match in matches if match}
+    numbered = len(numbers) == len(matches)
+    return Labels(origin, names[headed:], numbers if numbered else None, names if headed else ())
+
+
+def _without_padding(lines: list[str]) -> list[str]:
+    """Drop the delimiters that empty columns leave around each name, and stray trailing commas.
+
+    A line of punctuation alone is kept, since it may be a class of a text recognizer.
+    """
+    for delimiter in ",;":
+        if all(line.startswith(delimiter) for line in lines if line):
+            lines = [line.lstrip(f"{delimiter} ") for line in lines]
+        if len(lines) > 1 and all(line.endswith(delimiter) for line in lines[:-1] if line):
+            lines = [line.rstrip(f"{delimiter} ") for line in lines]
+    while len(lines) > 1 and not lines[-1]:
+        lines.pop()
+    return [line.rstrip(", ") if any(map(str.isalnum, line)) else line for line in lines]
+
+
+def _fields(line: str) -> list[str]:
     try:
-        value = json.loads(text) if text.lstrip()[:1] in "[{" else None
-    except (ValueError, RecursionError):
-        return None
-    if isinstance(value, dict) and all(key.isdecimal() for key in value):
-        return [f"{key} {name}" for key, name in value.items()]
-    return list(map(str, value)) if isinstance(value, list) else None
+        return [field.strip() for field in next(csv.reader([line], skipinitialspace=True))]
+    except csv.Error:
+        return [line]
 
 
 def _unquoted(name: str) -> str:
-    """Spreadsheets quote a name that holds a comma."""
-    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', name)
-    return quoted[1].replace('""', '"') if quoted else name
+    """Remove the quotes that spreadsheets put around a name."""
+    quoted = len(name) > 1 and name[0] == name[-1] == '"' and len(fields := _fields(name)) == 1
+    return fields[0] if quoted else name

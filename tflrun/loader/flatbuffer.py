@@ -61,6 +61,10 @@ class Table:
             return default
         return int(_unpack("<" + code, self.content, self.position + self._slots[field])[0])
 
+    def real(self, field: int) -> float:
+        bits = self.integer(field, "I")
+        return float(np.uint32(bits).view(np.float32))
+
     def table(self, field: int) -> Table | None:
         return self._at(self._target(field)) if self.has(field) else None
 

@@ -42,9 +42,20 @@ class _Tensor(IntEnum):
 
 _INPUTS, _OUTPUTS = 2, 3  # fields of a subgraph
 _PICTURE, _BOXES, _SOUND = 2, 3, 4  # kinds of content
-_NORMALIZATION = 1  # a kind of process unit
+_NORMALIZATION, _CALIBRATION = 1, 2  # kinds of process unit
 _LABEL_FILES = (2, 3)  # kinds of file: labels along an axis, and labels of values
+_CALIBRATION_FILE = 4
+_TRANSFORMATIONS = ("identity", "log", "inverse_logistic")
 _BOUNDARIES, _RATIO = 1, 0  # how boxes are given
+
+
+@dataclass(frozen=True)
+class ScoreCalibration:
+    """`file` is attached to the model, and has the parameters of each class's sigmoid."""
+
+    file: str
+    transformation: str
+    default_score: float
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,7 @@ class TensorMetadata:
     # Which of left, top, right and bottom each number of a box is, as a share of the picture.
     box_edges: tuple[int, ...] = ()
     label_file: str = ""
+    calibration: ScoreCalibration | None = None
 
 
 @dataclass(frozen=True)
@@ -135,10 +147,25 @@ def _tensor(table: Table) -> TensorMetadata:
             if not (np.isfinite([*mean, *std]).all() and std.all()):
                 raise ModelError("its normalization gives no finite values")
             found |= {"mean": tuple(mean.tolist()), "std": tuple(std.tolist())}
+        elif unit.integer(0, "B") == _CALIBRATION and (options := unit.table(1)):
+            found["calibration"] = _calibration(options, table)
     # Further label files are translations of the first.
-    labels = [f.text(0) for f in table.tables(_Tensor.FILES) if f.integer(2, "b") in _LABEL_FILES]
+    labels = _files(table, *_LABEL_FILES)
     name, description = table.text(_Tensor.NAME), table.text(_Tensor.DESCRIPTION)
     return TensorMetadata(name, description, label_file=next(iter(labels), ""), **found)
+
+
+def _files(tensor: Table, *kinds: int) -> list[str]:
+    return [file.text(0) for file in tensor.tables(_Tensor.FILES) if file.integer(2, "b") in kinds]
+
+
+def _calibration(options: Table, tensor: Table) -> ScoreCalibration | None:
+    files, transformation = _files(tensor, _CALIBRATION_FILE), options.integer(0, "B")
+    if files and transformation < len(_TRANSFORMATIONS):
+        return ScoreCalibration(files[0], _TRANSFORMATIONS[transformation], options.real(1))
+    cause = f"transformation {transformation} is unknown" if files else "it names no file"
+    _log.warning("ignoring the model's score calibration: %s", cause)
+    return None
 
 
 def _content(kind: int, properties: Table) -> dict[str, Any]:
