@@ -11,6 +11,8 @@ from tflrun.ir.types import Array, Shape
 
 def fit_shape(samples: Array, target: Target, streaming: bool = False) -> Array:
     """A view of a stack of samples, each in the input's shape."""
+    if not target.port.has_rank:
+        return samples
     found, wanted = samples.shape[1:], target.port.shape_signature
     transposing = takes_transposed(target)
     stored = to_nchw(wanted) if transposing else wanted

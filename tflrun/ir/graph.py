@@ -50,6 +50,8 @@ class Tensor:
     stored_as: str = ""  # the schema's type, which may be narrower than `dtype`: "INT4"
     sparse: bool = False  # whether the file left out its zeros; `data` has them
     index: int = -1
+    default: Array | None = field(default=None, repr=False)  # what the file stores for an input
+    has_rank: bool = True  # if not, `shape` is empty and a run may give it any shape
 
     @property
     def quantized(self) -> Quantization:
@@ -109,6 +111,7 @@ class Graph:
     tensors: list[Tensor]
     folded: list[Node] = field(default_factory=list)  # computed once, before any run
     state: list[StateSlot] = field(default_factory=list)
+    refusal: str | None = None  # why it cannot run; its nodes have then been dropped
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class _Field(IntEnum):
     IS_VARIABLE = 5
     SPARSITY = 6
     SHAPE_SIGNATURE = 7
+    HAS_RANK = 8
     EXTERNAL_BUFFER = 10
 
 
@@ -63,6 +64,7 @@ class TensorReader:
         if any(extent < 0 for extent in shape):
             raise ModelError(f"its shape {list(shape)} has a negative extent")
         signature = table.integers(_Field.SHAPE_SIGNATURE)[: len(shape)]
+        payload = self._payload(table)
         tensor = Tensor(
             name=table.text(_Field.NAME),
             shape=shape,
@@ -72,8 +74,9 @@ class TensorReader:
             stored_as=stored_as,
             sparse=table.table(_Field.SPARSITY) is not None,
             index=index,
+            # Older converters never set the field, so a shape or a value also counts as a rank.
+            has_rank=bool(table.integer(_Field.HAS_RANK, "B") or shape or payload is not None),
         )
-        payload = self._payload(table)
         if payload is not None or tensor.variable:
             self.held_bytes += math.prod(shape) * dtype.itemsize
             check_limit("total_bytes", self.held_bytes, "constants and variables take {} bytes")

@@ -119,7 +119,7 @@ class _Writer:
             quantization=quantization and self._quantization(quantization, index),
             is_variable=tensor.variable,
             shape_signature=_integers(free) if tensor.free_axes else None,
-            has_rank=True,
+            has_rank=tensor.has_rank or bool(tensor.shape),
         )
 
     def _quantization(self, given: Quantization, index: _Numbering) -> int:

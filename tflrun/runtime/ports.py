@@ -16,7 +16,10 @@ from tflrun.ir.types import STRING, Array, DType
 
 @dataclass(frozen=True)
 class Port:
-    """`name` is the signature's where there is one. A free dimension is -1 in `shape_signature`."""
+    """`name` is the signature's where there is one. A free dimension is -1 in `shape_signature`.
+
+    Without `has_rank`, both shapes are empty and an array of any shape fits.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -24,10 +27,12 @@ class Port:
     quantization: Quantization | None
     shape_signature: tuple[int, ...]
     tensor_name: str
+    has_rank: bool = True
 
     def __str__(self) -> str:
         extents = ", ".join("?" if extent < 0 else str(extent) for extent in self.shape_signature)
-        return f"{'string' if self.dtype == STRING else self.dtype}[{extents}]"
+        element = "string" if self.dtype == STRING else self.dtype
+        return f"{element}[{extents if self.has_rank else '...'}]"
 
     def accept(self, value: Any) -> Array:
         """The value as an array for this input. Nothing is reshaped, and no array is converted."""
@@ -39,7 +44,7 @@ class Port:
             array = as_strings(value)
         if array.dtype != self.dtype:
             array = self._converted(array, typed=isinstance(value, np.ndarray | np.generic))
-        if array.shape != self.shape and not self._fits(array.shape):
+        if self.has_rank and array.shape != self.shape and not self._fits(array.shape):
             raise InputError(
                 f"input {self.name!r} must be {self}, but has shape {list(array.shape)}"
             )
@@ -71,7 +76,15 @@ def ports(tensors: Sequence[Tensor], named: Mapping[str, Tensor], stem: str) -> 
         while not name or name in made:
             name = f"{name or stem}_{position}"
         free = tuple(-1 if axis in tensor.free_axes else n for axis, n in enumerate(tensor.shape))
-        made[name] = Port(name, tensor.shape, tensor.dtype, tensor.quantization, free, tensor.name)
+        made[name] = Port(
+            name,
+            tensor.shape,
+            tensor.dtype,
+            tensor.quantization,
+            free,
+            tensor.name,
+            tensor.has_rank,
+        )
     return tuple(made.values())
 
 

@@ -19,7 +19,7 @@ def misfit(node: Node, message: str, *deciding: int) -> Error:
     It is the model's fault unless an input had a say, through a free axis or through the numbers
     in one of the `deciding` operands.
     """
-    free = any(tensor.free_axes for tensor in filter(None, node.inputs))
+    free = any(t.free_axes or not t.has_rank for t in filter(None, node.inputs))
     given = any(node.input(position).data is None for position in deciding)
     return (InputError if free or given else ModelError)(message)
 
