@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.expr import Expr
-from tflrun.ir.functions import clamp, equal, maximum, minimum, round_away, where
-from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array
+from tflrun.ir.functions import clamp, equal, floor, maximum, minimum, where
+from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, Shape
 from tflrun.ir.view import View
 from tflrun.ops.common.reduction import reduce_axes
 
@@ -36,32 +38,27 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
     def spread(per_row: View) -> View:
         return build.reshape(per_row, x.shape[:leading] + (1,) * (x.ndim - leading))
 
+    halves = _halves(x.shape[leading:])
     if not asymmetric:
+
+        def symmetric(x: Expr, reach: Expr, half: Expr) -> Expr:
+            return clamp(_rounded(x * (127 / _nonzero(reach)), half), -127, 127).cast(INT8)
+
         reach = spread(reduce_axes(build, "max", [-1], abs, rows))
         return QuantizedRows(
-            build.apply(lambda x, r: _to_int8(x * (127 / _nonzero(r)), -127), x, reach),
-            build.apply(lambda r: r / 127, reach),
+            build.apply(symmetric, x, reach, halves), build.apply(lambda r: r / 127, reach)
         )
+
+    def stored(x: Expr, scale: Expr, zero_point: Expr, half: Expr) -> Expr:
+        return clamp(_rounded(x * (1 / scale), half) + zero_point, -128, 127).cast(INT8)
+
+    def both_reaches(formula: Callable[[Expr, Expr], Expr]) -> View:
+        return build.apply(lambda lo, hi: formula(-minimum(lo, 0), maximum(hi, 0)), low, high)
+
     low = spread(reduce_axes(build, "min", [-1], lambda x: x, rows))
     high = spread(reduce_axes(build, "max", [-1], lambda x: x, rows))
-
-    def span(low: Expr, high: Expr) -> Expr:
-        return maximum(high, 0) - minimum(low, 0)
-
-    def scale(low: Expr, high: Expr) -> Expr:
-        return _nonzero(span(low, high) / 255)
-
-    def zero_point(low: Expr, high: Expr) -> Expr:
-        return round_away(127 - maximum(high, 0) / _nonzero(span(low, high)) * 255)
-
-    def stored(x: Expr, low: Expr, high: Expr) -> Expr:
-        return _to_int8(zero_point(low, high) + x * (1 / scale(low, high)), -128)
-
-    return QuantizedRows(
-        build.apply(stored, x, low, high),
-        build.apply(scale, low, high),
-        build.apply(lambda low, high: zero_point(low, high).cast(INT32), low, high),
-    )
+    scale, zero_point = both_reaches(_scale), both_reaches(_zero_point)
+    return QuantizedRows(build.apply(stored, x, scale, zero_point, halves), scale, zero_point)
 
 
 def hybrid_product(
@@ -102,5 +99,43 @@ def _nonzero(x: Expr) -> Expr:
     return where(equal(x, 0), 1, x)
 
 
-def _to_int8(x: Expr, least: int) -> Expr:
-    return clamp(round_away(x), least, 127).cast(INT8)
+def _scale(below: Expr, above: Expr) -> Expr:
+    """The scale of a row that reaches so far below and above zero."""
+    return _nonzero((below + above) / 255)
+
+
+def _zero_point(below: Expr, above: Expr) -> Expr:
+    """The int32 zero point, counted from the nearer end of the row's range.
+
+    LiteRT rounds a float64 quotient, ties away from zero, and many GPUs lack float64. So float32
+    finds the nearest tie, and exact products tell which side of it the quotient lies on: each
+    multiplies a 9-bit count by 12 bits of a significand.
+    """
+    span = _nonzero(below + above)
+    from_below = above - below > span / 255
+    reach = where(from_below, below, above)
+    steps = floor(reach / span * 255)
+    reach_top, span_top = ((x.bitcast(INT32) & -(2**12)).bitcast(FLOAT32) for x in (reach, span))
+    excess = 510 * reach_top - (2 * steps + 1) * span_top
+    excess += 510 * (reach - reach_top) - (2 * steps + 1) * (span - span_top)
+    steps += ((excess > 0) | (equal(excess, 0) & (steps >= 127))).cast(FLOAT32)
+    return where(from_below, steps - 128, 127 - steps).cast(INT32)
+
+
+def _halves(row: Shape) -> Array:
+    """What `_rounded` adds to each element of a row.
+
+    LiteRT on x86 adds 0.5 to whole vectors of 8 elements, which also takes 0.49999997 to 1.
+    It rounds the remaining elements exactly, as adding the float just below 0.5 does.
+    """
+    size = math.prod(row)
+    if size % 8 == 0:
+        return np.array(0.5, FLOAT32)
+    halves = np.full(size, 0.5, FLOAT32)
+    halves[size - size % 8 :] = np.nextafter(halves[0], 0)
+    return halves.reshape(row)
+
+
+def _rounded(x: Expr, half: Expr) -> Expr:
+    """Round to int32, with ties away from zero."""
+    return clamp(x + where(x < 0, -half, half), -256, 256).cast(INT32)
