@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.layers import Layer, fed
-from tests.models import tensor
+from tests.models import litert, tensor
 
 
 @pytest.mark.parametrize("name", ["AVERAGE_POOL_2D", "MAX_POOL_2D"])
@@ -29,3 +29,26 @@ def test_a_window_far_larger_than_its_input_sees_all_of_it(rng, name):
     pool = Layer(name, x, stride_h=1, stride_w=2, padding="SAME", **size)
     whole = (np.max if name == "MAX_POOL_2D" else np.mean)(x.value, (1, 2))
     pool.gives(np.broadcast_to(whole, (1, 3, 3, 2)), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "activation"),
+    [
+        ("MAX_POOL_2D", "NONE"),
+        ("MAX_POOL_2D", "RELU6"),
+        ("AVERAGE_POOL_2D", "RELU"),
+        ("L2_POOL_2D", "RELU_N1_TO_1"),
+    ],
+)
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (3, 2), (12, 12)])
+def test_nan_pools_as_in_litert(rng, backend, name, activation, size, stride):
+    x = fed(rng, (1, 23, 24, 19))
+    x.value[rng.random(x.shape) < 0.5 / size] = np.nan
+    x.value[..., 0] = np.nan
+    if name == "MAX_POOL_2D":
+        x.value[..., 1] = -np.inf
+    window = {"filter_height": size, "filter_width": size, "stride_h": stride, "stride_w": stride}
+    pool = Layer(name, x, padding="SAME", fused_activation_function=activation, **window)
+    expected = litert(pool.model, x.value)
+    np.testing.assert_allclose(*pool.run(backend), *expected, atol=1e-6)
+    pool.gives(*expected, atol=1e-6)

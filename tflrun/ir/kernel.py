@@ -58,6 +58,7 @@ class Window:
 
     x is [batch, height, width, channels], w is [*size, channels] or None for 1, and the kernel's
     shape is [batch, *sliding.output, channels]. Both are converted to `dtype` first.
+    The largest skips NaN, and is -inf if there is nothing else.
     """
 
     x: View

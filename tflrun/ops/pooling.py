@@ -9,7 +9,7 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder, Position
 from tflrun.ir.expr import Expr
-from tflrun.ir.functions import clamp, sqrt, where
+from tflrun.ir.functions import clamp, equal, maximum, sqrt, where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, unravel
 from tflrun.ir.kernel import Window
@@ -27,7 +27,11 @@ _MOST_WINDOW_TAPS = 64
 
 @in_primitives("MAX_POOL_2D")
 def max_pool_2d(build: Builder, node: Node, x: View) -> View:
-    return _activated(build, node, _pooled(build, "max", x, _window(node, x), x.dtype))
+    """As in LiteRT, the search skips NaN, and starts from the least finite number."""
+    largest = _pooled(build, "max", x, _window(node, x), x.dtype)
+    if x.dtype.kind == "f":
+        largest = build.apply(lambda each: maximum(each, np.finfo(x.dtype).min), largest)
+    return _activated(build, node, largest)
 
 
 @in_primitives("AVERAGE_POOL_2D")
@@ -71,7 +75,9 @@ def _pooled(
         def seen(step: Index) -> Expr:
             tap = unravel(step, sliding.size)
             row, column = (sliding.source(axis, at[1 + axis], tap[axis]) for axis in (0, 1))
-            return x.get((at[0], row, column, at[3]), nothing).cast(dtype)
+            value = x.get((at[0], row, column, at[3]), nothing).cast(dtype)
+            skips_nan = combine == "max" and dtype.kind == "f"
+            return where(equal(value, value), value, nothing) if skips_nan else value
 
         return reduce(combine, sliding.taps, seen)
 

@@ -9,6 +9,7 @@ from tflrun.backends.base import Backend, Program, Timing, Value, on_host
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.evaluate import evaluate, position_grid
 from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Window
+from tflrun.ir.reduction import identity
 from tflrun.ir.sliding import taps
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
@@ -86,5 +87,6 @@ def _window(core: Window, memory: Memory) -> Array:
     terms = [
         pixels if w is None else pixels * w[tap] for tap, pixels in taps(x, core.sliding, core.fill)
     ]
-    combine = np.add if core.combine == "add" else np.maximum
-    return np.asarray(combine.reduce(terms, dtype=core.dtype))
+    combine = np.add if core.combine == "add" else np.fmax
+    start = identity(core.combine, core.dtype).payload
+    return np.asarray(combine.reduce(terms, dtype=core.dtype, initial=start))

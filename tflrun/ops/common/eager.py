@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder, Placed
 from tflrun.ir.evaluate import evaluate, position_grid
 from tflrun.ir.graph import Node
 from tflrun.ir.index import as_index, coordinates
 from tflrun.ir.kernel import Contract, Window
+from tflrun.ir.reduction import identity
 from tflrun.ir.sliding import taps
 from tflrun.ir.types import FLOAT32, FLOAT64, INT64, Array, DType, Shape
 from tflrun.ir.view import View
@@ -53,6 +55,8 @@ class _EagerBuilder(Builder):
         return View.of(storage.reshape(shape))
 
     def _accumulate(self, shape: Shape, core: Contract | Window) -> View:
+        if core.x.dtype.kind not in "biuf":
+            raise ModelError(f"it does not take {core.x.dtype} operands")
         check_tensor(shape, core.dtype.itemsize)
         if 0 in (*shape, core.x.size, core.depth):
             return View.of(np.zeros(shape, core.dtype))
@@ -103,8 +107,10 @@ def _window(core: Window) -> Array:
     seen = taps(_values(core.x).astype(core.dtype), core.sliding, core.fill)
     terms = (pixels if w is None else pixels * w[tap] for tap, pixels in seen)
     total: Array = next(terms).copy()
+    if core.combine == "max":
+        np.fmax(total, identity("max", core.dtype).payload, out=total)
     for term in terms:
-        (np.add if core.combine == "add" else np.maximum)(total, term, out=total)
+        (np.add if core.combine == "add" else np.fmax)(total, term, out=total)
     return total
 
 

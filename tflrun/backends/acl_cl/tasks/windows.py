@@ -90,7 +90,7 @@ def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
         "ACC": kind,
         "COMBINE(acc, x, w)": multiply_add(dtype)
         if core.combine == "add"
-        else "MAXIMUM(acc, x * w)",
+        else "(x * w > acc ? x * w : acc)",
         "IDENTITY": literal(identity(core.combine, dtype).payload, dtype),
         "BATCH": batch,
         "HEIGHT": height,

@@ -134,6 +134,8 @@ class _Tile:
         if w and core.combine == "add" and core.dtype.kind == "f":
             return code.intrinsic("fmuladd", x, w, total)
         term = spell(code, "mul", core.dtype, [x, w]) if w else x
+        if core.combine == "max" and core.dtype.kind == "f":
+            return code.select(code.binary("fcmp ogt", term, total), term, total)  # skips NaN
         return spell(code, core.combine, core.dtype, [total, term])
 
     def _weights(
