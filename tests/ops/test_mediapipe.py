@@ -38,6 +38,21 @@ def test_the_transposed_convolution_is_the_builtin_one(rng, padding, size):
     ours.gives(*litert(builtin.model, x.value), atol=1e-5)
 
 
+def test_the_transposed_convolution_follows_a_resized_input(rng, backend):
+    w, bias, x = weights(rng, (2, 3, 3, 3)), weights(rng, (2,)), fed(rng, (3, 6, 5, 3))
+    declared, out = fed(rng, (1, 4, 5, 3), free_axes=(0, 1)), [tensor((1, 8, 10, 2))]
+    ours = custom("Convolution2DTransposeBias", (SAME, 2, 2), declared, w, bias, out=out)
+    builtin = Layer("TRANSPOSE_CONV", (3, 12, 10, 2), w, x, bias, stride_w=2, stride_h=2)
+    ours.inputs = [x.value]
+    np.testing.assert_allclose(*ours.run(backend), *litert(builtin.model, x.value), atol=1e-5)
+
+
+def test_pooling_skips_nan():
+    x = given(image([np.nan, 1], [3, np.nan]))
+    pool = custom("MaxPoolingWithArgmax2D", (SAME, 2, 2, 2, 2, 0), x, out=[tensor(), tensor()])
+    pool.gives(image([3]), image([2]))
+
+
 def test_pooling_numbers_taps_by_row_and_gives_ties_to_the_left():
     x = given(image([1, 7, -5, -4, -2], [7, 2, -9, -6, -1]))
     pool = custom("MaxPoolingWithArgmax2D", (SAME, 2, 2, 2, 2, 0), x, out=[tensor(), tensor()])

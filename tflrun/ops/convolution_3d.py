@@ -18,7 +18,7 @@ from tflrun.ops.common.activation import fused_activation
 from tflrun.ops.common.eager import in_primitives
 from tflrun.ops.common.layer import Layer
 from tflrun.ops.common.sliding import Padding, output_and_padding, slide
-from tflrun.ops.common.transposed import transposed_product
+from tflrun.ops.common.transposed import check_input_size, output_shape, transposed_product
 
 
 @in_primitives("CONV_3D")
@@ -42,12 +42,11 @@ def conv_3d_transpose(
     build: Builder, node: Node, shape: View, w: View, x: View, bias: View | None = None
 ) -> View:
     _check(x, w, input_axis=4)
-    extents = build.integers(shape)
-    if len(extents) != 5 or extents[::4] != [x.shape[0], w.shape[3]]:
-        raise ModelError(f"the output shape {extents} does not fit its input and weights")
+    extents = output_shape(build, shape, x, w.shape[3])
     stride, dilation = node.options["stride_d"], node.options["dilation_d_factor"]
-    front = _along_depth(node, extents[1], w)[1]
+    slices, front = _along_depth(node, extents[1], w)
     forward = slide(node.options, extents[2:4], w.shape[1:3])
+    check_input_size(node, x, extents, (slices, *forward.output))
 
     def seen(at: Position, tap: Index) -> Expr:
         return _spread(x, (at[0], at[1] + front - tap * dilation, *at[2:]), (1, stride, 1, 1, 1))

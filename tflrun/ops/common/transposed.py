@@ -1,14 +1,38 @@
-"""The sums of a transposed convolution over height and width."""
+"""What transposed convolutions share: their output shape, and their sums over height and width."""
 
 from collections.abc import Sequence
 
 from tflrun.ir.builder import Builder, Position
 from tflrun.ir.expr import Expr
+from tflrun.ir.graph import Node
 from tflrun.ir.index import Index
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import DType, ceil_div
 from tflrun.ir.view import View
 from tflrun.ops.common.layer import Product
+from tflrun.ops.common.movement import misfit
+
+
+def output_shape(build: Builder, shape: View, x: View, channels: int) -> list[int]:
+    """Read the operand that gives the output's shape.
+
+    A constant holds the batch that the model was converted with, so the input's replaces it.
+    """
+    extents = build.integers(shape)
+    if len(extents) == x.ndim and build.node.input(0).data is not None:
+        extents = [x.shape[0], *extents[1:]]
+    if len(extents) != x.ndim or (extents[0], extents[-1]) != (x.shape[0], channels):
+        message = f"the output shape {extents} does not fit its input and weights"
+        raise misfit(build.node, message, 0)
+    return extents
+
+
+def check_input_size(node: Node, x: View, extents: Sequence[int], size: Sequence[int]) -> None:
+    """Refuse an input whose spatial size is not `size`, which the output shape `extents` needs."""
+    if x.shape[1:-1] != tuple(size):
+        needed = [x.shape[0], *size, x.shape[-1]]
+        message = f"the output shape {extents} needs an input of {needed}, not {list(x.shape)}"
+        raise misfit(node, message, 0)
 
 
 def transposed_product(build: Builder, forward: Sliding, image: Sequence[int]) -> Product:
