@@ -16,7 +16,7 @@ _KEYS = ("names", "id2label", "labels", "categories", "classes", "class_names", 
 # A bracket alone proves nothing: a vocabulary may begin with "[PAD]".
 _LITERAL = re.compile(r"""\s*(\{\s*["'\d]|\[\s*(["'{\[]|\d+\s*,)|(\{\s*\}|\[\s*\])\s*\Z)""")
 _YAML = re.compile(rf"^({'|'.join(_KEYS)}):(\s*$|\s+[\[{{#])", re.MULTILINE)
-_YAML_LIST = re.compile(r"(---\n)?(- .*\n+){2}")
+_BARE_YAML = re.compile(r"(---\n)?((- .*\n+){2}|.+: 0\n.+: 1$)", re.MULTILINE)  # `- cat`, `cat: 0`
 
 
 class NoLabels(InputError):
@@ -27,7 +27,7 @@ def read_document(text: str) -> list[tuple[int | None, str]] | None:
     """Return each class's number, if it has one, and name. None means that it is plain text."""
     if _LITERAL.match(text):
         return _entries(_literal(text))
-    if _YAML.search(text) or _YAML_LIST.match(text):
+    if _YAML.search(text) or _BARE_YAML.match(text):
         return _entries(_yaml(text))
     if re.search(r"^item\s*\{", text, re.MULTILINE):
         raise InputError("it is a .pbtxt label map. Give its names one a line, from class 0")

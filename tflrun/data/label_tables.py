@@ -1,4 +1,4 @@
-"""Class names in a table: CSV with commas, semicolons or tabs, with or without a header."""
+"""Class names in a table: CSV with commas, semicolons, tabs or bars, with or without a header."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ NAME_TITLES = (
 INDEX_TITLES = "index idx classindex labelindex classid labelid categoryid id number no".split()
 _NUMBER = re.compile(r"\d{1,9}(\.\d+)?([eE]\+?0\d)?")  # NumPy's savetxt writes 3 as 3.000e+00
 _IDENTIFIER = re.compile(r"n\d{8}|/[a-z]/\w+")  # of WordNet (ImageNet) or Freebase (AudioSet)
+_THOUSANDS = re.compile(r"\d{3} ")  # the rest of a name such as "1,000 dollars"
 _HEADER_WITHIN = 10  # rows, since a title may stand above it
 
 
@@ -29,7 +30,7 @@ def read_table(text: str) -> list[tuple[int | None, str]] | None:
     A delimiter alone does not make a table, because names such as "tench, Tinca tinca" hold commas.
     It takes a header, a column of class numbers, or a column of identifiers.
     """
-    for delimiter in "\t;,":
+    for delimiter in "\t;,|":
         if delimiter not in text:
             continue
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
@@ -40,7 +41,9 @@ def read_table(text: str) -> list[tuple[int | None, str]] | None:
         rows = _without_empty_columns([row for row in rows if any(row)])
         if rows and len(rows[0]) > 1:
             header, body = _split_header(rows)
-            if found := _entries(header, body, prose=delimiter != "\t" and f"{delimiter} " in text):
+            if found := _entries(header, body, prose=delimiter in ",;" and f"{delimiter} " in text):
+                if text.count('"') % 2 and "\n" in "".join(rows[-1]):
+                    raise InputError(f"a quote is never closed, in the row of {rows[-1][0]!r}")
                 return found
     return None
 
@@ -91,7 +94,9 @@ def _entries(
         at for at, column in enumerate(columns) if _mostly(map(_IDENTIFIER.fullmatch, column))
     ]
     indices = [at for at in _titled(INDEX_TITLES, titles) if at in numeric]
-    indices += [at for at in numeric if _counts(columns[at]) or (at == 0 and not header)]
+    indices += [at for at in numeric if _counts(columns[at])]
+    if 0 in numeric and not header and not _mostly(map(_THOUSANDS.match, columns[1])):
+        indices.insert(0, 0)
     if not (header or indices or opaque) or not body:
         return None
     others = [at for at in range(len(columns)) if at not in indices[:1] and at not in opaque]

@@ -15,8 +15,9 @@ from tflrun.data.source import blaming, read_up_to
 from tflrun.errors import InputError
 from tflrun.limits import check_limit, limit
 
-_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|[.)]\s+|\s+)(.+)", re.DOTALL)
+_NUMBERED = re.compile(r"(\d{1,9})(?:\s*[:,;]\s*|[.)]\s+|\s+- |\s+)(.+)", re.DOTALL)
 _HEADER = re.compile(f"({'|'.join(INDEX_TITLES)})?({'|'.join(NAME_TITLES)})")
+_EMPTY_FIELDS = re.compile(r'(?<=")[,;\t]""(?=[,;\t]|$)')  # after a quoted name
 _PREAMBLE = re.compile(r"\A(((#|//) +\S.*|sep=.)\n+)+")  # comments, or Excel's choice of delimiter
 _FENCED = re.compile(r"\A```\w*\n(.*\n)```\s*\Z", re.DOTALL)  # pasted from Markdown
 
@@ -102,7 +103,8 @@ def _from_entries(entries: Sequence[tuple[int | None, str]], origin: str) -> Lab
 
 
 def _from_lines(text: str, origin: str) -> Labels:
-    lines = _without_padding([line.strip() for line in text.rstrip().split("\n")])
+    lines = [_EMPTY_FIELDS.sub("", line.strip()) for line in text.rstrip().split("\n")]
+    lines = _without_padding(lines)
     names = tuple(map(_unquoted, lines))
     if len(lines) == 1 and len(row := _fields(lines[0])) > 1:
         return Labels(origin, tuple(row), alternative=names)
@@ -136,6 +138,8 @@ def _fields(line: str) -> list[str]:
 
 
 def _unquoted(name: str) -> str:
-    """Remove the quotes that spreadsheets put around a name."""
+    """Remove the quotes that spreadsheets or Python put around a name."""
+    if re.fullmatch(r"'[^']+'", name):
+        return name[1:-1]
     quoted = len(name) > 1 and name[0] == name[-1] == '"' and len(fields := _fields(name)) == 1
     return fields[0] if quoted else name
