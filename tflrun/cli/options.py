@@ -11,10 +11,12 @@ from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.waiting import working
 from tflrun.data.inputs import read_sources
 from tflrun.data.random import random_inputs
+from tflrun.data.sizes import sized
 from tflrun.data.source import Source
 from tflrun.data.target import Reading
 from tflrun.errors import InputError
 from tflrun.ir.types import Array
+from tflrun.runtime.ports import Port
 from tflrun.tools.plugins import load_plugin
 
 
@@ -27,6 +29,10 @@ Json = Annotated[bool, Option("--json", help="Print one JSON value instead of te
 Plugins = Annotated[
     list[str] | None,
     Option("--plugin", metavar="FILE.py|MODULE", help="Import code that registers operators."),
+]
+Shapes = Annotated[
+    list[str] | None,
+    Option("--shape", metavar="[NAME=]1,320,320,3", help="Size an input's free or unknown axes."),
 ]
 
 
@@ -92,6 +98,7 @@ class InputOptions:
     ] = None
     random: Annotated[bool, Option("--random", help="Make up the inputs not given.")] = False
     seed: Annotated[int, Option(min=0, metavar="N", help="Of random inputs.")] = 0
+    shape: Shapes = None
     layout: Annotated[
         str, Option(help="The order of the axes of 4-D arrays.", **_one_of("nhwc", "nchw"))
     ] = "nhwc"
@@ -114,7 +121,12 @@ class InputOptions:
     @property
     def reading(self) -> Reading:
         mean, std = _numbers(self.mean, "mean"), _numbers(self.std, "std")
-        return Reading(self.layout.lower(), mean, std, self.rate, self.alpha, self.dtype)
+        shapes = tuple(self.shape or ())
+        return Reading(self.layout.lower(), mean, std, self.rate, self.alpha, self.dtype, shapes)
+
+    def ports(self, model: tflrun.Model) -> list[Port]:
+        """The model's inputs, sized by --shape."""
+        return sized(model.inputs, self.shape or ())
 
     def arrays(self, model: tflrun.Model, random_by_default: bool = False) -> list[Array]:
         """One for each of the model's inputs, in order."""
@@ -124,7 +136,7 @@ class InputOptions:
         self, model: tflrun.Model, random_by_default: bool = False
     ) -> tuple[list[Array], list[Source]]:
         made_up = self.random or (random_by_default and not self.files)
-        spare = random_inputs(model.inputs, self.seed) if made_up else None
+        spare = random_inputs(self.ports(model), self.seed) if made_up else None
         return read_sources(model, self.files or (), self.reading, spare)
 
 

@@ -49,7 +49,7 @@ class StepOptions:
         steps = self.steps or (_STATEFUL_STEPS if keeps_state(model) else 1)
         if inputs.files and not inputs.random:
             return [inputs.arrays(model)] * steps
-        draw = draw or partial(random_inputs, model.inputs)
+        draw = draw or partial(random_inputs, inputs.ports(model))
         drawn = [draw(inputs.seed + step) for step in range(steps)]
         first = read_inputs(model, inputs.files or (), inputs.reading, drawn[0])
         given = {i: array for i, array in enumerate(first) if array is not drawn[0][i]}

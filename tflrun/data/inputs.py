@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from tflrun.data.binding import Argument, Binding, parse_argument
 from tflrun.data.files import STANDARD_INPUT, open_sources, shown
+from tflrun.data.sizes import note_assumed_shape
 from tflrun.data.source import Source, blaming
 from tflrun.data.target import Reading, Target, targets
 from tflrun.errors import InputError
@@ -39,6 +40,9 @@ def read_sources(
         bound = binding.finish(complete=spare is None)
         if arguments:
             binding.show()
+        for position in range(len(wanted)):
+            if position not in bound:
+                note_assumed_shape(wanted[position].port)
         arrays = dict(enumerate(spare or ())) | read_bound(bound, wanted)
     return [arrays[i] for i in range(len(wanted))], [source for _, source in bound.values()]
 

@@ -91,6 +91,8 @@ def _decoding() -> Iterator[None]:
 def _fitted(image: Image.Image, target: Target) -> Array:
     """One frame in the input's shape and type."""
     axes = target.picture_axes
+    if not target.port.has_rank:
+        raise InputError(f"{target}, of unknown rank. Give its shape, such as --shape 1,224,224,3")
     if axes is None:
         raise InputError(f"{target}, which is not the shape of a picture. Give it an array")
     extents = dict(zip(axes, target.port.shape_signature, strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 from tflrun.data.arrays import read_rows
 from tflrun.data.conversion import from_array
 from tflrun.data.shapes import fit_shape, takes_transposed, to_nchw
+from tflrun.data.sizes import has_only_free_batch, is_resizable, note_assumed_shape
 from tflrun.data.source import Source, bytes_left, seekable
 from tflrun.data.target import Target
 from tflrun.errors import InputError
@@ -48,6 +49,8 @@ class Raw(Source):
         return math.prod(target.port.shape) * _raw_type(target).itemsize
 
     def stacks(self, target: Target, size: int) -> Iterator[Array]:
+        if not has_only_free_batch(target.port):  # a stream's sample is a batch of one
+            note_assumed_shape(target.port)
         shape = _stored_shape(target, target.port.shape)
         for part in read_rows(self._file, _raw_type(target), shape, size, self.count(target)):
             yield self._fitted(part, target)
@@ -116,5 +119,7 @@ def _wrong_size(size: int, target: Target) -> str:
         remedy = f"If it holds {size // each} samples, add --stream"
     if not target.reading.dtype and count and size % count == 0:
         remedy += "; if it holds another type, name it with --dtype"
+    if is_resizable(target.port):
+        remedy += f". That is for the shape {list(target.port.shape)}: give another with --shape"
     taken = f"{each} bytes as {dtype.name}" if target.reading.dtype else f"{each} bytes"
     return f"{target}, which takes {taken}, but the file has {size}. {remedy}"

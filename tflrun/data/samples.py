@@ -229,7 +229,7 @@ def _samples_in(
         series: list[tuple[int, str, Source, Target]] = []
         for file, source, target in bound:
             with blaming(file):
-                count = source.count(target) if source.is_series else 1
+                count = (source.is_series and source.count(target)) or 1
                 if count > 1:
                     columns.append(stack[0] for stack in _stacks(file, source, target, 1))
                 else:

@@ -111,6 +111,8 @@ class Sound(Source):
 
 def _waveform_axes(target: Target) -> tuple[int, int]:
     """The axis of time, and the number of channels that follow it."""
+    if not target.port.has_rank:
+        raise InputError(f"{target}, of unknown rank. Give its shape, such as --shape 1,16000")
     shape, free = target.port.shape, target.port.shape_signature
     long = [axis for axis, n in enumerate(free) if n > 2]
     long = long or [axis for axis, n in enumerate(free) if n < 0]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tflrun.data.quantization import quantization_of
+from tflrun.data.sizes import sized
 from tflrun.errors import InputError
 from tflrun.ir.types import Array
 from tflrun.loader.metadata import Metadata, TensorMetadata, read_metadata
@@ -29,7 +30,7 @@ class Reading:
     """What the user has said about the inputs.
 
     `rate` is the sample rate that the model takes. `alpha` is the pixel value of a picture's fourth
-    channel. `dtype` is the element type of raw files.
+    channel. `dtype` is the element type of raw files. `shapes` are the arguments of --shape.
     """
 
     layout: str = "nhwc"
@@ -38,6 +39,7 @@ class Reading:
     rate: int | None = None
     alpha: int | None = None
     dtype: str | None = None
+    shapes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.layout not in ("nhwc", "nchw"):
@@ -120,7 +122,7 @@ def metadata_of(model: Model) -> Metadata:
 
 
 def targets(model: Model, reading: Reading) -> list[Target]:
-    pairs = zip(model.inputs, metadata_of(model).inputs, strict=True)
+    pairs = zip(sized(model.inputs, reading.shapes), metadata_of(model).inputs, strict=True)
     found = [Target(port, metadata, reading) for port, metadata in pairs]
     if not reading.normalizes:
         return found

@@ -20,6 +20,7 @@ from tflrun.tools.profile import ProfiledStep, as_trace, record_runs, summarize
 EXAMPLES = """
 tflrun bench model.tflite
 tflrun bench model.tflite --backend cpu --threads 1 --runs 200 --json
+tflrun bench detector.tflite --shape 1,320,320,3
 tflrun bench model.tflite --profile --trace trace.json
 tflrun bench model.tflite --baseline saved.json --margin 5
 """

@@ -71,7 +71,7 @@ def command(
     wanted = chosen_tensors(watcher, tensor or ())
     if dump:
         check_destination(dump, ARRAY_SUFFIXES, len(wanted))
-    draw = partial(shared_random_inputs, model, second) if second else None
+    draw = partial(shared_random_inputs, inputs.ports(model), second) if second else None
     arrays = steps.arrays(model, inputs, draw)
     if model.inputs and not inputs.files and not inputs.random:
         complain(f"no --input, so the inputs are random (seed {inputs.seed})", "note")

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from tflrun.cli.options import Json, ModelOptions, ModelPath
+from tflrun.cli.options import Json, ModelOptions, ModelPath, Shapes
 from tflrun.cli.parameters import Option
 from tflrun.cli.results import quantization_data, quantization_text
 from tflrun.cli.terminal import emit_json, say, table
 from tflrun.cli.units import amount, counted, type_name
+from tflrun.data.sizes import note_assumed_shape, sized
 from tflrun.data.target import metadata_of
 from tflrun.data.writing import replacing
 from tflrun.errors import InputError
@@ -20,10 +21,12 @@ from tflrun.runtime.ports import Port
 from tflrun.tools import inspection
 from tflrun.tools.dot import to_dot
 from tflrun.tools.inspection import Operator, PlannedStep, shape_text
+from tflrun.tools.resizing import resize
 
 EXAMPLES = """
 tflrun inspect model.tflite
 tflrun inspect model.tflite --backend acl_cl --op-backend SOFTMAX=cpu
+tflrun inspect detector.tflite --shape 1,320,320,3
 tflrun inspect model.tflite --dot - | dot -Tsvg > model.svg
 """
 _LONGEST_NAME = 48
@@ -32,6 +35,7 @@ _LONGEST_NAME = 48
 def command(
     path: ModelPath,
     options: ModelOptions,
+    shape: Shapes = None,
     dot: Annotated[
         Path | None,
         Option(metavar="FILE", help="Write the placed graph for Graphviz; - prints it."),
@@ -42,6 +46,11 @@ def command(
     if dot == Path("-") and as_json:
         raise InputError("--dot - and --json both want standard output: give --dot a file")
     model = options.load(path)
+    ports = sized(model.inputs, shape or ())
+    for port in ports:
+        note_assumed_shape(port)
+    if shape:
+        resize(model, ports)
     if dot == Path("-"):
         sys.stdout.buffer.write(to_dot(model).encode())  # Graphviz reads UTF-8 in any locale
         return

@@ -26,7 +26,7 @@ def command(
 ) -> None:
     """Search for faster OpenCL tilings, and keep them for later runs on this device.
 
-    Give --input to tune for other sizes of free dimensions than the file's own.
+    Give --shape or --input to tune for other sizes of free dimensions than the file's own.
     """
     model = options.load(path, backend="acl_cl" if options.backend == "auto" else options.backend)
     arrays = inputs.arrays(model, random_by_default=True)

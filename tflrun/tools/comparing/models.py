@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,14 +54,16 @@ class ModelComparison:
     mismatches: Sequence[Mismatch] | None
 
 
-def shared_random_inputs(first: Model, second: Model, seed: int) -> list[Array]:
-    """For the first model, but drawn over the second's range where only that one has a range."""
-    twins = [second.inputs[i] for i in match_ports(first.inputs, second.inputs, "input")]
+def shared_random_inputs(ports: Sequence[Port], second: Model, seed: int) -> list[Array]:
+    """For the first model's ports, but over the second's range where only that one has a range."""
+    twins = [second.inputs[i] for i in match_ports(ports, second.inputs, "input")]
     drawn = [
-        twin if quantization_of(twin) and not quantization_of(port) else port
-        for port, twin in zip(first.inputs, twins, strict=True)
+        replace(twin, shape=port.shape)
+        if quantization_of(twin) and not quantization_of(port)
+        else port
+        for port, twin in zip(ports, twins, strict=True)
     ]
-    return list(map(_converted, random_inputs(drawn, seed), drawn, first.inputs))
+    return list(map(_converted, random_inputs(drawn, seed), drawn, ports))
 
 
 def compare_models(
