@@ -72,6 +72,17 @@ def views(net, x, count, rng):
     return x
 
 
+def shuffles(net, x, count, rng):
+    """Reshapes and transposes that do not cancel, so that fused addresses keep growing."""
+    x = net.op("TILE", x, [1, 72], out=(1, 72 * WIDTH))
+    for rows in rng.choice([3, 9, 32, 48, 128], count // 2).tolist():
+        shape = (rows, 72 * WIDTH // rows)
+        x = net.op(
+            "TRANSPOSE", net.op("RESHAPE", x, list(shape), out=shape), [1, 0], out=shape[::-1]
+        )
+    return x
+
+
 def alternating(net, x, count, rng):
     """With `ON_HOST`, every operator is a stage of its own."""
     for _ in range(count // 2):
@@ -79,7 +90,18 @@ def alternating(net, x, count, rng):
     return x
 
 
-SHAPES = (elementwise, layers, quantized, fan, total, ladder, hourglass, views, alternating)
+SHAPES = (
+    elementwise,
+    layers,
+    quantized,
+    fan,
+    total,
+    ladder,
+    hourglass,
+    views,
+    shuffles,
+    alternating,
+)
 
 
 def grown(shape, count):

@@ -14,7 +14,7 @@ from tests import graphs, programs
 from tflrun.backends.reference import KernelInterpreter
 from tflrun.runtime.stages import SegmentStage
 
-X = np.ones((1, graphs.WIDTH), "float32")
+X = np.linspace(0.5, 1, graphs.WIDTH, dtype="float32")[None]
 
 
 @pytest.fixture
@@ -51,6 +51,17 @@ def test_planning_makes_calls_in_proportion_to_the_operators(shape, interpreted)
 
     calls(6)  # what is done once in a process
     assert calls(120) < 4.2 * calls(30)
+
+
+def test_addresses_stay_small_however_many_shuffles_are_fused(interpreted):
+    content = graphs.grown(graphs.shuffles, 120)
+    tracemalloc.start()
+    try:
+        result = run(content, "cpu")
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(result, run(content, "reference"))
 
 
 def test_a_long_chain_needs_no_deep_stack(backend):

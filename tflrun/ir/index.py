@@ -16,6 +16,7 @@ shows a backend which accesses are contiguous. An `Index` is an int32 `Expr` wit
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, overload
@@ -28,21 +29,24 @@ from tflrun.ir.types import BOOL, INT32, Shape
 
 Terms = dict["Index", int]
 _INTEGERS = (int, np.integer)
+_LONGEST_RANK = 256
 _remembered = lru_cache(maxsize=4096)  # only for what cannot hold on to a buffer
 
 
 class Index(Expr):
-    __slots__ = ("high", "low", "offset", "rank")
+    __slots__ = ("divisions", "high", "low", "offset", "rank")
 
     args: tuple[Any, ...]
     low: int
     high: int  # inclusive
     offset: int  # its constant part
     rank: str  # orders the terms of a sum the same way in every process
+    divisions: int  # how deeply quotients and remainders nest in it
 
     def _complete(self) -> None:
         self.rank = "" if self.op == "constant" else f"{self.op}{self.payload}"
         self.offset = self.payload[1] if self.op == "linear" else 0
+        self.divisions = 0
         if self.op == "constant":
             self.low = self.high = self.offset = self.payload
         elif self.op == "coordinate":
@@ -52,6 +56,9 @@ class Index(Expr):
             self.low, self.high = self.payload
         else:
             self.rank += "".join([arg.rank for arg in self.args])
+            if len(self.rank) > _LONGEST_RANK:  # shared arguments would double it at each level
+                self.rank = f"{self.rank[:_LONGEST_RANK]}{zlib.crc32(self.rank.encode())}"
+            self.divisions = max([arg.divisions for arg in self.args]) + (self.op != "linear")
             if self.op == "linear":
                 self.low, self.high = _range(self.terms, self.offset)
             elif self.op == "modulo":

@@ -28,6 +28,8 @@ from tflrun.ir.view import Load, masked, replace_loads
 _MOST_BUFFERS = 24
 _MOST_NODES = 32
 _DEEPEST = 400
+# Each reshape that does not cancel nests an address deeper in divisions, and multiplies its terms.
+_MOST_NESTED_DIVISIONS = 6
 _LONGEST_JOINED_ROW = 1 << 14  # a row is one thread's job, or one work-group's
 
 Join = Callable[[Kernel, Kernel], Kernel | None]  # of a producer and its consumer
@@ -243,4 +245,7 @@ def _if_small(kernel: Kernel) -> Kernel | None:
     buffers = set(kernel.writes).union(*(expr.buffers for expr in kernel.expressions))
     deepest = max(expr.depth for expr in kernel.expressions)
     fits = len(buffers) <= _MOST_BUFFERS and len(kernel.nodes) <= _MOST_NODES
-    return kernel if fits and deepest <= _DEEPEST else None
+    if not fits or deepest > _DEEPEST:
+        return None
+    addresses = [access.address for access in (*kernel.loads, *kernel.stores)]
+    return kernel if max(a.divisions for a in addresses) <= _MOST_NESTED_DIVISIONS else None
