@@ -30,13 +30,14 @@ def counted_loop(net, start, stop, values, turn):
     return outputs[2:]
 
 
-def endless_loop():
+def endless_loop(step=("ADD", 1.0)):
+    """It runs while x is not NaN, and applies `step` to x in each turn."""
     net = Net()
     x = net.input(())
     condition, (value,) = scope(x)
     condition.returning(condition.op("EQUAL", value, value, out=tensor((), "bool")))
     body, (value,) = scope(x)
-    body.returning(body.op("NEG", value))
+    body.returning(body.op(step[0], value, *step[1:]))
     options = {"cond_subgraph_index": condition.graph, "body_subgraph_index": body.graph}
     return net.model(net.op("WHILE", x, **options))
 

@@ -121,6 +121,57 @@ def test_loop_turns_are_counted_for_each_run():
         model.run(6, 1)
 
 
+def counting_model():
+    net = Net()
+    stop, x = net.input((), "int32"), net.input(())
+    results = programs.counted_loop(
+        net, constant(0), stop, [x], lambda body, i, x: [body.op("ADD", x, 1.0)]
+    )
+    return net.model(*results)
+
+
+@pytest.mark.parametrize(("backend", "turns"), [("cpu", 300_000), ("reference", 20_000)])
+def test_a_long_loop_is_within_the_default_limits(backend, turns):
+    assert tflrun.load(counting_model(), backend).run(turns, 0)[0] == turns
+
+
+def test_a_loop_whose_values_repeat_is_stopped_long_before_the_limit(backend):
+    tflrun.set_limits(loop_turns=5000)
+    with pytest.raises(tflrun.ModelError, match=r"WHILE .* never ends"):
+        tflrun.load(programs.endless_loop(["NEG"]), backend).run(1.0)
+
+
+def test_a_counter_that_the_condition_ignores_does_not_hide_an_endless_loop():
+    net = Net()
+    state = [net.input((), "bool"), net.input((), "int32")]
+    condition, (go, _) = programs.scope(*state)
+    body, (again, count) = programs.scope(*state)
+    results = net.op(
+        "WHILE",
+        *state,
+        out=[tensor((), "bool"), tensor((), "int32")],
+        cond_subgraph_index=condition.returning(go),
+        body_subgraph_index=body.returning(again, body.op("ADD", count, 1)),
+    )
+    with pytest.raises(tflrun.ModelError, match="never ends"):
+        tflrun.load(net.model(*results), "cpu").run(True, 0)
+
+
+def test_a_loop_that_counts_in_a_variable_is_not_taken_for_endless():
+    net = Net()
+    net.op("CALL_ONCE", out=[], init_subgraph_index=programs.initializer(count=0))
+    x = net.input(())
+    condition, (stop,) = programs.scope(x)
+    count = programs.read(condition, "count", ())
+    condition.returning(condition.op("LESS", count, stop, out=tensor((), "bool")))
+    body, (same,) = programs.scope(x)
+    programs.assign(body, "count", body.op("ADD", programs.read(body, "count", ()), 1.0))
+    net.op(
+        "WHILE", x, cond_subgraph_index=condition.graph, body_subgraph_index=body.returning(same)
+    )
+    assert tflrun.load(net.model(programs.read(net, "count", ())), "cpu").run(2100)[0] == 2100
+
+
 def laborious(op, *operands, out=None, **options):
     """A tuple stands for random numbers of that shape, which cost the file nothing."""
     net = Net()
@@ -160,7 +211,7 @@ def test_work_out_of_proportion_is_refused_before_it_is_done(name, backend):
 
 def test_work_is_counted_over_the_turns_of_each_run(backend):
     model = tflrun.load(programs.endless_loop(), backend)
-    tflrun.set_limits(work_per_byte=10_000)
+    tflrun.set_limits(work_per_byte=1000)
     with pytest.raises(tflrun.ModelError, match=r"WHILE .*TFLRUN_MAX_WORK_PER_BYTE"):
         model.run(1.0)
     assert np.isnan(model.run(np.nan)[0])

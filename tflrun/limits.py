@@ -26,7 +26,7 @@ _DEFAULTS: dict[str, int] = {
     "rank": 16,
     "operators": 200_000,
     "nesting": 32,
-    "loop_turns": 250_000,
+    "loop_turns": 3_000_000,
     "work_per_byte": 10_000_000,
     "attachment_bytes": 64 << 20,
     "input_bytes": 4 << 30,
@@ -39,6 +39,8 @@ NUMPY_ELEMENT = 500
 PROGRAM_START = 600_000
 PYTHON_STEP = 2_000_000
 _LEAST_BYTES = 32 << 10  # a smaller model may ask for as much work as one of this size
+
+_LOOP_DISCOUNT = 256
 
 
 def set_limits(**limits: int | None) -> None:
@@ -94,6 +96,14 @@ class Budget:
 
     def __exit__(self, *raised: object) -> None:
         _budget.reset(self._token)
+
+    def discount_turn(self, spent_before: int) -> int:
+        """Reduce the charge for a loop's turn that has ended, and return the new total.
+
+        A loop repeats its work, so a small model may rightly ask for much more than in one pass.
+        """
+        self.spent = spent_before + (self.spent - spent_before) // _LOOP_DISCOUNT
+        return self.spent
 
 
 _budget: ContextVar[Budget | None] = ContextVar("budget", default=None)

@@ -8,12 +8,13 @@ from typing import Any
 from tflrun.backends.base import DeviceArray, Value, on_host
 from tflrun.backends.table import BackendTable
 from tflrun.errors import BackendError, ModelError
-from tflrun.ir.graph import Graph, Module
+from tflrun.ir.graph import Graph, Module, Tensor
 from tflrun.ir.types import Array
 from tflrun.limits import Budget, check_limit, limit
 from tflrun.ops import operation_of
 from tflrun.ops.control_flow import truth
 from tflrun.passes.calls import callees, loop_parts
+from tflrun.runtime.loops import CHECK_INTERVAL, CycleDetector
 from tflrun.runtime.placement import Placement, placed
 from tflrun.runtime.plan import Plan
 from tflrun.runtime.schedule import Schedule
@@ -36,6 +37,7 @@ class Executor:
         self._steps: list[Step] | None = None
         self._inputs: Sequence[Array] = ()
         self._turns = 0
+        self._budget = Budget(0)
 
     def sharing_state(self, entry: int) -> Executor:
         """One for another subgraph, on the same variables and tables."""
@@ -49,7 +51,8 @@ class Executor:
         """The outputs may share memory with inputs, constants or each other."""
         self.stages, self._steps, self._inputs, self._turns = {}, steps, inputs, 0
         self.shortcut, graph = None, self.module.graphs[subgraph]
-        with Budget(self.module.stored_bytes + sum(array.nbytes for array in inputs)):
+        self._budget = Budget(self.module.stored_bytes + sum(array.nbytes for array in inputs))
+        with self._budget:
             values = self._evaluate(subgraph, graph, inputs)
         self._inputs = ()
         if len(self.stages) == 1 and subgraph == self.entry:
@@ -69,14 +72,20 @@ class Executor:
         # A value that only changes places would not outlast the next turn on its device.
         taken = set(graph.inputs)
         moved = [i for i, t in enumerate(graph.outputs) if t in taken and t is not graph.inputs[i]]
+        turns, spent, cycles = 0, self._budget.spent, None
         while truth(*self.call(condition, inputs)):
             self._turns += 1
+            turns += 1
+            if turns % CHECK_INTERVAL == 0:
+                cycles = cycles or CycleDetector(self.module.graphs[condition], graph)
+                cycles.check(inputs)
             if self._turns > most:
                 check_limit("loop_turns", self._turns, "the run has made {} loop turns")
             values = self._evaluate(body, graph, inputs)
             inputs = [values[t] if t.data is None else t.data for t in graph.outputs]
             for position in moved:
                 inputs[position] = on_host(inputs[position])
+            spent = self._budget.discount_turn(spent)
         return [on_host(value) for value in inputs]
 
     def run_stage(self, stage: Stage, values: Values) -> None:
@@ -130,9 +139,8 @@ class Executor:
             for tensor in stage.finished:
                 values.pop(tensor, None)
             position = stage.end
-        for slot in graph.state:
-            value = values[slot.after] if slot.after.data is None else slot.after.data
-            state[slot.key] = value if isinstance(value, DeviceArray) else _frozen(value)
+        if graph.state:  # in one step, so that neither Ctrl-C nor a fork sees half of it
+            state.update({slot.key: _kept(slot.after, values) for slot in graph.state})
         return values
 
     def _checked(self, subgraph: int, inputs: Sequence[Value]) -> Graph:
@@ -156,6 +164,11 @@ class Executor:
         self.state.update({key: on_host(value) for key, value in self.state.items()})
         for plan in self._plans.values():
             plan.clear()
+
+
+def _kept(tensor: Tensor, values: Values) -> Value:
+    value = values[tensor] if tensor.data is None else tensor.data
+    return value if isinstance(value, DeviceArray) else _frozen(value)
 
 
 def _frozen(value: Array) -> Array:
