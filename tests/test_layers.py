@@ -10,9 +10,8 @@ import pytest
 import tflrun
 
 PACKAGE = Path(tflrun.__file__).parent
-LAYERS = (
-    "errors limits atomic ir ops loader passes backends runtime interpreter data tools cli".split()
-)
+LAYERS = """errors limits atomic forking ir ops loader passes backends runtime interpreter data
+    tools cli""".split()
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from tflrun.backends.base import Backend, Settings
 from tflrun.errors import BackendError, InputError
+from tflrun.forking import postponing_forks
 from tflrun.ir.graph import Node
 
 REFERENCE = "reference"
@@ -57,8 +58,9 @@ class BackendTable:
         if row not in self._opened:
             try:
                 # Late, since pyopencl and llvmlite each take longer to import than most models run.
-                module = importlib.import_module(f"tflrun.backends.{row}")
-                self._opened[row] = module.open_backend(self.settings)
+                with postponing_forks():
+                    module = importlib.import_module(f"tflrun.backends.{row}")
+                    self._opened[row] = module.open_backend(self.settings)
             except BackendError as error:
                 self._opened[row] = str(error)
             except (ImportError, OSError) as error:

@@ -6,7 +6,6 @@ Types never promote: a Python number takes the type of the other operand, and al
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
@@ -14,6 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tflrun.forking import run_lock
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.scalar_ops import compute
 from tflrun.ir.types import BOOL, DType
@@ -22,7 +22,7 @@ Term: TypeAlias = "Expr | bool | int | float | np.generic"
 E = TypeVar("E", bound="Expr")
 
 _interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-_interning = threading.Lock()
+_interning = run_lock()
 _NOTHING: frozenset[Any] = frozenset()
 
 

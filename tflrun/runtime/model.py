@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ import numpy as np
 from tflrun.backends.base import Precision, Settings
 from tflrun.backends.table import REFERENCE, BackendTable
 from tflrun.errors import BackendError, InputError, ModelError
+from tflrun.forking import postponing_forks, run_lock
 from tflrun.ir.graph import Module, Signature
 from tflrun.ir.types import Array
 from tflrun.loader import Source, read_module
@@ -47,7 +47,7 @@ class Model:
         self.inputs = ports(graph.inputs, signature.inputs if signature else {}, "input")
         self.outputs = ports(graph.outputs, signature.outputs if signature else {}, "output")
         self._executor = executor
-        self._turn = threading.RLock()
+        self._turn = run_lock()
         self._reload = reload
         self._by_signature: dict[str, Model] = {}
         self._noted: set[Placement] = set()
@@ -165,6 +165,7 @@ class Model:
             _log.warning("%s fell back to %s (%s)", shown, backend, reason)
 
 
+@postponing_forks()
 def load(
     path: Source,
     backend: str = "auto",

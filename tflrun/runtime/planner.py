@@ -14,6 +14,7 @@ from tflrun.backends.base import Backend
 from tflrun.backends.memory import assign_offsets, lifetimes
 from tflrun.backends.table import REFERENCE
 from tflrun.errors import BackendError
+from tflrun.forking import postponing_forks
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.builder import Border, Builder, Check, Refused
 from tflrun.ir.graph import Node, Tensor
@@ -33,6 +34,7 @@ from tflrun.runtime.stages import HostStage, SegmentStage, Stage, Values, placeh
 _LARGEST_BUFFER = 2**31 - 1  # elements: addresses are int32
 
 
+@postponing_forks()
 def plan_stage(
     schedule: Schedule, start: int, values: Values, unknown: Collection[Tensor] = ()
 ) -> Stage:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tflrun.backends.base import Backend, DeviceArray, Program, Timing, Value, on_host
 from tflrun.errors import InputError
+from tflrun.forking import postponing_forks
 from tflrun.ir.builder import Check
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.kernel import Segment
@@ -102,13 +102,17 @@ class SegmentStage(Stage):
     checks: Sequence[Check]
     views: Mapping[Tensor, View]  # where each tensor is, unless fusion did away with its buffer
 
-    @cached_property
-    def program(self) -> Program:
-        return self.backend.compile(self.segment)
+    _program: Program | None = field(default=None, init=False)
 
-    @cached_property
-    def work(self) -> int:
-        return PROGRAM_START + sum(kernel.work for kernel in self.segment.kernels)
+    @property
+    def program(self) -> Program:
+        if self._program is None:
+            with postponing_forks():
+                self._program = self.backend.compile(self.segment)
+        return self._program
+
+    def __post_init__(self) -> None:
+        self.work = PROGRAM_START + sum(kernel.work for kernel in self.segment.kernels)
 
     def run(self, values: Values, runtime: Runtime, steps: list[Step] | None) -> None:
         spend(self.work)

@@ -19,6 +19,7 @@ from pathlib import Path
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.devices import Device, discover, driver_errors, open_device
+from tflrun.backends.acl_cl.fork_guard import leak_after_fork
 from tflrun.backends.cache import DiskCache, cache_key, cache_root
 
 _MOST_PROCESSES = 5
@@ -30,7 +31,7 @@ def build_programs(device: Device, sources: Sequence[str]) -> list[cl.Program]:
     places = {source: _recent(device, cache_root(), source) for source in sources}
     if unbuilt := [source for source, place in places.items() if not place]:
         for source, program in _build(device, unbuilt).items():
-            places[source].append(program)
+            places[source].append(leak_after_fork(program))
     return [places[source][0] for source in sources]
 
 

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from tflrun.backends.acl_cl import INSTALL_ADVICE, DeviceInfo
 from tflrun.backends.acl_cl.drivers import driver_fault
+from tflrun.backends.acl_cl.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.errors import BackendError, InputError
 
@@ -52,6 +53,7 @@ class Device:
 
 @contextmanager
 def driver_errors(doing: str) -> Iterator[None]:
+    require_own_driver()
     try:
         yield
     except cl.Error as error:
@@ -60,9 +62,14 @@ def driver_errors(doing: str) -> Iterator[None]:
         raise BackendError("\n".join([f"OpenCL failed while {doing}: {once}", *log])) from error
 
 
-@cache
 def discover() -> tuple[cl.Device, ...]:
     """GPUs first, and the largest first among them. A broken driver hides no other."""
+    require_own_driver()
+    return _discovered()
+
+
+@cache
+def _discovered() -> tuple[cl.Device, ...]:
     devices: list[cl.Device] = []
     with suppress(cl.Error):
         for platform in cl.get_platforms():
@@ -107,7 +114,7 @@ def open_device(wanted: int | str | None) -> Device:
 def _opened(device: cl.Device) -> Device:
     with driver_errors(f"opening {device.name}"):
         context = cl.Context([device])
-        return Device(device, context, cl.CommandQueue(context), _traits(device))
+        return leak_after_fork(Device(device, context, cl.CommandQueue(context), _traits(device)))
 
 
 def _kind(device: cl.Device) -> str:

@@ -11,6 +11,7 @@ import pyopencl as cl
 from tflrun.backends.acl_cl import sources
 from tflrun.backends.acl_cl.binaries import build_programs
 from tflrun.backends.acl_cl.devices import Device, driver_errors
+from tflrun.backends.acl_cl.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.launches import Launch, plan_launches
 from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.schedule import Wave, chains
@@ -23,6 +24,7 @@ from tflrun.ir.kernel import Segment
 class DeviceProgram(Program):
     def __init__(self, device: Device, segment: Segment, waves: Sequence[Wave]) -> None:
         self.waves = waves
+        leak_after_fork(self)
         self._device, self._segment = device, segment
         self._memory = memory = MemoryMap(segment, waves)
         self.memory_bytes = memory.arena_bytes + memory.constant_bytes
@@ -108,6 +110,7 @@ class DeviceProgram(Program):
     def _execute(
         self, queue: cl.CommandQueue, inputs: Sequence[Value]
     ) -> tuple[list[cl.Event], list[cl.Event], cl.Event]:
+        require_own_driver()
         try:
             uploads = self._transfers.upload(queue, inputs)
             while True:

@@ -9,6 +9,7 @@ from tflrun.backends.cpu.blueprint import Blueprint
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
 from tflrun.backends.cpu.program import CpuProgram
 from tflrun.backends.cpu.target import Target
+from tflrun.forking import postponing_forks
 from tflrun.ir.expr import walk
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.types import FLOAT16
@@ -29,6 +30,7 @@ class CpuBackend(Backend):
                 return "this processor has no float16 conversions"
         return None
 
+    @postponing_forks()
     def compile(self, segment: Segment, direct: bool = False) -> Program:
         digest, buffers = fingerprint(segment)
         options = repr((self.target, self.threads, direct))

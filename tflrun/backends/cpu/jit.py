@@ -4,6 +4,7 @@ import ctypes
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +15,7 @@ from llvmlite import binding as llvm
 
 from tflrun.backends.cpu.target import Target
 from tflrun.errors import BackendError
+from tflrun.forking import postponing_forks
 
 VERSION: str = llvmlite.__version__
 
@@ -90,6 +92,8 @@ class Library:
         )
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
+        # Freeing takes llvmlite's lock, which a fork must not catch held.
+        weakref.finalize(self, postponing_forks()(self._engine.close)).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))

@@ -17,6 +17,7 @@ from typing import Any
 from tflrun.backends.cache import DiskCache, cache_key
 from tflrun.backends.cpu import jit
 from tflrun.errors import BackendError
+from tflrun.forking import postponing_forks
 
 _LINE = 128  # bytes between words that different threads write
 _idle: dict[int, list[int]] = defaultdict(list)  # the addresses of free pools, by their size
@@ -64,6 +65,7 @@ def run_steps(threads: int, cells: int, first: int, end: int) -> None:
 
 
 @functools.cache
+@postponing_forks()
 def _dispatcher() -> tuple[Callable[..., None], int]:
     """The function `run` of pool.ll, and the address of `serve`."""
     target = jit.host_target()
