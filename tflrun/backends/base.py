@@ -19,6 +19,7 @@ class Settings:
     device: int | str | None = None
     threads: int | None = None
     precision: Precision = "float32"
+    winograd: bool = True
 
 
 class DeviceArray:  # no ABC, which would slow the `isinstance` that every value meets

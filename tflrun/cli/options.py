@@ -55,6 +55,9 @@ class ModelOptions:
     precision: Annotated[str, Option(help="Of float tensors.", **_one_of("float32", "float16"))] = (
         "float32"
     )
+    no_winograd: Annotated[
+        bool, Option("--no-winograd", help="Use only direct convolution on the cpu backend.")
+    ] = False
     signature: Annotated[
         str | None, Option(metavar="NAME", help="Run it instead of the first subgraph.")
     ] = None
@@ -71,6 +74,7 @@ class ModelOptions:
             "threads": self.threads,
             "precision": self.precision,
             "signature": self.signature,
+            "winograd": not self.no_winograd,
         }
 
     def load_plugins(self) -> None:

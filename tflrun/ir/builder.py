@@ -145,7 +145,8 @@ class Builder:
         if (border := self.borders.get(x)) and border.fill == x_zero:
             x, sliding = border.inner, _widened(sliding, border)
         shape = (*x.shape[:-3], *sliding.output, w.shape[-4])
-        return self._accumulate(shape, Contract(x, w, sliding, dtype, x_zero, w_zero))
+        core = Contract(x, w, sliding, dtype, x_zero, w_zero, self.node.noise_sensitive)
+        return self._accumulate(shape, core)
 
     def matmul(
         self, x: View, w: View, dtype: DType = FLOAT32, x_zero: int = 0, w_zero: int = 0

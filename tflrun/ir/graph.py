@@ -75,6 +75,7 @@ class Node:
     index: int = 0
     subgraph: int = 0
     region: Graph | None = field(default=None, repr=False)  # how it combines two elements
+    noise_sensitive: bool = False  # a consumer of this convolution can tell noise from zero
 
     def input(self, position: int) -> Tensor:
         """An operand that must be present."""

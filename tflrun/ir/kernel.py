@@ -46,6 +46,7 @@ class Contract:
     dtype: DType
     x_zero: int = 0
     w_zero: int = 0
+    noise_sensitive: bool = False  # if so, a float result may depend only on its own window
 
     @property
     def depth(self) -> int:

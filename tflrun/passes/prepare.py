@@ -8,6 +8,7 @@ from tflrun.passes.counters import hoist_counters
 from tflrun.passes.dataflow import check_dataflow
 from tflrun.passes.inline import Inliner
 from tflrun.passes.regions import attach_regions
+from tflrun.passes.sensitivity import mark_noise_sensitive
 from tflrun.passes.state import expose_state
 from tflrun.passes.variables import expose_variables
 
@@ -24,4 +25,5 @@ def prepare(module: Module) -> Module:
         expose_variables(module)
     for index in set.union(*loop_parts(module)):
         hoist_counters(module.graphs[index])
+    mark_noise_sensitive(module)
     return module

@@ -175,12 +175,16 @@ def load(
     threads: int | None = None,
     precision: Precision = "float32",
     signature: str | None = None,
+    winograd: bool = True,
 ) -> Model:
     """Load a .tflite model from a path or from its bytes.
 
     `backend` is the row of the backend table to start at. `op_backends` overrides it by operator
     type or index, and an index wins. With `strict`, any fallback to a lower row is an error.
+    With `winograd=False`, the cpu backend uses only direct convolution.
     """
+    if not isinstance(winograd, bool | np.bool_):
+        raise InputError(f"winograd must be True or False, not {winograd!r}")
     if precision not in get_args(Precision):
         raise InputError(f"precision must be float32 or float16, not {precision!r}")
     if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
@@ -194,7 +198,8 @@ def load(
         prepare(module)
         named = start_from_environment() if backend == "auto" else backend
         start = "acl_cl" if named is None else named
-        settings, automatic = Settings(device, threads, precision), named is None and device is None
+        settings = Settings(device, threads, precision, bool(winograd))
+        automatic = named is None and device is None
         table = BackendTable(start, overrides, settings, strict, entry, automatic)
         if automatic:
             choose_start(table, module)
@@ -205,7 +210,7 @@ def load(
         raise BackendError(f"out of memory while loading the model. {error}") from error
     source = os.path.abspath(path) if isinstance(path, str | os.PathLike) else bytes(path)
     options = (backend, dict(op_backends or {}), strict, device, threads, precision, signature)
-    return Model(executor, chosen, partial(load, source, *options))
+    return Model(executor, chosen, partial(load, source, *options, winograd=winograd))
 
 
 def _reloaded_signature(reload: Callable[[], Model], name: str) -> Model:

@@ -15,4 +15,4 @@ def open_backend(settings: Settings) -> Backend:
     from tflrun.backends.cpu.backend import CpuBackend
 
     threads = min(settings.threads or usable_cores(), _MOST_THREADS)
-    return CpuBackend(jit.host_target(), threads)
+    return CpuBackend(jit.host_target(), threads, settings.winograd)

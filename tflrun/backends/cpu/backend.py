@@ -5,7 +5,7 @@ import functools
 from tflrun.backends.base import Backend, Program
 from tflrun.backends.cache import DiskCache, cache_key
 from tflrun.backends.cpu import jit
-from tflrun.backends.cpu.blueprint import Blueprint
+from tflrun.backends.cpu.blueprint import Blueprint, Variant
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
 from tflrun.backends.cpu.program import CpuProgram
 from tflrun.backends.cpu.target import Target
@@ -18,9 +18,10 @@ from tflrun.ir.types import FLOAT16
 class CpuBackend(Backend):
     name = "cpu"
 
-    def __init__(self, target: Target, threads: int) -> None:
+    def __init__(self, target: Target, threads: int, winograd: bool = True) -> None:
         self.target, self.threads = target, threads
         self.device_name = f"{target}, {threads} thread{'s' * (threads > 1)}"
+        self._first_variant = Variant.FAST if winograd else Variant.NO_WINOGRAD
         self._cache = DiskCache("cpu")
 
     def refusal(self, kernel: Kernel) -> str | None:
@@ -31,9 +32,10 @@ class CpuBackend(Backend):
         return None
 
     @postponing_forks()
-    def compile(self, segment: Segment, direct: bool = False) -> Program:
+    def compile(self, segment: Segment, variant: Variant | None = None) -> Program:
+        variant = variant or self._first_variant
         digest, buffers = fingerprint(segment)
-        options = repr((self.target, self.threads, direct))
+        options = repr((self.target, self.threads, variant.name))
         key = cache_key(digest, options, compiler_digest(), jit.VERSION)
         if (stored := self._cache.get(key)) is not None:
             blueprint = Blueprint.from_bytes(stored)
@@ -41,7 +43,7 @@ class CpuBackend(Backend):
             # Late, so that a start with a warm cache never reads the compiler.
             from tflrun.backends.cpu.compiler import compile_segment
 
-            blueprint = compile_segment(segment, buffers, self.target, self.threads, direct)
+            blueprint = compile_segment(segment, buffers, self.target, self.threads, variant)
             self._cache.put(key, blueprint.to_bytes())
-        on_alarm = functools.cache(lambda: self.compile(segment, direct=True))
-        return CpuProgram(blueprint, segment, buffers, self.threads, on_alarm)
+        compiled_as = functools.cache(functools.partial(self.compile, segment))
+        return CpuProgram(blueprint, segment, buffers, self.threads, compiled_as)

@@ -2,7 +2,7 @@
 
 Native code finds everything through *cells*, a program's table of addresses:
 
-    ARENA | PACKED | LITERALS | ALARM | each buffer that `fingerprint` numbered | each routine
+    ARENA | PACKED | LITERALS | FLAGS | each buffer that `fingerprint` numbered | each routine
 
 `table` holds the steps one after another, in 64-bit words:
 
@@ -16,12 +16,24 @@ Native code finds everything through *cells*, a program's table of addresses:
 from __future__ import annotations
 
 import json
+from enum import Enum, auto
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-# ALARM is a word that a run sets if it met a number that only direct convolution treats rightly.
-ARENA, PACKED, LITERALS, ALARM, FIRST_BUFFER = range(5)
+ARENA, PACKED, LITERALS, FLAGS, FIRST_BUFFER = range(5)
 WORD = 8
+
+# The int32 words at FLAGS, which a run sets to have itself repeated by another variant.
+NEEDS_DIRECT, NEEDS_CHECKS = range(2)
+
+
+class Variant(Enum):
+    """How a segment's convolutions are compiled."""
+
+    FAST = auto()  # Winograd where it gains; it only notes that an input is large
+    CHECKED = auto()  # the same results, but it compares large inputs with their neighbours
+    NO_WINOGRAD = auto()
+    DIRECT = auto()  # every result depends on its own window alone, so no flag is ever set
 
 
 class Step(NamedTuple):

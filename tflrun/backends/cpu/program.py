@@ -11,14 +11,17 @@ import numpy as np
 from tflrun.backends.base import Program, Timing, Value, on_host
 from tflrun.backends.cpu import pages
 from tflrun.backends.cpu.blueprint import (
-    ALARM,
     ARENA,
     FIRST_BUFFER,
+    FLAGS,
     LITERALS,
+    NEEDS_CHECKS,
+    NEEDS_DIRECT,
     PACKED,
     WORD,
     Blueprint,
     Step,
+    Variant,
     routine_name,
 )
 from tflrun.backends.cpu.jit import Library
@@ -44,7 +47,7 @@ class _Port(NamedTuple):
 class CpuProgram(Program):
     """`buffers` are the segment's, as `fingerprint` orders them.
 
-    `on_alarm` gives the program that repeats a run whose results cannot be trusted.
+    `compiled_as` gives another variant of the segment, to repeat a run that has set a flag.
     """
 
     def __init__(
@@ -53,22 +56,23 @@ class CpuProgram(Program):
         segment: Segment,
         buffers: Sequence[Buffer],
         threads: int,
-        on_alarm: Callable[[], Program],
+        compiled_as: Callable[[Variant], Program],
     ) -> None:
         self._kernels, self._steps = segment.kernels, blueprint.steps
-        self._threads, self._on_alarm = threads, on_alarm
+        self._threads, self._compiled_as = threads, compiled_as
+        self._successor: Program | None = None
         self.memory_bytes = blueprint.arena_bytes + blueprint.packed_bytes
 
         self._library = Library(blueprint.code)
         self._held: list[Array] = []  # what native code has the addresses of
-        self._alarm = ctypes.c_int32()
+        self._flags = (ctypes.c_int32 * 2)()
         self._cells = (ctypes.c_void_p * (FIRST_BUFFER + len(buffers) + blueprint.routines))()
         self._cells[ARENA] = self._hold(pages.allocate(blueprint.arena_bytes))
         self._cells[PACKED] = self._hold(pages.allocate(blueprint.packed_bytes))
         self._cells[LITERALS] = self._hold(
             pages.aligned_copy(np.frombuffer(blueprint.literals, np.uint8))
         )
-        self._cells[ALARM] = ctypes.addressof(self._alarm)
+        self._cells[FLAGS] = ctypes.addressof(self._flags)
         self._cells[FIRST_BUFFER + len(buffers) :] = [
             self._library.address(routine_name(number)) for number in range(blueprint.routines)
         ]
@@ -84,12 +88,16 @@ class CpuProgram(Program):
             self._bind_constant(number, buffers[number], _MOST_REALIGNED_BYTES)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
+        if self._successor:
+            return self._successor.run(inputs)
         arrays = [on_host(value) for value in inputs]
         results = self._bind(arrays)
         run_steps(self._threads, self._cells_address, self._start, self._end)
         return self._collect(arrays, results)
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
+        if self._successor:
+            return self._successor.profile(inputs)
         began = time.perf_counter()
         arrays = [on_host(value) for value in inputs]
         results, first, timings = self._bind(arrays), self._start, []
@@ -117,10 +125,19 @@ class CpuProgram(Program):
         return results
 
     def _collect(self, inputs: Sequence[Array], results: Sequence[Array]) -> list[Value]:
-        if self._alarm:
-            self._alarm.value = 0
-            return self._on_alarm().run(inputs)
+        if self._flags[NEEDS_DIRECT] or self._flags[NEEDS_CHECKS]:
+            return self._retry(inputs)
         return [array if array.base is None else array.copy() for array in results]
+
+    def _retry(self, inputs: Sequence[Array]) -> list[Value]:
+        needs_direct = self._flags[NEEDS_DIRECT]
+        self._flags[:] = [0, 0]
+        if needs_direct:
+            return self._compiled_as(Variant.DIRECT).run(inputs)
+        # A model that has met large values will meet more, and should not run twice each time.
+        self._successor = self._compiled_as(Variant.CHECKED)
+        self._held.clear()
+        return self._successor.run(inputs)
 
     def _port(self, cell: int, shape: Shape, dtype: DType) -> _Port:
         size = math.prod(shape) * dtype.itemsize

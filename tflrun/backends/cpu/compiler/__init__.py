@@ -5,7 +5,7 @@ There are four phases, and these are their modules:
     prepare    Each core gets operands in the form that it reads, from kernels that are plain maps.
                drafts, operands, window_operands; dots, tiling
                Some are rearranged first: depth, few_outputs, kept_terms, unpacked,
-               winograd (schemes)
+               winograd (schemes, outliers)
     write      Each kernel becomes a routine in LLVM IR.
                selection picks maps (lanes), contract or amx (grid, prefetch), or window. They stand
                on epilogue, emitter, access, arithmetic, routine and writer; after legalize, with
@@ -16,7 +16,7 @@ There are four phases, and these are their modules:
 
 from collections.abc import Sequence
 
-from tflrun.backends.cpu.blueprint import Blueprint
+from tflrun.backends.cpu.blueprint import Blueprint, Variant
 from tflrun.backends.cpu.compiler.chains import arrange
 from tflrun.backends.cpu.compiler.depth import in_passes
 from tflrun.backends.cpu.compiler.drafts import Drafts
@@ -36,11 +36,15 @@ from tflrun.ir.kernel import Segment, Window
 
 
 def compile_segment(
-    segment: Segment, buffers: Sequence[Buffer], target: Target, threads: int, direct: bool = False
+    segment: Segment,
+    buffers: Sequence[Buffer],
+    target: Target,
+    threads: int,
+    variant: Variant = Variant.FAST,
 ) -> Blueprint:
-    """`buffers` are the segment's, as `fingerprint` orders them. `direct` code needs no alarm."""
+    """`buffers` are the segment's, as `fingerprint` orders them."""
     outputs = [view.buffer for view in segment.outputs]
-    drafts = _prepare(segment, target, direct).needed_for(outputs)
+    drafts = _prepare(segment, target, variant).needed_for(outputs)
     origins = dict(zip(routines_for(drafts, target), (d.origin for d in drafts), strict=True))
     setup, routines = _by_when(list(origins), segment)
     kept = [*outputs, *(buffer for routine in setup for buffer in routine.kernel.writes)]
@@ -49,7 +53,8 @@ def compile_segment(
     return linker.link([alone(routine, threads) for routine in setup], stages, origins)
 
 
-def _prepare(segment: Segment, target: Target, direct: bool) -> Drafts:
+def _prepare(segment: Segment, target: Target, variant: Variant) -> Drafts:
+    winograd = variant in (Variant.FAST, Variant.CHECKED)
     drafts = Drafts()
     for drafts.origin, kernel in enumerate(segment.kernels):
         if kernel.kind == "reduce":
@@ -60,11 +65,11 @@ def _prepare(segment: Segment, target: Target, direct: bool) -> Drafts:
             drafts.add(kernel.kind, prepare_window(kernel, drafts))
         elif is_better_unpacked(kernel):
             drafts.add("dot", as_reduction(kernel))
-        elif not direct and (pixels := pixels_to_a_vector(kernel, target)) > 1:
+        elif variant is not Variant.DIRECT and (pixels := pixels_to_a_vector(kernel, target)) > 1:
             wide = with_pixels_as_outputs(kernel, pixels, drafts)
             drafts.add(f"{pixels} pixels", as_product(wide, drafts, target))
-        elif not direct and (schemes := choose_schemes(kernel, target)):
-            add_winograd(kernel, schemes, drafts, target)
+        elif winograd and (schemes := choose_schemes(kernel, target)):
+            add_winograd(kernel, schemes, drafts, target, checked=variant is Variant.CHECKED)
         else:
             for part in in_passes(kernel, target):
                 drafts.add(kernel.kind, as_product(part, drafts, target))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tflrun.backends.cpu.compiler.access import family
-from tflrun.backends.cpu.compiler.drafts import ALARM_WORD
+from tflrun.backends.cpu.compiler.drafts import FLAG_WORDS
 from tflrun.backends.cpu.compiler.routine import Routine
 from tflrun.backends.cpu.compiler.schedule import (
     Call,
@@ -110,9 +110,9 @@ def _with_feeders_last(
 
 def _passed_on(producer: Routine, users: Counter[Buffer], target: Target) -> Buffer | None:
     """Its result, if that is too large for the cache and only one other routine uses it."""
-    buffer, *others = (each for each in producer.kernel.writes if each is not ALARM_WORD)
-    private = not others and users[buffer] == 2
-    return buffer if private and _spill_cycles(buffer.nbytes, target) else None
+    results = [each for each in producer.kernel.writes if each is not FLAG_WORDS]
+    private = len(results) == 1 and users[results[0]] == 2
+    return results[0] if private and _spill_cycles(results[0].nbytes, target) else None
 
 
 def _spill_cycles(size: float, target: Target) -> float:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+from tflrun.backends.cpu.blueprint import NEEDS_DIRECT
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import where
@@ -17,11 +18,15 @@ from tflrun.ir.view import Load, View, load, replace_loads
 
 Element = Callable[[Sequence[Index]], Expr]
 
-ALARM_WORD = Buffer(1, INT32)  # what the blueprint's ALARM cell points to
+FLAG_WORDS = Buffer(2, INT32)  # what the blueprint's FLAGS cell points to
 
 
-def alarm_unless_finite(probe: Expr) -> Store:
-    return Store(ALARM_WORD, as_index(0), constant(1, INT32), ~(abs(probe) < math.inf))
+def set_flag(flag: int, condition: Expr) -> Store:
+    return Store(FLAG_WORDS, as_index(flag), constant(1, INT32), condition)
+
+
+def retry_unless_finite(probe: Expr) -> Store:
+    return set_flag(NEEDS_DIRECT, ~(abs(probe) < math.inf))
 
 
 @dataclass(frozen=True)
@@ -91,7 +96,7 @@ class Drafts:
 
     def needed_for(self, outputs: Sequence[Buffer]) -> list[Draft]:
         """Without the stores that twins have made needless."""
-        needed, kept = {*outputs, ALARM_WORD}, []
+        needed, kept = {*outputs, FLAG_WORDS}, []
         stand_ins = self._stand_ins(needed)
 
         def from_twin(read: Load) -> Expr:

@@ -1,14 +1,15 @@
 """Fills the vectors of a convolution that has few outputs, such as a network's last.
 
 Neighbouring pixels become further outputs of one wider filter, which holds a shifted copy of the
-weights for each. The zeros between them would spread an infinity or a NaN, so that is an alarm.
+weights for each. The zeros between them would spread an infinity or a NaN, so a run that
+meets one is repeated with direct convolution.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from tflrun.backends.cpu.compiler.dots import choose_dot
-from tflrun.backends.cpu.compiler.drafts import Drafts, alarm_unless_finite
+from tflrun.backends.cpu.compiler.drafts import Drafts, retry_unless_finite
 from tflrun.backends.cpu.compiler.operands import element_or, stores_at
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.expr import Expr
@@ -49,7 +50,7 @@ def with_pixels_as_outputs(kernel: Kernel, pixels: int, drafts: Drafts) -> Kerne
     (*at, x, lane), total = coordinates(shape), accumulator(core.dtype)
     stores = stores_at(kernel, (*at, x * pixels + lane // outputs, lane % outputs), total)
     if core.dtype.kind == "f":
-        stores.append(alarm_unless_finite(total))
+        stores.append(retry_unless_finite(total))
     return Kernel(shape, tuple(stores), replace(core, w=w, sliding=wide))
 
 

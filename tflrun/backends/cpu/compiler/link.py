@@ -8,16 +8,16 @@ import numpy as np
 
 from tflrun.backends.cpu import jit
 from tflrun.backends.cpu.blueprint import (
-    ALARM,
     ARENA,
     FIRST_BUFFER,
+    FLAGS,
     LITERALS,
     PACKED,
     Blueprint,
     Step,
     routine_name,
 )
-from tflrun.backends.cpu.compiler.drafts import ALARM_WORD
+from tflrun.backends.cpu.compiler.drafts import FLAG_WORDS
 from tflrun.backends.cpu.compiler.routine import PARAMETERS, Frame, Routine
 from tflrun.backends.cpu.compiler.schedule import Call, Slide, Stage
 from tflrun.backends.cpu.compiler.writer import Offset, literal
@@ -42,7 +42,7 @@ class Linker:
             for number, buffer in enumerate(buffers)
             if number < ports or buffer.data is not None
         }
-        self._places[ALARM_WORD] = (ALARM, 0, 0)
+        self._places[FLAG_WORDS] = (FLAGS, 0, 0)
         self._bodies: dict[str, int] = {}
         self._declarations: dict[str, None] = {}
         self._literals: dict[bytes, int] = {}

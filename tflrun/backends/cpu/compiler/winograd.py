@@ -5,8 +5,9 @@ With a scheme along each axis, tiles of the image make one matrix product for ea
     x -> evaluate -> [point, tile, channel] -> contract -> [point, tile, output] -> combine
 
 More points lose more digits, so floats stop at six to an axis, or eight along a single one.
-Integers take four, and stay exact. An infinity or a NaN would spoil its whole tile, so it raises
-the alarm, and the run is done again by a program without any of this.
+Integers take four, and stay exact. A float result's error is relative to the largest input of its
+tile. So a `noise_sensitive` layer stays direct, and a run that meets an infinity, a NaN or an
+outlier (see `outliers`) is repeated with direct convolution.
 """
 
 import math
@@ -16,8 +17,9 @@ from itertools import product
 import numpy as np
 
 from tflrun.backends.cpu.compiler.dots import Dot, choose_dot
-from tflrun.backends.cpu.compiler.drafts import Drafts, Recode, alarm_unless_finite
+from tflrun.backends.cpu.compiler.drafts import Drafts, Recode, retry_unless_finite
 from tflrun.backends.cpu.compiler.operands import as_product, element_or, stores_at
+from tflrun.backends.cpu.compiler.outliers import add_outlier_check, flag_large_input
 from tflrun.backends.cpu.compiler.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
 from tflrun.backends.cpu.compiler.schemes import Scheme
 from tflrun.backends.cpu.compiler.tiling import choose_tile
@@ -42,6 +44,8 @@ def choose_schemes(kernel: Kernel, target: Target) -> Schemes | None:
     """The quickest, if any is clearly quicker than the direct way."""
     core = kernel.core
     assert isinstance(core, Contract)
+    if core.noise_sensitive and core.dtype.kind == "f":
+        return None
     sliding, dot = core.sliding, choose_dot(core, target)
     plain = (*sliding.stride, *sliding.dilation) == (1, 1, 1, 1) and core.x.ndim == 4
     if not plain or core.w.data is None or sliding.taps == 1 or core.x.shape[3] < dot.lanes(target):
@@ -97,14 +101,18 @@ def _tile_grid(kernel: Kernel, schemes: Schemes) -> tuple[int, int, int]:
     return batch, ceil_div(height, schemes[0].outputs), ceil_div(width, schemes[1].outputs)
 
 
-def add_winograd(kernel: Kernel, schemes: Schemes, drafts: Drafts, target: Target) -> None:
+def add_winograd(
+    kernel: Kernel, schemes: Schemes, drafts: Drafts, target: Target, checked: bool
+) -> None:
     core = kernel.core
     assert isinstance(core, Contract)
     dtype = FLOAT32 if core.dtype == FLOAT32 else INT16
     grid, points = _tile_grid(kernel, schemes), math.prod(scheme.points for scheme in schemes)
     tiles, outputs = math.prod(grid), kernel.shape[3]
     w = _evaluated_filter(core, schemes, dtype, drafts)
-    x = _evaluated_input(core, schemes, grid, dtype, drafts)
+    if dtype == FLOAT32 and checked:
+        add_outlier_check(core, schemes, grid, drafts)
+    x = _evaluated_input(core, schemes, grid, dtype, drafts, dtype == FLOAT32 and not checked)
 
     products = _by_tile(points, tiles, outputs, core.dtype)
     shape = (points, 1, 1, tiles, outputs)
@@ -132,7 +140,12 @@ def _evaluated_filter(core: Contract, schemes: Schemes, dtype: DType, drafts: Dr
 
 
 def _evaluated_input(
-    core: Contract, schemes: Schemes, grid: tuple[int, int, int], dtype: DType, drafts: Drafts
+    core: Contract,
+    schemes: Schemes,
+    grid: tuple[int, int, int],
+    dtype: DType,
+    drafts: Drafts,
+    flags_large: bool,
 ) -> View:
     shape = (*grid, core.x.shape[3])
     batch, *cell, channel = coordinates(shape)
@@ -150,6 +163,8 @@ def _evaluated_input(
         Store(x.buffer, x.layout.address((as_index(point), tile, channel)), value)
         for point, value in enumerate(values)
     ]
+    if flags_large:
+        stores.append(flag_large_input(core, schemes, grid, pixels))
     drafts.add("evaluate", Kernel(shape, tuple(stores)))
     return x
 
@@ -172,7 +187,7 @@ def _combined(
         # Between them, a tile's corners depend on all of its products.
         width = schemes[1].outputs
         probe = (totals[0] + totals[width - 1]) + (totals[-width] + totals[-1])
-        stores.append(alarm_unless_finite(probe))
+        stores.append(retry_unless_finite(probe))
     return Kernel(shape, tuple(stores))
 
 
