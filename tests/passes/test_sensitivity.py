@@ -125,6 +125,7 @@ def test_a_trained_layer_gives_no_vector_of_zeros(name):
     "head",
     [
         typed("ARG_MAX", "int32", 1),
+        lambda net, x: net.op("SIGN", net.op("SUB", x, net.op("REDUCE_MAX", x, [1]))),
         lambda net, x: net.op("EQUAL", x, net.op("REDUCE_MAX", x, [1]), out=tensor(SHAPE, "bool")),
     ],
 )

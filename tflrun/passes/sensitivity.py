@@ -45,6 +45,7 @@ _KEEP_CHANNELS = {
 }  # fmt: skip
 _STEEP_GAIN = 1e4  # a constant factor that makes noise visible, as in tanh(1e6 * x)
 _LEAST_BIAS = 1e-4  # well above the noise
+_ROUND_STEP = 2**-8  # sums of its multiples are exact, so they can land exactly on a step
 
 # A tensor, or something that carries tensors between graphs or runs.
 _Place = Hashable
@@ -60,8 +61,10 @@ def mark_noise_sensitive(module: Module) -> None:
     makers = {tensor: node for node in nodes for tensor in node.outputs}
     known = signs(nodes)
     pending: list[tuple[_Place, Need]] = [
-        pair for node in nodes for pair in _operand_needs(node, known, makers)
+        (tensor, need) for n in nodes for tensor, need in _operand_needs(n, known, makers) if need
     ]
+    if not pending:
+        return
     sources: dict[_Place, list[_Place]] = defaultdict(list)
     for graph in module.graphs:
         for source, result in _flows(graph, module):
@@ -73,11 +76,13 @@ def mark_noise_sensitive(module: Module) -> None:
         if need > needs[place]:
             needs[place] = need
             maker = makers.get(place) if isinstance(place, Tensor) else None
+            if need == Need.VALUES and maker and _is_difference(maker):
+                need = Need.TIES
             if need == Need.TIES or not (maker and _is_trained(maker)):
                 pending += [(source, need) for source in sources[place]]
     for node in convolutions:
-        harmless = Need.ZERO_VECTORS if _is_trained(node) else Need.NOTHING
-        node.noise_sensitive = needs[node.output] > harmless
+        if need := needs[node.output]:
+            node.noise_sensitive = need > Need.ZERO_VECTORS or not _is_trained(node)
 
 
 def _operand_needs(
@@ -101,9 +106,8 @@ def _operand_needs(
     if node.op in ("SQRT", "RSQRT", "LOG"):
         return pole_at_zero(node.inputs)
     if node.op == "POW":
-        exponent = _constant(node, 1)
-        smooth = exponent is not None and np.all((exponent >= 0) & (exponent == np.rint(exponent)))
-        if exponent is not None:
+        if (exponent := _constant(node, 1)) is not None:
+            smooth = np.all((exponent >= 0) & (exponent == np.rint(exponent)))
             return [] if smooth else pole_at_zero(node.inputs)
         need = Need.VALUES
     elif node.op == "DIV":
@@ -162,8 +166,8 @@ def _is_trained(node: Node) -> bool:
     if bias is None or bias.dtype.kind != "f" or bias.size < 2:
         return False
     varied = len(set(bias.ravel().tolist())) > bias.size / 2
-    bounded = (np.abs(bias) >= _LEAST_BIAS) & np.isfinite(bias)
-    return bool(varied and bounded.all() and np.any(bias % 2**-8))
+    clear = np.all((np.abs(bias) >= _LEAST_BIAS) & np.isfinite(bias))
+    return bool(varied and clear and np.any(bias % _ROUND_STEP))
 
 
 def _ranks_classes(node: Node, makers: dict[Tensor, Node]) -> bool:
@@ -181,6 +185,11 @@ def _ranks_classes(node: Node, makers: dict[Tensor, Node]) -> bool:
             return _is_trained(maker)
         scores = maker.inputs[0]
     return False
+
+
+def _is_difference(node: Node) -> bool:
+    """Whether its result is zero exactly where two computed tensors are equal."""
+    return node.op in ("SUB", "SQUARED_DIFFERENCE") and len(_computed(node.inputs)) == 2
 
 
 def _is_steep(factor: Array) -> bool:

@@ -21,7 +21,7 @@ class Sign(Enum):
 
 
 # The least constant that, added, lifts a value clear of zero.
-_EPSILONS = {Sign.SQUARES: np.float32(1e-6), Sign.NORM: np.float32(1e-3), Sign.NON_NEGATIVE: 0.1}
+_EPSILONS = {Sign.SQUARES: 1e-6, Sign.NORM: 1e-3, Sign.NON_NEGATIVE: 0.1}
 _RESULTS = {
     **dict.fromkeys(["EXP", "LOGISTIC", "SOFTMAX"], Sign.CLEAR),
     **dict.fromkeys(["SQUARE", "SQUARED_DIFFERENCE"], Sign.SQUARES),
@@ -73,5 +73,6 @@ def _with_constant(op: str, sign: Sign, least: float, most: float) -> Sign:
     if op in ("ADD", "MAXIMUM") and least >= 0:
         if op == "MAXIMUM" and sign is Sign.ANY:
             sign = Sign.NON_NEGATIVE
-        return Sign.CLEAR if sign in _EPSILONS and least >= _EPSILONS[sign] else sign
+        lifted = sign in _EPSILONS and np.float32(least) >= np.float32(_EPSILONS[sign])
+        return Sign.CLEAR if lifted else sign
     return Sign.ANY

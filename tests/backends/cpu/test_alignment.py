@@ -2,11 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 from llvmlite import binding as llvm
 
+import tflrun
 from tests.backends.cpu.sketches import SKETCHES, layer, sketched
 from tests.backends.cpu.targets import FOREIGN, RUNNABLE, compile_for
+from tests.models import Net, litert
 from tflrun.backends.cpu import jit
 from tflrun.backends.cpu.compiler.writer import Value, Writer
 from tflrun.ir.functions import erf, tanh
@@ -37,6 +40,17 @@ def test_every_access_states_byte_alignment(target, monkeypatch):
 @pytest.mark.parametrize("channels", [3, 5, 6, 7])
 def test_a_window_of_few_channels_with_a_heavy_epilogue(run, channels, dtype):
     run(sketched(lambda sketch: heavy_window(sketch, channels, dtype)))
+
+
+@pytest.mark.parametrize("channels", [3, 5, 6, 7])
+def test_a_depthwise_convolution_of_few_channels_before_gelu(channels):
+    net, rng = Net(), np.random.default_rng(0)
+    x, w = (rng.standard_normal((1, side, side, channels), "float32") for side in (16, 3))
+    options = {"padding": "SAME", "stride_w": 1, "stride_h": 1, "depth_multiplier": 1}
+    y = net.op("DEPTHWISE_CONV_2D", net.input(x.shape), w, np.ones(channels, "float32"), **options)
+    content = net.model(net.op("GELU", y))
+    actual = tflrun.load(content, "cpu").run(x)[0]
+    np.testing.assert_allclose(actual, litert(content, x)[0], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(
