@@ -23,3 +23,7 @@ class BackendError(Error):
     """A device or backend failed, or a strict run met a fallback."""
 
     exit_status = 4
+
+
+class OperandError(TypeError, ValueError):
+    """Operands that do not fit together, described for users. It reaches them as a ModelError."""

@@ -12,13 +12,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tflrun.errors import InputError
+from tflrun.errors import InputError, OperandError
 from tflrun.ir.evaluate import Formula, apply, evaluate, position_grid
 from tflrun.ir.expr import Expr, walk
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, as_index, coordinates, ravel, unravel
 from tflrun.ir.kernel import Contract, Kernel, Store, Window, accumulator
-from tflrun.ir.layout import Layout
+from tflrun.ir.layout import Layout, common_shape
 from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, Array, DType, Shape
@@ -69,6 +69,8 @@ class Builder:
         return self.read_on_host(operand) if data is None else data
 
     def integers(self, operand: View) -> list[int]:
+        if operand.size and operand.dtype.kind not in "iu":
+            raise OperandError(f"an operand is {operand.dtype} where integers are needed")
         return [operator.index(number) for number in self.value(operand).flat]
 
     def map(self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr]) -> View:
@@ -78,7 +80,7 @@ class Builder:
             at = coordinates(result.shape)
             value = element(at)
             if value.dtype != dtype:
-                raise TypeError(f"the result is {value.dtype} where {dtype} is declared")
+                raise OperandError(f"the result is {value.dtype} where {dtype} is declared")
             if all(buffer.data is not None for buffer in value.buffers):
                 _check_evaluation(value, result.size)
                 (data,) = evaluate([value], position_grid(result.shape))
@@ -89,7 +91,7 @@ class Builder:
     def apply(self, formula: Formula, *operands: View | Array) -> View:
         """The formula on each element of operands that broadcast together, as `evaluate.apply`."""
         views = [view if isinstance(view, View) else View.of(view) for view in operands]
-        shape = np.broadcast_shapes(*(view.shape for view in views))
+        shape = common_shape(*(view.shape for view in views))
         if not math.prod(shape):
             return View.of(apply(formula, *(np.empty(view.shape, view.dtype) for view in views)))
         constants = [data for view in views if (data := view.data) is not None]
@@ -116,7 +118,7 @@ class Builder:
         result = View.new(shape, dtype)
         for part, destination in parts:
             if part.dtype != dtype:
-                raise TypeError(f"an operand is {part.dtype} where {dtype} is needed")
+                raise OperandError(f"an operand is {part.dtype} where {dtype} is needed")
             if part.size and result.size:
                 at = coordinates(part.shape)
                 to = [as_index(index) for index in destination(at)]
@@ -141,7 +143,7 @@ class Builder:
             or w.shape[:-4] != x.shape[:-4]
             or w.shape[-3:] != (*sliding.size, x.shape[-1])
         ):
-            raise ValueError(f"weights {list(w.shape)} do not fit an input {list(x.shape)}")
+            raise OperandError(f"weights {list(w.shape)} do not fit an input {list(x.shape)}")
         if (border := self.borders.get(x)) and border.fill == x_zero:
             x, sliding = border.inner, _widened(sliding, border)
         shape = (*x.shape[:-3], *sliding.output, w.shape[-4])
@@ -152,7 +154,7 @@ class Builder:
         self, x: View, w: View, dtype: DType = FLOAT32, x_zero: int = 0, w_zero: int = 0
     ) -> View:
         """[..., rows, depth] times [..., outputs, depth]; the leading axes broadcast."""
-        groups = np.broadcast_shapes(x.shape[:-2], w.shape[:-2])
+        groups = common_shape(x.shape[:-2], w.shape[:-2])
         rows, outputs = x.shape[-2], w.shape[-2]
         x = x.broadcast((*groups, *x.shape[-2:])).expand(-4, -3)
         w = w.broadcast((*groups, *w.shape[-2:])).expand(-3, -2)
@@ -163,7 +165,7 @@ class Builder:
         """See `Window`."""
         x, sliding = core.x, core.sliding
         if x.ndim != 4 or (core.w and core.w.shape != (*sliding.size, x.shape[3])):
-            raise ValueError(f"the filter does not fit an input of shape {list(x.shape)}")
+            raise OperandError(f"the filter does not fit an input of shape {list(x.shape)}")
         if border := self.borders.get(x):
             overhangs = any(any(sliding.overhang(axis, x.shape[1 + axis])) for axis in (0, 1))
             if border.fill == core.fill or not overhangs:

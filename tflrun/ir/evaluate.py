@@ -9,6 +9,7 @@ import numpy as np
 
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, variable, walk
+from tflrun.ir.layout import common_shape
 from tflrun.ir.reduction import Reduction
 from tflrun.ir.scalar_ops import NUMPY, compute
 from tflrun.ir.types import INT32, Array, Shape
@@ -22,7 +23,7 @@ def apply(formula: Formula, *operands: Array) -> Array:
     """The formula on each element of arrays that broadcast together."""
     arrays = {f"x{position}": np.asarray(array) for position, array in enumerate(operands)}
     traced = formula(*(variable(name, array.dtype) for name, array in arrays.items()))
-    shape = np.broadcast_shapes(*(array.shape for array in arrays.values()))
+    shape = common_shape(*(array.shape for array in arrays.values()))
     check_bytes(math.prod(shape) * traced.dtype.itemsize)
     (result,) = evaluate([traced], arrays)
     return result if result.shape == shape else np.broadcast_to(result, shape)

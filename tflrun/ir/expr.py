@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tflrun.errors import OperandError
 from tflrun.forking import run_lock
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.scalar_ops import compute
@@ -165,7 +166,7 @@ class Expr:
 def constant(value: Any, dtype: DTypeLike) -> Expr:
     dtype = np.dtype(dtype)
     if dtype.kind in "iu" and isinstance(value, float | np.floating):
-        raise TypeError(f"{value} is not an {dtype}")
+        raise OperandError(f"{value} is not an {dtype}")
     return Expr.make("constant", (), dtype, dtype.type(value))
 
 
@@ -185,7 +186,7 @@ def unify(a: Term, b: Term) -> tuple[Expr, Expr]:
     if not isinstance(b, Expr):
         return a, constant(b, a.dtype)
     if a.dtype != b.dtype:
-        raise TypeError(f"operands have different types: {a.dtype} and {b.dtype}")
+        raise OperandError(f"operands have different types: {a.dtype} and {b.dtype}")
     return a, b
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from tflrun.errors import OperandError
 from tflrun.ir.expr import Expr, Term, binary, operate, unify
 from tflrun.ir.types import BOOL
 
@@ -33,7 +34,7 @@ def not_equal(a: Term, b: Term) -> Expr:
 
 def where(condition: Expr, then: Term, otherwise: Term) -> Expr:
     if condition.dtype != BOOL:
-        raise TypeError(f"a condition must be bool, not {condition.dtype}")
+        raise OperandError(f"a condition must be bool, not {condition.dtype}")
     a, b = unify(then, otherwise)
     return operate("where", a.dtype, condition, a, b)
 

@@ -6,6 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from tflrun.errors import OperandError
 from tflrun.ir.index import Index, as_index, coordinates, dense_strides, weighted_sum
 from tflrun.ir.types import Shape
 
@@ -22,7 +25,7 @@ class Layout:
     def dense(shape: Sequence[int]) -> Layout:
         extents = tuple([int(extent) for extent in shape])
         if any(extent < 0 for extent in extents):
-            raise ValueError(f"the shape {list(extents)} has a negative extent")
+            raise OperandError(f"the shape {list(extents)} has a negative extent")
         return Layout(extents, dense_strides(extents))
 
     @staticmethod
@@ -65,7 +68,7 @@ class Layout:
     def transposed(self, order: Sequence[int]) -> Layout:
         rank = len(self.shape)
         if sorted(axis + rank if axis < 0 else axis for axis in order) != list(range(rank)):
-            raise ValueError(f"{list(order)} is not an order of {rank} axes")
+            raise OperandError(f"{list(order)} is not an order of {rank} axes")
         shape, strides = [self.shape[a] for a in order], [self.strides[a] for a in order]
         return Layout(tuple(shape), tuple(strides), self.offset)
 
@@ -84,7 +87,7 @@ class Layout:
         if added < 0 or any(
             n not in (1, m) for n, m in zip(self.shape, target[added:], strict=True)
         ):
-            raise ValueError(f"cannot broadcast {list(self.shape)} to {list(target)}")
+            raise OperandError(f"cannot broadcast {list(self.shape)} to {list(target)}")
         kept = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return Layout(target, (0,) * added + tuple(kept), self.offset)
 
@@ -92,8 +95,17 @@ class Layout:
         """The same elements in row-major order under another shape, if strides can say it."""
         target = Layout.dense(shape)
         if target.size != self.size:
-            raise ValueError(f"cannot reshape {list(self.shape)} to {list(target.shape)}")
+            raise OperandError(f"cannot reshape {list(self.shape)} to {list(target.shape)}")
         if self.is_dense or not self.size:
             return Layout(target.shape, target.strides, self.offset)
         flat = target.address(coordinates(target.shape))
         return Layout.of(self.address(Layout.dense(self.shape).position(flat)), target.shape)
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    """The shape that all of these broadcast to."""
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError as error:
+        listed = " and ".join(str(list(shape)) for shape in shapes)
+        raise OperandError(f"the shapes {listed} do not broadcast together") from error

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from tflrun.errors import OperandError
 from tflrun.ir.expr import Expr, constant, walk
 from tflrun.ir.index import Index, coordinate
 from tflrun.ir.types import BOOL, DType
@@ -49,7 +50,7 @@ class Reduction(Expr):
 def reduce(combine: Combine, extent: int, body: Callable[[Index], Expr]) -> Expr:
     """Combine body(0), ..., body(extent - 1), in the body's own type."""
     if extent < 1:
-        raise ValueError("a reduction needs at least one element")
+        raise OperandError("a reduction needs at least one element")
     value = body(coordinate(STEP, extent))
     if extent == 1:
         return value

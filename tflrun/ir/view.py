@@ -10,6 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, DTypeLike
 
+from tflrun.errors import OperandError
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import FALSE, TRUE, Expr, Term, constant, rewrite
 from tflrun.ir.functions import where
@@ -148,7 +149,7 @@ class View:
         """One element. Its position must be provably inside, so no kernel can stray."""
         position = self._position(at)
         if self.contains(position) is not TRUE:
-            raise ValueError(f"an operand of shape {list(self.shape)} is too small")
+            raise OperandError(f"an operand of shape {list(self.shape)} is too small")
         return load(self.buffer, self.layout.address(position))
 
     def get(self, at: Sequence[Index | int], outside: Term) -> Expr:
@@ -167,7 +168,7 @@ class View:
     def _position(self, at: Index | int | Sequence[Index | int]) -> list[Index]:
         position = [as_index(index) for index in (at if isinstance(at, Sequence) else [at])]
         if len(position) != self.ndim:
-            raise ValueError(f"an operand has rank {self.ndim} where {len(position)} is needed")
+            raise OperandError(f"an operand has rank {self.ndim} where {len(position)} is needed")
         return position
 
 

@@ -15,6 +15,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array
 from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
+from tflrun.ops.common.formula import check_kind
 from tflrun.ops.common.movement import misfit
 from tflrun.ops.registry import operation
 
@@ -119,6 +120,7 @@ def _read_options(stored: Mapping[str, Any]) -> _Options:
 
 
 def _real(tensor: Tensor, stored: Array) -> Array:
+    check_kind(tensor, "fiu")
     if stored.dtype.kind == "f":
         return stored
     steps: Array = stored.astype(FLOAT32) - tensor.quantized.zero_point

@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from tflrun.errors import BackendError, Error, ModelError
+from tflrun.errors import BackendError, Error, ModelError, OperandError
 from tflrun.ir.builder import Builder, Refused
 from tflrun.ir.evaluate import apply
 from tflrun.ir.expr import Expr
 from tflrun.ir.graph import Node, Tensor
-from tflrun.ir.types import Array
+from tflrun.ir.types import STRING, Array, DType
 from tflrun.ir.view import View
 from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
 
@@ -25,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # What NumPy and the builder raise when operands or options make no sense together.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 _FAULTS = (Error, MemoryError, RecursionError, *_MALFORMED)
+_MOST_LISTED = 8  # operands, in a message
 
 
 class Runtime(Protocol):
@@ -82,7 +83,7 @@ class Operation:
             elements = sum(array.size for array in (*read, *arrays) if array is not None)
             spend(4 * PYTHON_STEP + elements * NUMPY_ELEMENT)
         except (*_FAULTS, Refused) as error:
-            raise _blamed(node, error) from error
+            raise _blamed(node, operands, error) from error
         return arrays
 
     def lower(self, build: Builder, operands: Sequence[View | None]) -> list[View]:
@@ -94,7 +95,7 @@ class Operation:
             views = [returned] if isinstance(returned, View) else list(returned)
             _check_results(build.node, views)
         except _FAULTS as error:
-            raise _blamed(build.node, error) from error
+            raise _blamed(build.node, operands, error) from error
         return views
 
 
@@ -169,7 +170,18 @@ def _check_results(node: Node, results: Sequence[Array | View]) -> None:
         check_tensor(result.shape, result.dtype.itemsize)
 
 
-def _blamed(node: Node, error: Exception) -> Error:
+def _blamed(node: Node, operands: Sequence[Array | View | None], error: Exception) -> Error:
+    """The error as users see it. NumPy's and Python's own messages say nothing about a model."""
     if isinstance(error, MemoryError):
         return BackendError(f"{node}: out of memory. {error}")
-    return (type(error) if isinstance(error, Error) else ModelError)(f"{node}: {error}")
+    if isinstance(error, Error | OperandError | Refused):
+        return (type(error) if isinstance(error, Error) else ModelError)(f"{node}: {error}")
+    given = [f"{_type_name(x.dtype)}{list(x.shape)}" for x in operands if x is not None]
+    wanted = [_type_name(tensor.dtype) for tensor in node.outputs]
+    made, taken = (", ".join(names[:_MOST_LISTED]) or "nothing" for names in (wanted, given))
+    options = " with its options" if node.options else ""
+    return ModelError(f"{node}: it cannot make {made} from {taken}{options}")
+
+
+def _type_name(dtype: DType) -> str:
+    return "string" if dtype == STRING else str(dtype)

@@ -11,6 +11,7 @@ from tflrun.ir.reduction import Combine
 from tflrun.ir.types import BOOL, INT32, Shape
 from tflrun.ir.view import View
 from tflrun.ops.common.eager import in_primitives
+from tflrun.ops.common.formula import check_kind
 from tflrun.ops.common.indices import combine_at, flat_positions, overwrite_at
 from tflrun.ops.common.movement import misfit
 
@@ -53,6 +54,7 @@ def sparse_to_dense(
 
 @in_primitives("SEGMENT_SUM")
 def segment_sum(build: Builder, node: Node, x: View, ids: View) -> View:
+    check_kind(node.input(1), "iu")
     known = ids.data
     if known is None:
         raise Refused("its shape depends on segment ids that are not constant")

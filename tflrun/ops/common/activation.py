@@ -1,7 +1,9 @@
 """Fused activations."""
 
 from enum import IntEnum
+from typing import NoReturn
 
+from tflrun.errors import ModelError
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import maximum, minimum, tanh
 from tflrun.ir.graph import Node
@@ -14,6 +16,10 @@ class Activation(IntEnum):
     RELU6 = 3
     TANH = 4
     SIGN_BIT = 5
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ModelError(f"{value} is not a valid Activation")
 
 
 _BOUNDS = {Activation.RELU: (0, None), Activation.RELU_N1_TO_1: (-1, 1), Activation.RELU6: (0, 6)}

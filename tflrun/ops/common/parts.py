@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tflrun.errors import OperandError
 from tflrun.ir.builder import Builder, Placed
 from tflrun.ir.view import View
 
@@ -27,7 +28,7 @@ def join(build: Builder, parts: Sequence[View], axis: int) -> View:
     if len(constants) == len(parts):
         return View.of(np.concatenate(constants, axis, casting="no"))
     if len({(*view.shape[:axis], *view.shape[axis + 1 :]) for view in parts}) > 1:
-        raise ValueError(f"the shapes {[list(view.shape) for view in parts]} do not fit together")
+        raise OperandError(f"the shapes {[list(view.shape) for view in parts]} do not fit together")
 
     def placed(view: View, start: int) -> Placed:
         return view, lambda at: (*at[:axis], at[axis] + start, *at[axis + 1 :])

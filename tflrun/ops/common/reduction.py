@@ -10,6 +10,7 @@ from tflrun.ir.builder import Builder, Position
 from tflrun.ir.evaluate import Formula, apply
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, coordinates, unravel
+from tflrun.ir.layout import common_shape
 from tflrun.ir.reduction import Combine, identity, reduce
 from tflrun.ir.scalar_ops import NUMPY
 from tflrun.ir.types import FLOAT64, Array
@@ -20,7 +21,7 @@ def reduce_axes(
     build: Builder, combine: Combine, axes: Sequence[int], formula: Formula, *operands: View
 ) -> View:
     """What `build.apply` would give, combined along `axes`. They stay, with an extent of 1."""
-    shape = np.broadcast_shapes(*(view.shape for view in operands))
+    shape = common_shape(*(view.shape for view in operands))
     if not math.prod(shape):
         return _at_once(
             combine, axes, apply(formula, *(np.empty(shape, v.dtype) for v in operands))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any
+from typing import Any, NoReturn
 
 from tflrun.errors import ModelError
 from tflrun.ir.sliding import Pair, Sliding
@@ -12,6 +12,10 @@ from tflrun.ir.types import ceil_div
 class Padding(IntEnum):
     SAME = 0
     VALID = 1
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ModelError(f"{value} is not a valid Padding")
 
 
 def output_and_padding(
