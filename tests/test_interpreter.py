@@ -223,3 +223,19 @@ def test_a_path_and_a_backend(tmp_path, backend):
 def test_a_delegate_fails_as_a_missing_one_does():
     with pytest.raises(ValueError, match="no delegates"):
         load_delegate("libedgetpu.so.1")
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_an_input_starts_as_its_buffer(rows):
+    net = Net()
+    x, stored = net.input((1, 2), free_axes=(0,)), constant([3.0, 4.0])
+    net.graph.inputs.append(stored)
+    compare(
+        net.model(net.op("FLOOR_DIV", x, stored)),
+        lambda it: it.get_tensor(1),
+        lambda it: it.resize_tensor_input(0, [rows, 2]),
+        allocate,
+        lambda it: it.set_tensor(0, np.repeat(10 * X, rows, axis=0)),
+        invoke,
+        output,
+    )

@@ -14,7 +14,9 @@ import numpy as np
 from tflrun.errors import BackendError, Error, InputError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.types import Array
-from tflrun.runtime.model import load
+from tflrun.loader import Source
+from tflrun.passes.prepare import EntryRefused
+from tflrun.runtime.model import Model, load
 from tflrun.runtime.workspace import Workspace, record_every_tensor
 
 __all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
@@ -63,7 +65,7 @@ class Interpreter:
         with _raising(ValueError):
             if not (source := model_path or model_content) or (model_path and model_content):
                 raise InputError("give either model_path or model_content")
-            self._model = load(source, **{"threads": num_threads, **options})
+            self._model = _load_main(source, {"threads": num_threads, **options})
         if experimental_preserve_all_tensors:
             record_every_tensor(self._model)
         self._module = self._model._executor.module
@@ -180,6 +182,18 @@ class SignatureRunner:
 
     def get_output_details(self) -> dict[str, Details]:
         return {name: _details(tensor, self._workspace) for name, tensor in self._outputs.items()}
+
+
+def _load_main(source: Source, options: dict[str, Any]) -> Model:
+    """Load the first subgraph. If only other signatures can run, `allocate_tensors` says so."""
+    try:
+        return load(source, **options)
+    except EntryRefused as refused:
+        if options.get("signature") is not None:
+            raise
+        options["signature"] = refused.runnable[0]
+        other = load(source, **options)
+        return Model(other._executor.sharing_state(0), None, other._reload)
 
 
 def _copy(array: Array) -> Any:

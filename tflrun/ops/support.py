@@ -1,9 +1,10 @@
 """Refuses a model that needs what the factory lacks, with the cause and the remedy."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from tflrun.errors import ModelError
-from tflrun.ir.graph import Module, Node
+from tflrun.ir.graph import Graph, Node
 from tflrun.ops.registry import operations
 
 _MOST_LISTED = 8
@@ -14,10 +15,10 @@ _COMPILED = {
 }
 
 
-def check_supported(module: Module) -> None:
+def check_supported(graphs: Iterable[Graph]) -> None:
     """Names every operator that is missing, not just the first."""
     missing: dict[tuple[str, bool], list[Node]] = defaultdict(list)
-    for graph in module.graphs:
+    for graph in graphs:
         for node in graph.nodes:
             known = operations().get(node.op)
             if known is None or known.custom != node.custom:

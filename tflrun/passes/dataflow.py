@@ -14,8 +14,8 @@ _ONLY_CONSTANTS = ("FLOAT8_E4M3FN", "FLOAT8_E5M2", "VARIANT")
 def check_dataflow(graph: Graph) -> None:
     written = {*graph.inputs, *(slot.before for slot in graph.state)}
     constants: set[Tensor] = set()
-    for tensor in graph.inputs:
-        tensor.data = None
+    for tensor in set(graph.inputs):
+        tensor.default, tensor.data = tensor.data, None
 
     def read(tensor: Tensor, reader: object) -> None:
         if tensor in written:

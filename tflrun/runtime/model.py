@@ -21,7 +21,7 @@ from tflrun.ir.graph import Module, Signature
 from tflrun.ir.types import Array
 from tflrun.loader import Source, read_module
 from tflrun.ops import operations
-from tflrun.passes.prepare import prepare
+from tflrun.passes.prepare import prepare, require_runnable
 from tflrun.runtime.auto import choose_start
 from tflrun.runtime.environment import overrides_from_environment, start_from_environment
 from tflrun.runtime.executor import Executor
@@ -107,6 +107,7 @@ class Model:
             if name not in self._by_signature:
                 chosen = _signature(self._executor.module, name)
                 assert chosen is not None
+                require_runnable(self._executor.module, chosen.subgraph)
                 executor = self._executor.sharing_state(chosen.subgraph)
                 executor.forecast()
                 other = Model(executor, chosen, partial(_reloaded_signature, self._reload, name))
@@ -149,7 +150,7 @@ class Model:
         for port, array in zip(self.inputs, arrays, strict=True):
             if array.shape != port.shape:
                 given = f"input {port.name!r} has shape {list(array.shape)}"
-                declared = f"the model declares {list(port.shape)}"
+                declared = f"the model declares {list(port.shape) if port.has_rank else 'no rank'}"
                 raise InputError(f"{error} ({given}; {declared})") from error
 
     def _note_fallbacks(self) -> None:
@@ -195,7 +196,7 @@ def load(
         entry = chosen.subgraph if chosen else 0
         types = [node.op for node in module.graphs[entry].nodes]
         overrides = _overrides(op_backends or {}, types, backend != REFERENCE)
-        prepare(module)
+        prepare(module, entry)
         named = start_from_environment() if backend == "auto" else backend
         start = "acl_cl" if named is None else named
         settings = Settings(device, threads, precision, bool(winograd))

@@ -12,6 +12,7 @@ from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, Shape
 from tflrun.limits import check_tensor
 from tflrun.ops import operation_of
+from tflrun.passes.prepare import require_runnable
 from tflrun.runtime.executor import Executor
 from tflrun.runtime.model import Model
 from tflrun.runtime.stages import Stage, Values
@@ -56,7 +57,8 @@ class Workspace:
     def allocate(self, find_shapes: bool = True) -> None:
         if self._allocated:
             return
-        self._arrays = {t.index: _blank(t, self.shape(t)) for t in self.graph.inputs}
+        require_runnable(self._executor.module, self.subgraph)
+        self._arrays = {t.index: _initial(t, self.shape(t)) for t in self.graph.inputs}
         for tensor in self.graph.outputs:
             if tensor.data is None:
                 self._arrays.setdefault(tensor.index, _blank(tensor, tensor.shape))
@@ -68,6 +70,7 @@ class Workspace:
 
     def write(self, tensor: Tensor, value: Any) -> None:
         array, target = np.asarray(value), self.read(tensor)
+        self._require_allocation()
         if target.dtype.hasobject:
             array = as_strings(value)
         if array.dtype != target.dtype or array.shape != target.shape:
@@ -85,6 +88,8 @@ class Workspace:
     def read(self, tensor: Tensor) -> Array:
         if tensor.data is not None:
             return tensor.data
+        if tensor.default is not None and not self._allocated:
+            return tensor.default
         self._require_allocation()
         if slot := self._variables.get(tensor.index):
             return on_host(self._executor.state.get(slot.key, slot.initial))
@@ -113,7 +118,7 @@ class Workspace:
         try:
             self._compute()
         except InputError:
-            numbers = [tensor for tensor in self.graph.inputs if tensor.dtype != STRING]
+            numbers = [t for t in self.graph.inputs if t.dtype != STRING and t.default is None]
             self._arrays.update({t.index: np.ones(self.shape(t), t.dtype) for t in numbers})
             self._compute()
 
@@ -140,6 +145,12 @@ def record_every_tensor(model: Model) -> None:
     plain = model._executor
     model._executor = recorder = _Recorder(plain.module, plain.table, plain.entry)
     recorder.recorded = {}
+
+
+def _initial(tensor: Tensor, shape: Shape) -> Array:
+    """An input starts as what the file stores for it, unless it has been resized."""
+    stored = tensor.default
+    return stored.copy() if stored is not None and stored.shape == shape else _blank(tensor, shape)
 
 
 def _blank(tensor: Tensor, shape: Shape) -> Array:
