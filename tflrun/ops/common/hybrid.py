@@ -10,7 +10,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import clamp, equal, floor, maximum, minimum, where
-from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, Shape
+from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType, Shape
 from tflrun.ir.view import View
 from tflrun.ops.common.reduction import reduce_axes
 
@@ -42,7 +42,7 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
     if not asymmetric:
 
         def symmetric(x: Expr, reach: Expr, half: Expr) -> Expr:
-            return clamp(_rounded(x * (127 / _nonzero(reach)), half), -127, 127).cast(INT8)
+            return _rounded(x * (127 / _nonzero(reach)), half, 127, INT8)
 
         reach = spread(reduce_axes(build, "max", [-1], abs, rows))
         return QuantizedRows(
@@ -50,7 +50,8 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
         )
 
     def stored(x: Expr, scale: Expr, zero_point: Expr, half: Expr) -> Expr:
-        return clamp(_rounded(x * (1 / scale), half) + zero_point, -128, 127).cast(INT8)
+        steps = _rounded(x * (1 / scale), half, 256, INT16).cast(INT32)
+        return clamp(steps + zero_point, -128, 127).cast(INT8)
 
     def both_reaches(formula: Callable[[Expr, Expr], Expr]) -> View:
         return build.apply(lambda lo, hi: formula(-minimum(lo, 0), maximum(hi, 0)), low, high)
@@ -136,6 +137,7 @@ def _halves(row: Shape) -> Array:
     return halves.reshape(row)
 
 
-def _rounded(x: Expr, half: Expr) -> Expr:
-    """Round to int32, with ties away from zero."""
-    return clamp(x + where(x < 0, -half, half), -256, 256).cast(INT32)
+def _rounded(x: Expr, half: Expr, most: int, dtype: DType) -> Expr:
+    """Round to an integer within `most` of zero, with ties away from zero."""
+    signed_half = (x.bitcast(INT32) & -(2**31) | half.bitcast(INT32)).bitcast(FLOAT32)
+    return clamp(x + signed_half, -most, most).cast(dtype)
