@@ -59,8 +59,8 @@ def mfcc(node: Node, power: Array, rate: Array) -> Array:
     used, filters = _mel_filterbank(node, bins, rate.item(), bands)
     energies = np.sqrt(power[..., used].astype(FLOAT64)) @ filters
     cosines = np.cos(np.outer(np.arange(bands) + 0.5, np.arange(count)) * (np.pi / bands))
-    cepstrum: Array = np.log(np.maximum(energies, _LEAST_BAND_ENERGY)) @ cosines
-    return (cepstrum * (2 / bands) ** 0.5).astype(FLOAT32)
+    cepstrum = np.log(np.maximum(energies, _LEAST_BAND_ENERGY)) @ cosines
+    return np.asarray(cepstrum * (2 / bands) ** 0.5, FLOAT32)
 
 
 def _mel_filterbank(node: Node, bins: int, rate: int, bands: int) -> tuple[Array, Array]:

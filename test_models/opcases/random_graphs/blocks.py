@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -231,7 +232,10 @@ def activation(net: Net, x: Tensor) -> Tensor:
     name = b.pick(
         "GELU", *(op for op, dtypes in _ACTIVATIONS.items() if net.dtype in dtypes.split())
     )
-    options = {"GELU": {"approximate": b.flip()}, "LEAKY_RELU": {"alpha": b.real(0.05, 0.5)}}
+    options: dict[str, dict[str, Any]] = {
+        "GELU": {"approximate": b.flip()},
+        "LEAKY_RELU": {"alpha": b.real(0.05, 0.5)},
+    }
     return net.op(name, x, **options.get(name, {}))
 
 
