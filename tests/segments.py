@@ -4,6 +4,8 @@ import numpy as np
 
 from tflrun.backends.base import on_host
 from tflrun.backends.reference import KernelInterpreter
+from tflrun.compiler.fuse import fuse
+from tflrun.compiler.permutes import insert_permutes
 from tflrun.ir.builder import Builder
 from tflrun.ir.functions import exp, maximum
 from tflrun.ir.graph import Node
@@ -12,8 +14,6 @@ from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32
 from tflrun.ir.view import View
-from tflrun.passes.fuse import fuse
-from tflrun.passes.permutes import insert_permutes
 
 
 class Sketch(Builder):

@@ -13,9 +13,10 @@ import tflrun
 from tests import processes, programs
 from tests.models import Net, constant, tensor
 from tests.processes import DISK_FULL, KILLED_AT_BYTE, UNPRIVILEGED
-from tflrun.backends.acl_cl import binaries, list_devices, program
+from tflrun.backends.acl_cl import list_devices
+from tflrun.backends.acl_cl.runtime import binaries, program
 from tflrun.backends.acl_cl.tuning_store import TuningStore
-from tflrun.backends.cpu import jit
+from tflrun.backends.cpu.llvm import jit
 from tflrun.cli import main
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the causes are Linux's")
@@ -133,13 +134,13 @@ def test_a_cache_that_cannot_be_written(before, mode, reason, cache):
 def test_many_processes_fill_one_cache():
     for process in [processes.start(NEGATE) for _ in range(4)]:
         assert processes.finish(process) == (0, "", "")
-    warm = "import sys; assert 'tflrun.backends.cpu.compiler' not in sys.modules"
+    warm = "import sys; assert 'tflrun.backends.cpu.codegen' not in sys.modules"
     assert processes.run(NEGATE, warm) == (0, "", "")
 
 
 def test_processes_that_replace_and_trim_entries_never_read_a_wrong_one(cache):
     script = """
-        from tflrun.backends.cache import DiskCache
+        from tflrun.cache import DiskCache
         cache, hits = DiskCache("kind", most_bytes=100_000), 0
         for turn in range(400):
             content = bytes([turn % 16]) * 10_000

@@ -10,8 +10,8 @@ import pytest
 import tflrun
 
 PACKAGE = Path(tflrun.__file__).parent
-LAYERS = """errors limits atomic forking ir ops loader passes backends runtime interpreter data
-    tools cli""".split()
+LAYERS = """errors limits atomic forking cache plugins ir ops loader backends compiler runtime model
+    compat interpreter io postprocess streaming devtools cli""".split()
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",
@@ -19,8 +19,8 @@ OWNERS = {
     "rich": "cli/",
     "flatbuffers": "loader/",
     "tflite": "loader/",
-    "tflrun.backends.acl_cl": ("backends/acl_cl/", "runtime/", "tools/", "cli/"),
-    "tflrun.backends.cpu": ("backends/cpu/", "runtime/", "tools/", "cli/"),
+    "tflrun.backends.acl_cl": ("backends/acl_cl/", "compiler/", "runtime/", "devtools/", "cli/"),
+    "tflrun.backends.cpu": ("backends/cpu/", "compiler/", "runtime/", "devtools/", "cli/"),
     "test_models": (),
     "tensorflow": (),
 }

@@ -22,18 +22,18 @@ if TYPE_CHECKING:
     from tflrun.errors import BackendError, Error, InputError, ModelError
     from tflrun.interpreter import Interpreter
     from tflrun.limits import set_limits
+    from tflrun.model import Model, load
     from tflrun.ops.custom import custom_op
-    from tflrun.runtime.model import Model, load
 else:
     _MODULES = {
         "BackendError": "tflrun.errors",
         "Error": "tflrun.errors",
         "InputError": "tflrun.errors",
         "Interpreter": "tflrun.interpreter",
-        "Model": "tflrun.runtime.model",
+        "Model": "tflrun.model",
         "ModelError": "tflrun.errors",
         "custom_op": "tflrun.ops.custom",
-        "load": "tflrun.runtime.model",
+        "load": "tflrun.model",
         "set_limits": "tflrun.limits",
     }
 

@@ -46,7 +46,8 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     _changed.release()
-    for lock in (_changed, *_run_locks):
+    locks: list[Any] = [_changed, *_run_locks]
+    for lock in locks:
         if lock.acquire(blocking=False):
             lock.release()
         else:

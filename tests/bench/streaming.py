@@ -19,8 +19,8 @@ import numpy as np
 
 import tflrun
 from tflrun import cli
-from tflrun.data.random import random_inputs
-from tflrun.tools.benchmark import time_runs
+from tflrun.devtools.benchmark import time_runs
+from tflrun.io.random import random_inputs
 
 
 def _round(model: tflrun.Model, path: str, samples: np.ndarray, folder: Path) -> list[float]:

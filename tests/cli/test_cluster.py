@@ -9,7 +9,7 @@ from tflrun.ops import registry
 # It records each load of the model, and ends the first worker that meets the value 50.
 PLUGIN = """
 import os, pathlib, tflrun
-from tflrun.tools import cluster
+from tflrun.streaming import cluster
 here = pathlib.Path(__file__).parent
 
 def load(*arguments, **options):
@@ -42,9 +42,9 @@ def address(unavailable, workspace):
 
 
 def test_a_stream_survives_the_loss_of_a_worker(address, shell, workspace, monkeypatch):
-    monkeypatch.setattr("tflrun.data.samples._BLOCK_SAMPLES", 4)
+    monkeypatch.setattr("tflrun.io.samples._BLOCK_SAMPLES", 4)
     monkeypatch.setattr(registry, "_operations", dict(registry.operations()))
-    monkeypatch.setattr("tflrun.tools.cluster.load", None)  # so that the plugin's change is undone
+    monkeypatch.setattr("tflrun.streaming.cluster.load", None)  # undoes the plugin's change
     Path("double.py").write_text(PLUGIN)
     x = np.arange(100, dtype="float32").reshape(100, 1)
     np.save("x.npy", x)

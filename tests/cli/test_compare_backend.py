@@ -11,8 +11,8 @@ from tests.models import Net, litert
 from tflrun.backends.reference import KernelInterpreter
 from tflrun.backends.table import BackendTable
 from tflrun.cli import main
-from tflrun.tools.testing.cases import read_case
-from tflrun.tools.testing.suite import Checker
+from tflrun.devtools.testing.cases import read_case
+from tflrun.devtools.testing.suite import Checker
 
 CASES = Path(__file__).parents[2] / "test_models" / "cases"
 CONV = {"stride_w": 1, "stride_h": 1, "dilation_w_factor": 1, "dilation_h_factor": 1}

@@ -6,7 +6,7 @@ import pytest
 
 from tests.models import Net
 from tflrun.cli import main
-from tflrun.tools import benchmark
+from tflrun.devtools import benchmark
 
 X = np.float32([1, -2, 3])
 

@@ -54,7 +54,7 @@ def test_permutes_and_reasons_are_shown(shell):
 
 def test_subgraphs_are_listed_and_drawn(shell):
     ending = shell("inspect m.tflite --dot g.dot", programs.endless_loop())
-    assert any(row.startswith("2:0 NEG") for row in ending.rows)
+    assert any(row.startswith("2:0 ADD") for row in ending.rows)
     assert Path("g.dot").read_text().count("subgraph cluster_") == 3
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from tests.models import Net
 from tflrun.cli import main
-from tflrun.tools.testing.cases import read_case
-from tflrun.tools.testing.suite import Checker
+from tflrun.devtools.testing.cases import read_case
+from tflrun.devtools.testing.suite import Checker
 
 CASES = Path(__file__).parents[2] / "test_models" / "cases"
 

@@ -22,15 +22,15 @@ import numpy as np
 
 from tests.fuzz import campaign
 
-with atheris.instrument_imports(include=["tflrun.data", "PIL", "zipfile"]):
+with atheris.instrument_imports(include=["tflrun.io", "PIL", "zipfile"]):
     from PIL import Image
 
     import tflrun
-    from tflrun.data import pictures, sounds  # noqa: F401  (the product imports them late)
-    from tflrun.data.inputs import read_inputs
-    from tflrun.data.labels import parse_labels
-    from tflrun.data.samples import open_samples
-    from tflrun.data.target import Reading, targets
+    from tflrun.io import pictures, sounds  # noqa: F401  (the product imports them late)
+    from tflrun.io.inputs import read_inputs
+    from tflrun.io.samples import open_samples
+    from tflrun.io.target import Reading, targets
+    from tflrun.postprocess.labels import parse_labels
 
     Image.init()
 

@@ -24,8 +24,9 @@ from tests.backends.cpu.sketches import layer, requantized
 from tests.segments import Sketch, sliding_over
 from tflrun.backends import acl_cl
 from tflrun.backends.base import Settings
+from tflrun.backends.cpu import chains
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.compiler import chains, winograd
+from tflrun.backends.cpu.transforms import winograd
 from tflrun.ir.functions import maximum
 from tflrun.ir.kernel import Window
 from tflrun.ir.reduction import reduce

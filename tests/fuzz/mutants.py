@@ -25,8 +25,8 @@ import numpy as np
 
 import tflrun
 from tests.fuzz.damage import damaged, structure
+from tflrun.devtools.testing.cases import MODEL, find_cases, read_case
 from tflrun.loader import read_module
-from tflrun.tools.testing.cases import MODEL, find_cases, read_case
 
 MOST_BYTES = 4 * 10**9  # of address space
 MOST_SECONDS = 20  # of processor time, which a busy machine does not stretch
@@ -135,7 +135,7 @@ def main():
     # Workers then find everything imported.
     smallest = min(originals.values(), key=lambda original: len(original.content))
     exercise(smallest.content, smallest.inputs, given.backend)
-    import tflrun.backends.cpu.compiler  # noqa: F401
+    import tflrun.backends.cpu.codegen  # noqa: F401
 
     if given.replay:
         trials = saved_mutants(originals.values(), given.replay)

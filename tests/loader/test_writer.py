@@ -5,9 +5,9 @@ import pytest
 
 import tflrun
 from tests.models import litert
+from tflrun.devtools.testing.cases import find_cases, read_case
 from tflrun.loader import read_module
 from tflrun.loader.writer import write_graph
-from tflrun.tools.testing.cases import find_cases, read_case
 
 CASES = Path(__file__).parents[2] / "test_models" / "cases"
 

@@ -5,12 +5,12 @@ import pytest
 
 import tflrun
 from tests.models import Net, litert
-from tflrun.data.inputs import read_inputs
-from tflrun.data.writing import write_arrays
+from tflrun.devtools.testing.cases import read_case, write_case
+from tflrun.devtools.testing.record import record
+from tflrun.devtools.tolerance import Tolerance, mismatch
+from tflrun.io.inputs import read_inputs
+from tflrun.io.writing import write_arrays
 from tflrun.ops.custom import _copied
-from tflrun.tools.testing.cases import read_case, write_case
-from tflrun.tools.testing.record import record
-from tflrun.tools.tolerance import Tolerance, mismatch
 
 TEXT = b"a\0b\0\0"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from test_models.opcases import families  # noqa: F401  (registers the recipes)
 from test_models.opcases.catalog import SPECS
 from test_models.opcases.core import core
+from tflrun.devtools.testing.cases import find_cases
+from tflrun.devtools.testing.suite import Checker
 from tflrun.ops import operations
-from tflrun.tools.testing.cases import find_cases
-from tflrun.tools.testing.suite import Checker
 
 ROOT = Path(__file__).parents[2]
 CASES = ROOT / "test_models" / "cases"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from tflrun.cli.parameters import Option
-from tflrun.tools.tolerance import Tolerance
+from tflrun.devtools.tolerance import Tolerance
 
 Expect = Annotated[
     Path | None, Option(metavar="FILE", help="Fail unless the outputs match this .npz or .npy.")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from tflrun.cli.terminal import say, table
 from tflrun.cli.units import counted
-from tflrun.tools.comparing.backends import Comparison, Fault, Operator
-from tflrun.tools.comparing.models import ModelComparison
+from tflrun.devtools.comparing.backends import Comparison, Fault, Operator
+from tflrun.devtools.comparing.models import ModelComparison
 
 _CHART_WIDTH, _CHART_DECIBELS = 20, 60
 _NAME_WIDTH = 32

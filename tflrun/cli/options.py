@@ -9,15 +9,15 @@ import tflrun
 from tflrun.backends.table import ROWS
 from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.waiting import working
-from tflrun.data.inputs import read_sources
-from tflrun.data.random import random_inputs
-from tflrun.data.sizes import sized
-from tflrun.data.source import Source
-from tflrun.data.target import Reading
 from tflrun.errors import InputError
+from tflrun.io.inputs import read_sources
+from tflrun.io.random import random_inputs
+from tflrun.io.sizes import sized
+from tflrun.io.source import Source
+from tflrun.io.target import Reading
 from tflrun.ir.types import Array
+from tflrun.plugins import load_plugin
 from tflrun.runtime.ports import Port
-from tflrun.tools.plugins import load_plugin
 
 
 def _one_of(*choices: str) -> dict[str, Any]:

@@ -12,11 +12,11 @@ import numpy as np
 from tflrun.cli.parameters import Option
 from tflrun.cli.terminal import say, table
 from tflrun.cli.units import extents, type_name
-from tflrun.data.findings import Detection, Findings, Guess, Reader, Region
-from tflrun.data.labels import read_labels
-from tflrun.data.quantization import dequantized, quantization_of
+from tflrun.io.quantization import dequantized, quantization_of
 from tflrun.ir.types import Array
-from tflrun.runtime.model import Model
+from tflrun.model import Model
+from tflrun.postprocess.findings import Detection, Findings, Guess, Reader, Region
+from tflrun.postprocess.labels import read_labels
 from tflrun.runtime.ports import Port
 
 _SHOWN_WHOLE, _SHOWN_AT_EACH_END = 16, 4  # values

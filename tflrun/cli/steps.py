@@ -12,13 +12,13 @@ import numpy as np
 import tflrun
 from tflrun.cli.options import InputOptions
 from tflrun.cli.parameters import Option
-from tflrun.data.inputs import read_inputs
-from tflrun.data.random import random_inputs
-from tflrun.data.samples import open_samples
-from tflrun.data.target import targets
 from tflrun.errors import InputError
+from tflrun.io.inputs import read_inputs
+from tflrun.io.random import random_inputs
+from tflrun.io.samples import open_samples
+from tflrun.io.target import targets
 from tflrun.ir.types import Array
-from tflrun.tools.streaming import keeps_state
+from tflrun.streaming.batches import keeps_state
 
 _STATEFUL_STEPS = 3  # the first starts from nothing; the third sees state that was made from state
 

@@ -15,16 +15,16 @@ from tflrun.cli.options import InputOptions, ModelOptions, StreamOptions
 from tflrun.cli.results import OutputOptions, Results
 from tflrun.cli.terminal import emit_json, say, to_json
 from tflrun.cli.units import counted, duration
-from tflrun.data.growing import Lines, Stacks
-from tflrun.data.samples import Block, open_samples
-from tflrun.data.source import Origin
-from tflrun.data.target import targets
-from tflrun.data.writing import ARRAY_SUFFIXES, check_destination
 from tflrun.errors import InputError
-from tflrun.runtime.model import Model
-from tflrun.tools import streaming
-from tflrun.tools.stream_threads import reading_ahead, writing_behind
-from tflrun.tools.streaming import Deliver, Finished
+from tflrun.io.growing import Lines, Stacks
+from tflrun.io.samples import Block, open_samples
+from tflrun.io.source import Origin
+from tflrun.io.target import targets
+from tflrun.io.writing import ARRAY_SUFFIXES, check_destination
+from tflrun.model import Model
+from tflrun.streaming import batches as streaming
+from tflrun.streaming.batches import Deliver, Finished
+from tflrun.streaming.threads import reading_ahead, writing_behind
 
 _log = logging.getLogger("tflrun")
 _STANDARD_OUTPUT = Path("-")
@@ -91,7 +91,7 @@ def _engine(
             " leave out --cluster, or add --reset-each"
         )
     try:
-        from tflrun.tools.cluster import Job, run_on_cluster
+        from tflrun.streaming.cluster import Job, run_on_cluster
     except ImportError as error:
         raise InputError("--cluster needs Dask: pip install 'tflrun[cluster]'") from error
     content, address = bytes(model._executor.module.content), stream.cluster

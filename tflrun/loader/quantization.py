@@ -6,7 +6,8 @@ from enum import IntEnum
 import numpy as np
 
 from tflrun.errors import ModelError
-from tflrun.ir.graph import Quantization, Tensor
+from tflrun.ir.graph import Tensor
+from tflrun.ir.quantization import Quantization
 from tflrun.ir.types import Array
 from tflrun.loader.flatbuffer import Table, pick
 

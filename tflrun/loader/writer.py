@@ -11,7 +11,8 @@ import flatbuffers
 import numpy as np
 import tflite
 
-from tflrun.ir.graph import Graph, Module, Node, Quantization, Tensor
+from tflrun.ir.graph import Graph, Module, Node, Tensor
+from tflrun.ir.quantization import Quantization
 from tflrun.ir.types import STRING, Array
 from tflrun.loader.constants import PACKED_BITS
 from tflrun.loader.options import table_name

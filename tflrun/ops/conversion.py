@@ -10,7 +10,8 @@ from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder, Position
 from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import clamp, equal, minimum, round_away, where
-from tflrun.ir.graph import Node, Quantization
+from tflrun.ir.graph import Node
+from tflrun.ir.quantization import Quantization
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array, Shape
 from tflrun.ir.view import View, lookup
 from tflrun.ops.common.eager import in_primitives

@@ -4,7 +4,8 @@ import math
 
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
-from tflrun.ir.graph import Node, Quantization
+from tflrun.ir.graph import Node
+from tflrun.ir.quantization import Quantization
 from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, DType, Shape
 from tflrun.ir.view import View
 from tflrun.ops.common.activation import Activation, activate, fused_activation

@@ -6,16 +6,16 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from tflrun.backends.base import DeviceArray, Value, on_host
+from tflrun.backends.placement import Placement, placed
 from tflrun.backends.table import BackendTable
+from tflrun.compiler.graph.calls import callees, loop_parts
 from tflrun.errors import BackendError, ModelError
 from tflrun.ir.graph import Graph, Module, Tensor
 from tflrun.ir.types import Array
 from tflrun.limits import Budget, check_limit, limit
 from tflrun.ops import operation_of
 from tflrun.ops.control_flow import truth
-from tflrun.passes.calls import callees, loop_parts
 from tflrun.runtime.loops import CHECK_INTERVAL, CycleDetector
-from tflrun.runtime.placement import Placement, placed
 from tflrun.runtime.plan import Plan
 from tflrun.runtime.schedule import Schedule
 from tflrun.runtime.shortcut import Shortcut

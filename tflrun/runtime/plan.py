@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 from tflrun.backends.base import Value
+from tflrun.backends.placement import placed
 from tflrun.errors import InputError, ModelError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.types import Array, Shape
 from tflrun.runtime.assumptions import ValueNeeded
-from tflrun.runtime.placement import placed
 from tflrun.runtime.planner import plan_stage
 from tflrun.runtime.schedule import Schedule
 from tflrun.runtime.stages import SegmentStage, Stage, Values, placeholder

@@ -12,7 +12,10 @@ from typing import Any
 
 from tflrun.backends.base import Backend
 from tflrun.backends.memory import assign_offsets, lifetimes
+from tflrun.backends.placement import Placement, placed
 from tflrun.backends.table import REFERENCE
+from tflrun.compiler.fuse import fuse
+from tflrun.compiler.permutes import insert_permutes
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
 from tflrun.ir.buffer import Buffer
@@ -23,11 +26,8 @@ from tflrun.ir.types import Array
 from tflrun.ir.view import View
 from tflrun.limits import check_limit, limit
 from tflrun.ops import operation_of
-from tflrun.passes.fuse import fuse
-from tflrun.passes.permutes import insert_permutes
 from tflrun.runtime.assumptions import Assumptions, Changing, ValueNeeded
 from tflrun.runtime.auto import is_island
-from tflrun.runtime.placement import Placement, placed
 from tflrun.runtime.schedule import Schedule
 from tflrun.runtime.stages import HostStage, SegmentStage, Stage, Values, placeholder
 

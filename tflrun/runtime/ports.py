@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tflrun.errors import InputError
-from tflrun.ir.graph import Quantization, Tensor
+from tflrun.ir.graph import Tensor
+from tflrun.ir.quantization import Quantization
 from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, DType
 

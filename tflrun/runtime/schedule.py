@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tflrun.backends.table import BackendTable
+from tflrun.compiler.graph.counters import counting
+from tflrun.compiler.graph.fold import shape_arithmetic
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ops import operation_of
-from tflrun.passes.counters import counting
-from tflrun.passes.fold import shape_arithmetic
 from tflrun.runtime.stages import Stage, Values, same_numbers
 
 

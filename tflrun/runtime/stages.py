@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tflrun.backends.base import Backend, DeviceArray, Program, Timing, Value, on_host
+from tflrun.backends.placement import Placement
 from tflrun.errors import InputError
 from tflrun.forking import postponing_forks
 from tflrun.ir.builder import Check
@@ -19,7 +20,6 @@ from tflrun.ir.types import Array, Shape
 from tflrun.ir.view import View
 from tflrun.limits import PROGRAM_START, spend
 from tflrun.ops import Runtime, operation_of
-from tflrun.runtime.placement import Placement
 
 Values = dict[Tensor, Value]
 

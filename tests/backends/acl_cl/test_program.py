@@ -12,9 +12,11 @@ import tflrun
 from tests import segments
 from tests.backends.acl_cl.variants import backend_with, with_drivers_of
 from tests.models import Net
-from tflrun.backends.acl_cl import binaries, list_devices, sources, tuner
+from tflrun.backends.acl_cl import list_devices, tuner
+from tflrun.backends.acl_cl.codegen import sources
+from tflrun.backends.acl_cl.codegen.selection import Selector
+from tflrun.backends.acl_cl.runtime import binaries
 from tflrun.backends.acl_cl.schedule import chains, schedule
-from tflrun.backends.acl_cl.selection import Selector
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.cli import main

@@ -8,7 +8,7 @@ from functools import partial
 
 from tests import segments
 from tflrun.backends.acl_cl.backend import OpenCL
-from tflrun.backends.acl_cl.devices import open_device
+from tflrun.backends.acl_cl.runtime.devices import open_device
 
 LAYERS = {
     "float": segments.convolution,

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from llvmlite import binding as llvm
 
-from tflrun.backends.cpu import jit
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.compiler import compile_segment, dots
-from tflrun.backends.cpu.compiler.routine import element_of
+from tflrun.backends.cpu.codegen import compile_segment
 from tflrun.backends.cpu.fingerprint import fingerprint
+from tflrun.backends.cpu.llvm import jit
+from tflrun.backends.cpu.llvm.routine import element_of
+from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.target import Target
 
 _X86 = "x86_64-unknown-linux-gnu"

@@ -10,8 +10,8 @@ import tflrun
 from tests.backends.cpu.sketches import SKETCHES, layer, sketched
 from tests.backends.cpu.targets import FOREIGN, RUNNABLE, compile_for
 from tests.models import Net, litert
-from tflrun.backends.cpu import jit
-from tflrun.backends.cpu.compiler.writer import Value, Writer
+from tflrun.backends.cpu.llvm import jit
+from tflrun.backends.cpu.llvm.writer import Value, Writer
 from tflrun.ir.functions import erf, tanh
 
 ACCESS = re.compile(r"= load |^\s*store |call .*@llvm\.masked\.")

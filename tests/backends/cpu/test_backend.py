@@ -12,11 +12,11 @@ from tests import segments
 from tests.backends.cpu.sketches import requantized
 from tests.models import Net
 from tests.segments import Sketch
-from tflrun.backends import cpu
-from tflrun.backends.cpu import compiler, pages
+from tflrun.backends.cpu import codegen as compiler
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.fingerprint import fingerprint
-from tflrun.backends.cpu.jit import host_target
+from tflrun.backends.cpu.llvm.jit import host_target
+from tflrun.backends.cpu.runtime import pages
 
 
 def check(sketch):
@@ -59,8 +59,8 @@ def test_releasing_pages_loses_nothing(access, tmp_path):
 
 def test_without_llvmlite_the_reference_runs_with_one_note(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "llvmlite", None)
-    monkeypatch.delitem(sys.modules, "tflrun.backends.cpu.jit")
-    monkeypatch.delattr(cpu, "jit")
+    monkeypatch.delitem(sys.modules, "tflrun.backends.cpu.llvm.jit")
+    monkeypatch.delattr("tflrun.backends.cpu.llvm.jit")
     net = Net()
     model = tflrun.load(net.model(net.op("NEG", net.op("ABS", net.input((2,))))), backend="cpu")
     with caplog.at_level(logging.WARNING, "tflrun"):

@@ -8,7 +8,7 @@ import pytest
 from tests.backends.cpu.sketches import inverted_residual, layer, sketched
 from tests.backends.cpu.targets import compile_for
 from tests.segments import Sketch, sliding_over, softmax
-from tflrun.backends.cpu.compiler import chains
+from tflrun.backends.cpu import chains
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import INT32
 from tflrun.ir.view import View

@@ -6,8 +6,8 @@ from llvmlite import binding as llvm
 from tests.backends.cpu.sketches import SKETCHES, sketched
 from tests.backends.cpu.targets import FOREIGN, compile_for
 from tests.segments import Sketch
-from tflrun.backends.cpu import jit
 from tflrun.backends.cpu.backend import CpuBackend
+from tflrun.backends.cpu.llvm import jit
 from tflrun.backends.cpu.target import Target
 
 

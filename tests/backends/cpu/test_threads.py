@@ -12,8 +12,8 @@ import pytest
 
 from tests.backends.cpu.sketches import inverted_residual, sketched
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.cores import usable_cores
-from tflrun.backends.cpu.jit import host_target
+from tflrun.backends.cpu.llvm.jit import host_target
+from tflrun.backends.cpu.runtime.cores import usable_cores
 
 
 def runner(threads):

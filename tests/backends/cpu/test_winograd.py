@@ -9,10 +9,10 @@ import tflrun
 from tests.backends.cpu.sketches import layer
 from tests.models import Net, litert, tensor
 from tests.segments import Sketch
-from tflrun.backends.cpu import compiler
+from tflrun.backends.cpu import codegen as compiler
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.blueprint import Variant
-from tflrun.backends.cpu.jit import host_target
+from tflrun.backends.cpu.executable import Variant
+from tflrun.backends.cpu.llvm.jit import host_target
 from tflrun.backends.reference import KernelInterpreter
 from tflrun.cli import main
 from tflrun.ir.sliding import Sliding

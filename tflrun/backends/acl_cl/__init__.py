@@ -5,7 +5,7 @@ import os
 import sys
 from dataclasses import dataclass
 
-from tflrun.backends.acl_cl.drivers import driver_fault
+from tflrun.backends.acl_cl.runtime.drivers import driver_fault
 from tflrun.backends.base import Backend, Settings
 from tflrun.errors import BackendError
 
@@ -42,7 +42,7 @@ class DeviceInfo:
 def list_devices() -> list[DeviceInfo]:
     """Best first; empty without a driver."""
     try:
-        from tflrun.backends.acl_cl.devices import describe, discover
+        from tflrun.backends.acl_cl.runtime.devices import describe, discover
     except ImportError:
         return []
     return [describe(index, device) for index, device in enumerate(discover())]
@@ -65,7 +65,7 @@ def has_gpu() -> bool:
 def open_backend(settings: Settings) -> Backend:
     try:
         from tflrun.backends.acl_cl.backend import OpenCL
-        from tflrun.backends.acl_cl.devices import open_device
+        from tflrun.backends.acl_cl.runtime.devices import open_device
     except ImportError as error:
         raise BackendError(f"pyopencl cannot be loaded ({error}). {INSTALL_ADVICE}") from error
     return OpenCL(open_device(settings.device), settings.precision)

@@ -1,11 +1,11 @@
 """The `acl_cl` row of the backend table."""
 
-from tflrun.backends.acl_cl.devices import Device
-from tflrun.backends.acl_cl.narrow import narrowed
-from tflrun.backends.acl_cl.program import DeviceProgram
+from tflrun.backends.acl_cl.codegen.selection import Chooser, Selector
+from tflrun.backends.acl_cl.runtime.devices import Device
+from tflrun.backends.acl_cl.runtime.program import DeviceProgram
 from tflrun.backends.acl_cl.schedule import schedule
-from tflrun.backends.acl_cl.selection import Chooser, Selector
-from tflrun.backends.acl_cl.split import with_long_reductions_split
+from tflrun.backends.acl_cl.transforms.narrow import narrowed
+from tflrun.backends.acl_cl.transforms.split import with_long_reductions_split
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.backends.base import Backend, Precision
 from tflrun.ir.expr import walk

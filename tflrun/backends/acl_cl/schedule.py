@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tflrun.backends.acl_cl.selection import Selector
-from tflrun.backends.acl_cl.tasks.task import Task
+from tflrun.backends.acl_cl.codegen.selection import Selector
+from tflrun.backends.acl_cl.codegen.task import Task
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel

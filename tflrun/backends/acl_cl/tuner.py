@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflrun.backends.acl_cl.backend import OpenCL
-from tflrun.backends.acl_cl.program import DeviceProgram
-from tflrun.backends.acl_cl.tasks.task import Tiling
+from tflrun.backends.acl_cl.codegen.task import Tiling
+from tflrun.backends.acl_cl.runtime.program import DeviceProgram
 from tflrun.backends.base import Value, on_host
 from tflrun.errors import BackendError
 from tflrun.ir.kernel import Segment

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from tflrun.atomic import whole_file
-from tflrun.backends.acl_cl.tasks.task import Tiling
-from tflrun.backends.cache import cache_root
+from tflrun.backends.acl_cl.codegen.task import Tiling
+from tflrun.cache import cache_root
 from tflrun.errors import InputError
 
 _FORMAT = 1

@@ -3,12 +3,12 @@
 import functools
 
 from tflrun.backends.base import Backend, Program
-from tflrun.backends.cache import DiskCache, cache_key
-from tflrun.backends.cpu import jit
-from tflrun.backends.cpu.blueprint import Blueprint, Variant
+from tflrun.backends.cpu.executable import Blueprint, Variant
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
-from tflrun.backends.cpu.program import CpuProgram
+from tflrun.backends.cpu.llvm import jit
+from tflrun.backends.cpu.runtime.program import CpuProgram
 from tflrun.backends.cpu.target import Target
+from tflrun.cache import DiskCache, cache_key
 from tflrun.forking import postponing_forks
 from tflrun.ir.expr import walk
 from tflrun.ir.kernel import Kernel, Segment
@@ -41,7 +41,7 @@ class CpuBackend(Backend):
             blueprint = Blueprint.from_bytes(stored)
         else:
             # Late, so that a start with a warm cache never reads the compiler.
-            from tflrun.backends.cpu.compiler import compile_segment
+            from tflrun.backends.cpu.codegen import compile_segment
 
             blueprint = compile_segment(segment, buffers, self.target, self.threads, variant)
             self._cache.put(key, blueprint.to_bytes())

@@ -11,11 +11,11 @@ from tflrun.cli.parameters import Option
 from tflrun.cli.terminal import emit_json, say, table, to_json
 from tflrun.cli.units import amount, counted, duration
 from tflrun.cli.waiting import working
-from tflrun.data.writing import check_destination, replacing
-from tflrun.tools import benchmark
-from tflrun.tools.baseline import Baseline, Verdict
-from tflrun.tools.inspection import devices_used, shape_text
-from tflrun.tools.profile import ProfiledStep, as_trace, record_runs, summarize
+from tflrun.devtools import benchmark
+from tflrun.devtools.baseline import Baseline, Verdict
+from tflrun.devtools.inspection import devices_used, shape_text
+from tflrun.devtools.profile import ProfiledStep, as_trace, record_runs, summarize
+from tflrun.io.writing import check_destination, replacing
 
 EXAMPLES = """
 tflrun bench model.tflite

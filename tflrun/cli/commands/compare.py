@@ -13,13 +13,13 @@ from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.steps import Force, StepOptions
 from tflrun.cli.terminal import complain, emit_json
 from tflrun.cli.waiting import working
-from tflrun.data.writing import ARRAY_SUFFIXES, check_destination, write_arrays
+from tflrun.devtools.comparing.backends import compare_with_reference
+from tflrun.devtools.comparing.dump import chosen_tensors, dumped
+from tflrun.devtools.comparing.models import compare_models, shared_random_inputs
+from tflrun.devtools.comparing.watch import Watcher
+from tflrun.devtools.testing.cases import check_vacant, write_case
 from tflrun.errors import InputError
-from tflrun.tools.comparing.backends import compare_with_reference
-from tflrun.tools.comparing.dump import chosen_tensors, dumped
-from tflrun.tools.comparing.models import compare_models, shared_random_inputs
-from tflrun.tools.comparing.watch import Watcher
-from tflrun.tools.testing.cases import check_vacant, write_case
+from tflrun.io.writing import ARRAY_SUFFIXES, check_destination, write_arrays
 
 EXAMPLES = """
 tflrun compare model.tflite --backend acl_cl --input x.npy --repro bug

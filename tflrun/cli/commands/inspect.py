@@ -11,17 +11,17 @@ from tflrun.cli.parameters import Option
 from tflrun.cli.results import quantization_data, quantization_text
 from tflrun.cli.terminal import emit_json, say, table
 from tflrun.cli.units import amount, counted, type_name
-from tflrun.data.sizes import note_assumed_shape, sized
-from tflrun.data.target import metadata_of
-from tflrun.data.writing import replacing
+from tflrun.devtools import inspection
+from tflrun.devtools.dot import to_dot
+from tflrun.devtools.inspection import Operator, PlannedStep, shape_text
+from tflrun.devtools.resizing import resize
 from tflrun.errors import InputError
+from tflrun.io.sizes import note_assumed_shape, sized
+from tflrun.io.target import metadata_of
+from tflrun.io.writing import replacing
 from tflrun.loader.metadata import TensorMetadata, attached_files
-from tflrun.runtime.model import Model
+from tflrun.model import Model
 from tflrun.runtime.ports import Port
-from tflrun.tools import inspection
-from tflrun.tools.dot import to_dot
-from tflrun.tools.inspection import Operator, PlannedStep, shape_text
-from tflrun.tools.resizing import resize
 
 EXAMPLES = """
 tflrun inspect model.tflite

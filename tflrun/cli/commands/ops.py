@@ -6,7 +6,7 @@ from tflrun.backends.table import ROWS
 from tflrun.cli.options import Json, ModelOptions, Plugins
 from tflrun.cli.parameters import Option
 from tflrun.cli.terminal import emit_json, say, table
-from tflrun.tools.support import as_markdown, supported, unsupported
+from tflrun.devtools.support import as_markdown, supported, unsupported
 
 EXAMPLES = """
 tflrun ops | grep CONV

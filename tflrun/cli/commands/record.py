@@ -11,8 +11,8 @@ from tflrun.cli.steps import Force, StepOptions
 from tflrun.cli.terminal import emit_json, say
 from tflrun.cli.units import counted
 from tflrun.cli.waiting import working
-from tflrun.tools.testing.cases import check_vacant, write_case
-from tflrun.tools.testing.record import record
+from tflrun.devtools.testing.cases import check_vacant, write_case
+from tflrun.devtools.testing.record import record
 
 EXAMPLES = """
 tflrun record model.tflite --input cat.jpg --to cases/cat

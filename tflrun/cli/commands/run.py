@@ -8,11 +8,11 @@ from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath, Stre
 from tflrun.cli.results import OutputOptions, Results
 from tflrun.cli.terminal import emit_json, say
 from tflrun.cli.waiting import working
-from tflrun.data.findings import Findings
-from tflrun.data.source import Source
-from tflrun.data.writing import ARRAY_SUFFIXES, check_destination, write_arrays
+from tflrun.devtools.expect import check_expected, read_expected
 from tflrun.errors import InputError
-from tflrun.tools.expect import check_expected, read_expected
+from tflrun.io.source import Source
+from tflrun.io.writing import ARRAY_SUFFIXES, check_destination, write_arrays
+from tflrun.postprocess.findings import Findings
 
 EXAMPLES = """
 tflrun model.tflite --input x.npy --output y.npy
@@ -74,8 +74,8 @@ def command(
 
 
 def _draw(path: Path, sources: Sequence[Source], findings: Findings) -> None:
-    from tflrun.data.drawing import draw
-    from tflrun.data.pictures import Picture
+    from tflrun.io.pictures import Picture
+    from tflrun.postprocess.drawing import draw
 
     pictures = [source for source in sources if isinstance(source, Picture)]
     if not pictures:

@@ -19,11 +19,11 @@ from tflrun.cli.options import Json, ModelOptions
 from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.progress import bar
 from tflrun.cli.terminal import complain, emit_json, printable, say, table
-from tflrun.data.writing import check_destination, replacing
+from tflrun.devtools.testing import reports
+from tflrun.devtools.testing.suite import Checker, Result, choose, run_cases, tally
+from tflrun.devtools.testing.update import Updater
 from tflrun.errors import InputError
-from tflrun.tools.testing import reports
-from tflrun.tools.testing.suite import Checker, Result, choose, run_cases, tally
-from tflrun.tools.testing.update import Updater
+from tflrun.io.writing import check_destination, replacing
 
 EXAMPLES = """
 tflrun test cases

@@ -7,7 +7,7 @@ from tflrun.cli.parameters import Option
 from tflrun.cli.progress import bar
 from tflrun.cli.terminal import emit_json, say
 from tflrun.cli.waiting import working
-from tflrun.tools.tuning import opencl_stages, tune
+from tflrun.devtools.tuning import opencl_stages, tune
 
 EXAMPLES = """
 tflrun tune model.tflite

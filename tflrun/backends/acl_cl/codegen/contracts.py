@@ -1,0 +1,103 @@
+"""Contractions in registers, on any device: `contract.cl`."""
+
+from itertools import product
+
+import numpy as np
+
+from tflrun.backends.acl_cl.codegen.expressions import multiply_add, register_type
+from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for
+from tflrun.backends.acl_cl.codegen.gemm import Gemm
+from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.traits import Traits
+from tflrun.ir.functions import where
+from tflrun.ir.index import coordinate
+from tflrun.ir.kernel import Kernel
+from tflrun.ir.types import ceil_div
+from tflrun.ir.view import View
+
+
+def packed(w: View) -> View:
+    """Constant weights with the output channels innermost, as neighbouring work-items read them."""
+    assert w.data is not None
+    stored = View.of(np.moveaxis(w.data, -4, -1))
+    return stored.transpose((*range(w.ndim - 4), -1, -4, -3, -2))
+
+
+def _groups(gemm: Gemm, tiling: Tiling) -> int:
+    down = ceil_div(gemm.rows, tiling["ITEMS_DOWN"] * tiling["TILE_ROWS"])
+    across = ceil_div(gemm.columns // gemm.lanes, tiling["ITEMS_ACROSS"] * tiling["TILE_VECTORS"])
+    return gemm.products * down * across
+
+
+def _scratch_bytes(gemm: Gemm, tiling: Tiling, threads: int) -> int:
+    sums = tiling["TILE_ROWS"] * tiling["TILE_VECTORS"] * gemm.lanes
+    return 0 if tiling["SLICES"] == 1 else sums * threads * gemm.core.dtype.itemsize
+
+
+def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
+    gemm = Gemm(kernel)
+    chunk = lanes_for(gemm.core.x.shape[-1])
+    powers = [1 << bit for bit in range(traits.threads.bit_length())]
+    tiles = [(1, 1), (2, 1), (4, 1), *([(4, 2), (8, 2)] if traits.is_gpu else [])]
+    found: list[tuple[float, Tiling]] = []
+    for (rows, vectors), across, slices in product(
+        tiles, powers[:6], powers if traits.is_gpu else [1]
+    ):
+        down = traits.threads // (across * slices)
+        tiling = {
+            "TILE_ROWS": rows,
+            "TILE_VECTORS": vectors,
+            "ITEMS_ACROSS": across,
+            "ITEMS_DOWN": down,
+            "SLICES": slices,
+        }
+        if not down or _scratch_bytes(gemm, tiling, traits.threads) > traits.local_bytes:
+            continue
+        # What one turn of the loop costs a work-group: arithmetic, loads, and distinct bytes.
+        arithmetic = rows * vectors * gemm.lanes * chunk + 6 * (rows + vectors * chunk)
+        fetched = slices * chunk * (down * rows + across * vectors * max(gemm.lanes, 8 // across))
+        turn = max(2 * arithmetic, 32 * fetched / traits.threads) + 150
+        turns = ceil_div(gemm.core.depth // chunk, slices)
+        ending = 400 + 40 * rows * vectors + 8 * slices
+        rounds = ceil_div(_groups(gemm, tiling), traits.units)
+        found.append((rounds * (turns * turn + ending), tiling))
+    return [tiling for _, tiling in sorted(found, key=lambda entry: entry[0])]
+
+
+def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
+    gemm = Gemm(kernel)
+    core, kind = gemm.core, register_type(gemm.core.dtype)
+    chunk = lanes_for(core.x.shape[-1])
+    depth = coordinate("chunk", core.depth // chunk) * chunk + lane(chunk)
+    at = gemm.x_position(depth)
+    x = core.x.get(at, 0).cast(core.dtype)
+    w = core.w[gemm.w_position(gemm.column, coordinate("depth", core.depth))].cast(core.dtype)
+    if core.x_zero:
+        x = where(core.x.contains(at), x - core.x_zero, 0)
+    if core.w_zero:
+        w -= core.w_zero
+
+    pointers = Pointers(kernel, kernel.operands)
+    functions = [
+        Function(pointers, chunk).filling(
+            f"load_x(BUFFERS, int product, int row, int chunk, {kind}* out)", x
+        ),
+        Function(pointers, gemm.lanes).filling(
+            f"load_w(BUFFERS, int product, int vector, int depth, {kind}* out)", w
+        ),
+        gemm.finish(pointers),
+    ]
+    parameters: dict[str, int | str] = {
+        "ACC": kind,
+        "MULTIPLY_ADD(x, w, acc)": multiply_add(core.dtype),
+        "ROWS": gemm.rows,
+        "VECTORS": gemm.columns // gemm.lanes,
+        "LANES": gemm.lanes,
+        "CHUNKS": core.depth // chunk,
+        "CHUNK": chunk,
+        **tiling,
+    }
+    groups, scratch = _groups(gemm, tiling), _scratch_bytes(gemm, tiling, traits.threads)
+    return Task(
+        kernel, "contract", parameters, functions, pointers, groups, traits.threads, scratch
+    )

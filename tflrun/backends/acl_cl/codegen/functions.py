@@ -1,0 +1,207 @@
+"""Generates the small functions that a template calls: its loads, its addresses and its epilogue.
+
+Expressions are in coordinates named after the function's parameters, and in `lane`. Whatever does
+not depend on the lane is computed once, and an access that steps with it becomes one vector.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tflrun.backends.acl_cl.codegen.expressions import literal, register_type, spell, stored_type
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.expr import TRUE, Expr, substitute, walk
+from tflrun.ir.index import Index, coordinate, positioned
+from tflrun.ir.kernel import ACCUMULATOR, Kernel, Store
+from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, DType
+from tflrun.ir.view import Load, View
+
+_LANE = "lane"
+_PER_LANE = frozenset([_LANE, ACCUMULATOR])
+_WIDEST_ACCESS = 16  # bytes
+
+
+def lane(count: int) -> Index:
+    return coordinate(_LANE, count)
+
+
+def lanes_for(extent: int, most: int = 4) -> int:
+    """The widest vector that divides an extent."""
+    return next(count for count in (16, 8, 4, 2, 1) if count <= most and extent % count == 0)
+
+
+def stores_at(kernel: Kernel, at: Sequence[Index]) -> Sequence[Store]:
+    return kernel.with_expressions(lambda parts: substitute(parts, positioned(at))).stores
+
+
+class Pointers:
+    """A task's buffers. Each pointer starts near the first element that the task touches, so that
+    kernels which differ only in where they work, such as the steps of a sequence, share code."""
+
+    def __init__(self, kernel: Kernel, operands: Iterable[View]) -> None:
+        accesses = [(view.buffer, _first_address(view)) for view in operands]
+        accesses += [(load.payload, load.address.low) for load in kernel.loads]
+        accesses += [(store.buffer, store.address.low) for store in kernel.stores]
+        self.written = kernel.writes
+        self.starts: dict[Buffer, int] = {}
+        for buffer, address in accesses:
+            start = max(address - address % _WIDEST_ACCESS, 0)
+            self.starts[buffer] = min(start, self.starts.get(buffer, start))
+        self.names = {buffer: f"p{position}" for position, buffer in enumerate(self.starts)}
+
+    @property
+    def declaration(self) -> str:
+        return ", ".join(f"{self.kind(buffer)} restrict {n}" for buffer, n in self.names.items())
+
+    def kind(self, buffer: Buffer) -> str:
+        return f"global {'const ' * (buffer not in self.written)}{stored_type(buffer.dtype)}*"
+
+
+def _first_address(view: View) -> int:
+    axes = zip(view.shape, view.layout.strides, strict=True)
+    return view.layout.offset + sum(min(stride * (extent - 1), 0) for extent, stride in axes)
+
+
+class Function:
+    """One function's body, in the making."""
+
+    def __init__(self, pointers: Pointers, lanes: int = 1) -> None:
+        self._pointers, self._lanes = pointers, lanes
+        self._lines: list[str] = []
+        self._shared: dict[Expr, str] = {}
+        self._by_lane: list[dict[Expr, str]] = [{} for _ in range(lanes)]
+
+    def returning(self, signature: str, value: Expr) -> str:
+        self._lines.append(f"return {self._values(value)[0]};")
+        return self._text(register_type(value.dtype), signature)
+
+    def filling(self, signature: str, value: Expr) -> str:
+        """A function that leaves each lane's value in the array `out`."""
+        self._lines += [f"out[{i}] = {name};" for i, name in enumerate(self._values(value))]
+        return self._text("void", signature)
+
+    def finishing(self, parameters: str, stores: Sequence[Store]) -> str:
+        """`finish`, which computes a `Results`, and `store`, which writes one.
+
+        They are apart so that a template can start the loads of several before the first store.
+        """
+        writes = [write for store in stores for write in self._writes(_unrounded(store))]
+        fields, statements = [], []
+        self._lines.append("Results results;")
+        for n, (dtype, width, pointer, condition, value) in enumerate(writes):
+            kind = _vector(dtype, width)
+            fields.append(f"global {stored_type(dtype)}* to{n}; bool kept{n}; {kind} value{n};")
+            self._lines.append(f"results.to{n} = {pointer}, results.value{n} = {value};")
+            self._lines.append(f"results.kept{n} = {condition or 'true'};")
+            if dtype == FLOAT16:
+                write = f"vstore{_half(width)}_rte(r.value{n}, 0, r.to{n});"
+            else:
+                write = f"*(global {kind}*)r.to{n} = r.value{n};"
+            statements.append(f"if (r.kept{n}) {write}")
+        self._lines.append("return results;")
+        return "\n".join(
+            [
+                f"typedef struct {{ {' '.join(fields)} }} Results;",
+                f"INLINE void store(Results r) {{ {' '.join(statements)} }}",
+                self._text("Results", f"finish(BUFFERS, {parameters})"),
+            ]
+        )
+
+    def _text(self, returns: str, signature: str) -> str:
+        return "\n    ".join([f"INLINE {returns} {signature} {{", *self._lines]) + "\n}\n"
+
+    def _values(self, root: Expr) -> list[str]:
+        """A name or a literal for each lane's value."""
+        for expr in walk([root], self._is_new):
+            if _PER_LANE.isdisjoint(expr.variables):
+                self._shared[expr] = self._compute(expr, 0)
+            else:
+                for i, names in enumerate(self._by_lane):
+                    names[expr] = self._compute(expr, i)
+        return [self._name(root, i) for i in range(self._lanes)]
+
+    def _is_new(self, expr: Expr) -> bool:
+        """Loads are emitted as they are met, since they do not need their address as it stands."""
+        if expr in self._shared or expr in self._by_lane[0]:
+            return False
+        if isinstance(expr, Load):
+            self._load(expr)
+        return not isinstance(expr, Load)
+
+    def _name(self, expr: Expr, i: int) -> str:
+        return self._shared.get(expr) or self._by_lane[i][expr]
+
+    def _compute(self, expr: Expr, i: int) -> str:
+        if expr.is_constant:
+            return literal(expr.payload, expr.dtype)
+        if not expr.args:
+            (name,) = expr.variables
+            return {_LANE: str(i), ACCUMULATOR: f"acc[{i}]"}.get(name, name)
+        text = spell(expr, [self._name(arg, i) for arg in expr.args])
+        return self._define(register_type(expr.dtype), text)
+
+    def _define(self, kind: str, text: str) -> str:
+        name = f"v{len(self._lines)}"
+        self._lines.append(f"const {kind} {name} = {text};")
+        return name
+
+    def _access(self, buffer: Buffer, address: Index, mask: Expr) -> list[tuple[int, str, str]]:
+        """The width, the pointer and the condition of each access that the lanes need."""
+        address -= self._pointers.starts[buffer]
+        along = lane(self._lanes)
+        start = address - along
+        whole = _LANE not in start.variables | mask.variables and start.alignment % self._lanes == 0
+        width = self._lanes if whole else 1
+        offsets, masks = self._values(start if whole else address), self._values(mask)
+        name = self._pointers.names[buffer]
+        return [
+            (width, f"{name} + {offsets[i]}", "" if mask is TRUE else masks[i])
+            for i in range(0, self._lanes, width)
+        ]
+
+    def _load(self, load: Load) -> None:
+        accesses = self._access(load.payload, load.address, load.mask)
+        uniform = _PER_LANE.isdisjoint(load.variables)
+        names = []
+        for width, pointer, condition in accesses[:1] if uniform else accesses:
+            kind = _vector(load.dtype, width)
+            if load.dtype == FLOAT16:
+                text = f"vload{_half(width)}(0, {pointer})"
+            else:
+                text = f"*(global const {kind}*)({pointer})"
+            name = self._define(kind, f"{condition} ? {text} : ({kind})0" if condition else text)
+            names += [f"{name}.s{i:x}" for i in range(width)] if width > 1 else [name]
+        if load.dtype == BOOL:
+            names = [f"({name} != 0)" for name in names]
+        if uniform:
+            self._shared[load] = names[0]
+        else:
+            for known, name in zip(self._by_lane, names, strict=True):
+                known[load] = name
+
+    def _writes(self, store: Store) -> Iterator[tuple[DType, int, str, str, str]]:
+        """Each access with its type before, and its value after."""
+        dtype, values = store.buffer.dtype, self._values(store.value)
+        for i, access in enumerate(self._access(store.buffer, store.address, store.mask)):
+            parts = [f"({_vector(dtype, 1)}){value}" for value in values[i : i + access[0]]]
+            yield dtype, *access, f"({_vector(dtype, access[0])})({', '.join(parts)})"
+
+
+def _unrounded(store: Store) -> Store:
+    """Storing a half rounds it, so a cast just before need not."""
+    value = store.value
+    narrows = value.op == "cast" and (value.args[0].dtype, value.dtype) == (FLOAT32, FLOAT16)
+    return replace(store, value=value.args[0]) if narrows else store
+
+
+def _vector(dtype: DType, width: int) -> str:
+    return stored_type(FLOAT32 if dtype == FLOAT16 else dtype) + _suffix(width)
+
+
+def _half(width: int) -> str:
+    return f"a_half{width}" if width > 1 else "_half"
+
+
+def _suffix(width: int) -> str:
+    return str(width) if width > 1 else ""

@@ -1,0 +1,70 @@
+"""A contraction seen as a batch of matrix products, which is how both of its templates see it."""
+
+import math
+from dataclasses import dataclass
+
+from tflrun.backends.acl_cl.codegen.expressions import register_type
+from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
+from tflrun.ir.index import Index, coordinate, unravel
+from tflrun.ir.kernel import Contract, Kernel
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """Rows are output pixels, columns are output channels; the depth is taps, then channels."""
+
+    kernel: Kernel
+
+    @property
+    def core(self) -> Contract:
+        assert isinstance(self.kernel.core, Contract)
+        return self.kernel.core
+
+    @property
+    def products(self) -> int:
+        return math.prod(self.kernel.shape[:-4])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.kernel.shape[-4:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.kernel.shape[-1]
+
+    @property
+    def lanes(self) -> int:
+        return lanes_for(self.columns)
+
+    @property
+    def column(self) -> Index:
+        """By the coordinates `vector` and `lane`."""
+        return coordinate("vector", self.columns // self.lanes) * self.lanes + lane(self.lanes)
+
+    def x_position(self, depth: Index) -> tuple[Index, ...]:
+        """Where the coordinates `product` and `row` find this step of the depth."""
+        sliding = self.core.sliding
+        image, y, x = self._pixel()
+        tap_y, tap_x, channel = unravel(depth, self.core.w.shape[-3:])
+        return (
+            *self.product(),
+            image,
+            sliding.source(0, y, tap_y),
+            sliding.source(1, x, tap_x),
+            channel,
+        )
+
+    def w_position(self, column: Index, depth: Index) -> tuple[Index, ...]:
+        return (*self.product(), column, *unravel(depth, self.core.w.shape[-3:]))
+
+    def product(self) -> tuple[Index, ...]:
+        return unravel(coordinate("product", self.products), self.kernel.shape[:-4])
+
+    def finish(self, pointers: Pointers) -> str:
+        stores = stores_at(self.kernel, (*self.product(), *self._pixel(), self.column))
+        sums = f"const {register_type(self.core.dtype)}* acc"
+        signature = f"int product, int row, int vector, {sums}"
+        return Function(pointers, self.lanes).finishing(signature, stores)
+
+    def _pixel(self) -> tuple[Index, ...]:
+        return unravel(coordinate("row", self.rows), self.kernel.shape[-4:-1])

@@ -1,0 +1,146 @@
+"""Contractions on matrix units: `matrix.cl`."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from tflrun.backends.acl_cl.codegen.expressions import register_type
+from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane
+from tflrun.backends.acl_cl.codegen.gemm import Gemm
+from tflrun.backends.acl_cl.codegen.matrix_tilings import (
+    Problem,
+    group_count,
+    ranked,
+    staged_tiles,
+    tile_bytes,
+)
+from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.traits import Traits
+from tflrun.ir.index import Index, coordinate
+from tflrun.ir.kernel import Contract, Kernel
+from tflrun.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, ceil_div
+from tflrun.ir.view import View
+
+_SUMS = {FLOAT32: FLOAT32, FLOAT16: FLOAT32, INT8: INT32, UINT8: INT32}
+_STEP_BYTES = 64
+_ROUNDABLE = 2.0**127  # a larger weight, or NaN, might not survive rounding to tf32
+
+Locate = Callable[[Index], Sequence[Index]]  # an operand's position at a step of the depth
+
+
+def takes(core: Contract) -> bool:
+    if core.x.dtype != core.w.dtype or _SUMS.get(core.x.dtype) != core.dtype:
+        return False
+    if core.dtype == INT32:  # the zero points become operands
+        limits = np.iinfo(core.x.dtype)
+        if not all(limits.min <= zero <= limits.max for zero in (core.x_zero, core.w_zero)):
+            return False
+    weights = core.w.data
+    if weights is None:
+        return not core.x_zero  # which is paid for in advance, from the weights
+    return weights.dtype != FLOAT32 or bool(max(-weights.min(), weights.max()) < _ROUNDABLE)
+
+
+def _problem(gemm: Gemm) -> Problem:
+    core = gemm.core
+    steps = ceil_div(core.depth * core.x.dtype.itemsize, _STEP_BYTES)
+    pieces = 16 // _piece(core.x, gemm.x_position, core.depth)
+    return Problem(
+        gemm.products,
+        gemm.rows,
+        gemm.columns,
+        steps,
+        core.x.dtype == FLOAT32,
+        pieces,
+        core.sliding.taps > 1,
+    )
+
+
+def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
+    return ranked(_problem(Gemm(kernel)), traits.threads // 32, traits.units)
+
+
+def _piece(view: View, position: Locate, depth: int) -> int:
+    """How many bytes along the depth are always adjacent, aligned, and inside or outside as one."""
+    for size in (16, 8, 4, 2):
+        count = size // view.dtype.itemsize
+        if count > 1 and depth % count == 0:
+            along = lane(count)
+            at = position(coordinate("piece", depth // count) * count + along)
+            start = view.layout.address(at) - along
+            apart = along.variables & (start.variables | view.contains(at).variables)
+            if not apart and start.alignment % count == 0:
+                return size
+    return view.dtype.itemsize
+
+
+def _batch(kernel: Kernel, turns: int) -> int:
+    """An epilogue that reads a whole tensor has its latency to hide; others need only be short."""
+    most = 4 if any(load.payload.data is None for load in kernel.loads) else 2
+    return ceil_div(turns, ceil_div(turns, most))
+
+
+def _repeated(value: int, dtype: DType) -> str:
+    return f"{int(np.full(4 // dtype.itemsize, value, dtype).view(np.uint32)[0]):#x}u"
+
+
+def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
+    gemm = Gemm(kernel)
+    core, pointers = gemm.core, Pointers(kernel, kernel.operands)
+    dtype, kind = core.x.dtype, register_type(core.dtype)
+
+    def address(name: str, view: View, position: Locate, size: int) -> str:
+        count = size // dtype.itemsize
+        at = position(coordinate("piece", core.depth // count) * count)
+        return Function(pointers).returning(
+            name, (view.layout.address(at) - pointers.starts[view.buffer]) // count
+        )
+
+    problem = _problem(gemm)
+    x_piece = 16 // problem.pieces
+    count = x_piece // dtype.itemsize
+    inside = core.x.contains(gemm.x_position(coordinate("piece", core.depth // count) * count))
+    functions = [
+        Function(pointers).returning("x_inside(int row, int piece)", inside),
+        address("x_address(int product, int row, int piece)", core.x, gemm.x_position, x_piece),
+        gemm.finish(pointers),
+    ]
+    w_piece = 16
+    constant = core.w.buffer.data is not None
+    if not constant:
+        position = partial(gemm.w_position, coordinate("column", gemm.columns))
+        w_piece = _piece(core.w, position, core.depth)
+        functions.append(
+            address("w_address(int product, int column, int piece)", core.w, position, w_piece)
+        )
+
+    staged = staged_tiles(tiling)
+    tiles = staged * tiling["CHANNEL_TILES"] * tiling["WARPS_DOWN"] * tiling["WARPS_ACROSS"]
+    staged_vectors = tiles * 8 * 16 // gemm.lanes
+    parameters: dict[str, int | str] = {
+        "ACC": kind,
+        "ACC2": f"{kind}2",
+        "ACC4": f"{kind}4",
+        "SUMS": f"{kind}{gemm.lanes if gemm.lanes > 1 else ''}",
+        "PRODUCT": f"product_{dtype}",
+        "PIXELS": "truncated" if dtype == FLOAT32 else "whole",
+        "CHANNELS": "whole" if dtype != FLOAT32 else "rounded" if constant else "truncated",
+        "ROWS": gemm.rows,
+        "COLUMNS": gemm.columns,
+        "DEPTH": core.depth * dtype.itemsize,
+        "LANES": gemm.lanes,
+        "X": pointers.names[core.x.buffer],
+        "W": pointers.names[core.w.buffer],
+        "X_PIECE": x_piece,
+        "W_PIECE": w_piece,
+        "X_FILL": _repeated(core.x_zero, dtype),
+        "W_ZERO": _repeated(core.w_zero, dtype),
+        "PACKED": int(constant),
+        "STAGED_TILES": staged,
+        "BATCH": _batch(kernel, ceil_div(staged_vectors, traits.threads)),
+        **tiling,
+    }
+    scratch = max(staged * tile_bytes(tiling), 24 * traits.threads * traits.emulated)
+    groups = group_count(problem, tiling)
+    return Task(kernel, "matrix", parameters, functions, pointers, groups, traits.threads, scratch)

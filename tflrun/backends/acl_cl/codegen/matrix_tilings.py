@@ -1,0 +1,91 @@
+"""The ways that `matrix.cl` can divide a product among warps, and what each would cost."""
+
+from functools import lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from tflrun.backends.acl_cl.codegen.task import Tiling
+from tflrun.ir.types import ceil_div
+
+_MOST_STAGED_BYTES = 47 * 1024  # NVIDIA has 48 kB of local memory, and takes a little itself
+
+
+class Problem(NamedTuple):
+    """All that the choice depends on."""
+
+    products: int
+    rows: int
+    columns: int
+    steps: int
+    split: bool  # float32, as three tf32 products
+    pieces: int  # loads for each 16 bytes of input
+    padded: bool
+
+
+def group_count(problem: Problem, tiling: Tiling) -> int:
+    down = ceil_div(problem.rows, tiling["WARPS_DOWN"] * tiling["PIXEL_TILES"] * 8)
+    across = ceil_div(problem.columns, tiling["WARPS_ACROSS"] * tiling["CHANNEL_TILES"] * 16)
+    return problem.products * down * across
+
+
+@lru_cache(maxsize=1024)
+def ranked(problem: Problem, warps: int, units: int) -> list[Tiling]:
+    powers = [1 << bit for bit in range(warps.bit_length())]
+    found: list[Tiling] = []
+    for pixels, channels, across, slices in product((1, 2, 3, 4, 8), (1, 2, 3, 4), powers, powers):
+        down = warps // (across * slices)
+        wasted = slices > problem.steps or 16 * across * (channels - 1) >= problem.columns
+        wasted |= 8 * down * (pixels - 1) >= problem.rows
+        if not down or wasted or pixels * channels > 16 or pixels * problem.pieces > 32:
+            continue
+        tiling = {
+            "PIXEL_TILES": pixels,
+            "CHANNEL_TILES": channels,
+            "WARPS_DOWN": down,
+            "WARPS_ACROSS": across,
+            "SLICES": slices,
+        }
+        found += [{**tiling, "STAGES": n} for n in _stages(problem, pixels, channels, slices)]
+    return sorted(found, key=lambda tiling: _cycles(problem, tiling, warps, units))
+
+
+def _stages(problem: Problem, pixels: int, channels: int, slices: int) -> list[int]:
+    """Loads in flight take what registers the sums, and the split of one step, leave."""
+    step = 4 * pixels + 8 * channels
+    room = (160 - 4 * pixels * channels - problem.split * 3 * step // 2) // step
+    most = min(room, 1 if problem.pieces > 2 else 4, ceil_div(problem.steps, slices))
+    return sorted({1, *range(2, most + 1)})
+
+
+def _cycles(problem: Problem, tiling: Tiling, warps: int, units: int) -> float:
+    """A rough time. The constants are fitted to timings of many tilings and layers on an H200."""
+    pixels, channels, slices = tiling["PIXEL_TILES"], tiling["CHANNEL_TILES"], tiling["SLICES"]
+    tiles, operands, stages = pixels * channels, 4 * pixels + 8 * channels, tiling["STAGES"]
+    instructions = 2 * tiles + pixels * problem.pieces * (9 + problem.padded)
+    instructions += 12 * tiles + 3 * operands if problem.split else 4 * operands * (stages == 1)
+    distinct = slices * (tiling["WARPS_DOWN"] * pixels + 2 * tiling["WARPS_ACROSS"] * channels)
+    limits = (
+        4.6 * instructions,
+        110 * (pixels * problem.pieces + channels),  # the first-level cache
+        72 * distinct / warps,  # the second
+        500 / max(stages - 1, 1),  # its latency
+    )
+    loop = ceil_div(problem.steps, slices) * (max(limits) + 0.05 * sum(limits))
+    ending = ceil_div(tiles, slices) * (105 + 54 * slices) + 790 * pixels // staged_tiles(tiling)
+    ending += 435 * pixels // (slices * tiling["WARPS_ACROSS"])  # short rows store less well
+    rounds = ceil_div(group_count(problem, tiling), units)
+    if warps < 8:  # two such groups share a unit, and many run the same code
+        return (0.87 * ceil_div(rounds, 2) + 0.065 * rounds) * (loop + ending)
+    return rounds * (loop + ending) + 4 * instructions * stages
+
+
+def tile_bytes(tiling: Tiling) -> int:
+    """Of local memory, for staging one pixel tile of every warp."""
+    pitch = tiling["WARPS_ACROSS"] * tiling["CHANNEL_TILES"] * 16 + 4
+    return tiling["SLICES"] * tiling["WARPS_DOWN"] * 8 * pitch * 4
+
+
+def staged_tiles(tiling: Tiling) -> int:
+    pixels = tiling["PIXEL_TILES"]
+    fitting = range(1, min(pixels, _MOST_STAGED_BYTES // tile_bytes(tiling)) + 1)
+    return max(count for count in fitting if pixels % count == 0)

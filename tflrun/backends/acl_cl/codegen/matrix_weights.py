@@ -1,0 +1,40 @@
+"""What is done once to the constant weights of `matrix.cl`."""
+
+import numpy as np
+
+from tflrun.backends.acl_cl.codegen.gemm import Gemm
+from tflrun.ir.expr import substitute
+from tflrun.ir.index import coordinates
+from tflrun.ir.kernel import ACCUMULATOR, Kernel, accumulator
+from tflrun.ir.layout import Layout
+from tflrun.ir.types import INT32, ceil_div, round_up
+from tflrun.ir.view import View
+
+
+def packed(w: View) -> View:
+    """Constant weights in the order that lanes load them. Only the shape of this view is true."""
+    assert w.data is not None
+    per_word = 4 // w.dtype.itemsize
+    matrices = w.data.reshape(-1, w.shape[-4], w.shape[-3] * w.shape[-2] * w.shape[-1])
+    products, columns, depth = matrices.shape
+    extra = (round_up(columns, 16) - columns, round_up(depth, 16 * per_word) - depth)
+    if any(extra):
+        matrices = np.pad(matrices, [(0, 0), (0, extra[0]), (0, extra[1])])
+    words = np.ascontiguousarray(matrices).view(np.uint32)
+    # product, tile, g, odd channel, step, t, half, word
+    split = words.reshape(products, ceil_div(columns, 16), 8, 2, -1, 4, 2, 2)
+    ordered = np.ascontiguousarray(split.transpose(0, 1, 4, 6, 2, 5, 7, 3))
+    return View(View.of(ordered.view(w.dtype)).buffer, Layout.dense(w.shape))
+
+
+def with_zero_point_paid(kernel: Kernel) -> Kernel:
+    """The units sum x * (w - w_zero), padding included; the epilogue takes off x_zero's share."""
+    core = Gemm(kernel).core
+    if not core.x_zero:
+        return kernel
+    assert core.w.data is not None
+    sums = core.w.data.sum(axis=(-3, -2, -1), dtype=np.int64) - core.w_zero * core.depth
+    at = coordinates(kernel.shape)
+    share = View.of((core.x_zero * sums).astype(INT32))[(*at[:-4], at[-1])]
+    corrected = {ACCUMULATOR: accumulator(INT32) - share}
+    return kernel.with_expressions(lambda parts: substitute(parts, corrected))

@@ -1,0 +1,67 @@
+"""A template made specific to one kernel."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+
+from tflrun.backends.acl_cl.codegen.functions import Pointers
+from tflrun.ir.kernel import Kernel
+
+# What a tuner may vary, by the names of the template's parameters.
+Tiling = Mapping[str, int]
+
+_FUNCTION = re.compile(r"^(?:INLINE|TASK) \w+ (\w+)\(", re.MULTILINE)
+_MACRO = re.compile(r"^#define (\w+)", re.MULTILINE)
+
+
+@cache
+def template(name: str) -> str:
+    package = Path(__file__).parents[3]
+    # A wheel has the folder inside the package; a checkout has it beside.
+    folder = next(p for p in (package / "cl_kernels", package.parent / "cl_kernels") if p.is_dir())
+    return (folder / f"{name}.cl").read_text()
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A device function that does one work-group's share of a kernel."""
+
+    kernel: Kernel
+    template: str
+    parameters: Mapping[str, int | str]
+    functions: Sequence[str]
+    pointers: Pointers
+    groups: int
+    threads: int
+    scratch_bytes: int = 0
+    key: str = ""  # the problem that `tiling` was chosen for
+    tiling: Tiling = field(default_factory=dict)
+
+    @cached_property
+    def _body(self) -> str:
+        parameters = {
+            "THREADS": self.threads,
+            "BUFFERS": self.pointers.declaration,
+            "PASS": ", ".join(self.pointers.names.values()),
+            **self.parameters,
+        }
+        defines = [f"#define {name} {value}" for name, value in parameters.items()]
+        return "\n".join([*defines, *self.functions, template(self.template)])
+
+    @cached_property
+    def name(self) -> str:
+        """Equal for tasks with equal code, whatever buffers they work on."""
+        return f"{self.template}_{hashlib.sha256(self._body.encode()).hexdigest()[:12]}"
+
+    @property
+    def source(self) -> str:
+        """Defines the function `name`, and leaves no macro behind."""
+        renames = {name: f"{self.name}_{name}" for name in _FUNCTION.findall(self._body)}
+        renames.update(task=self.name, Results=f"{self.name}_Results")
+        text = "".join(f"#define {old} {new}\n" for old, new in renames.items()) + self._body
+        return text + "".join(f"#undef {name}\n" for name in dict.fromkeys(_MACRO.findall(text)))

@@ -1,0 +1,108 @@
+"""Depthwise convolution and pooling: `window.cl`."""
+
+import math
+from itertools import product
+
+from tflrun.backends.acl_cl.codegen.expressions import literal, multiply_add, register_type
+from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
+from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.traits import Traits
+from tflrun.ir.expr import constant
+from tflrun.ir.functions import where
+from tflrun.ir.index import coordinate
+from tflrun.ir.kernel import Kernel, Window
+from tflrun.ir.reduction import identity
+from tflrun.ir.sliding import Pair, Sliding
+from tflrun.ir.types import ceil_div, round_up
+
+_MOST_UNROLLED_LOADS = 96
+
+
+def _core(kernel: Kernel) -> Window:
+    assert isinstance(kernel.core, Window)
+    return kernel.core
+
+
+def _groups(kernel: Kernel, tiling: Tiling, threads: int) -> int:
+    batch, height, width, channels = kernel.shape
+    patches = batch * ceil_div(height, tiling["PATCH_Y"]) * ceil_div(width, tiling["PATCH_X"])
+    return ceil_div(patches * channels // tiling["LANES"], threads)
+
+
+def _loads(sliding: Sliding, patch: Pair) -> int:
+    axes = zip(patch, sliding.stride, sliding.size, strict=True)
+    return math.prod((outputs - 1) * stride + taps for outputs, stride, taps in axes)
+
+
+def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
+    sliding, widest = _core(kernel).sliding, lanes_for(kernel.shape[-1])
+    # A CPU's compiler takes far longer over a large patch than the patch then saves.
+    patches = product((1, 2), (1, 2, 4)) if traits.is_gpu else [(1, 1), (1, 2)]
+    found: list[Tiling] = [
+        {"PATCH_Y": y, "PATCH_X": x, "LANES": lanes}
+        for y, x in patches
+        if (y == 1 or sliding.dilation[0] == 1) and (x == 1 or sliding.dilation[1] == 1)
+        if (y, x) == (1, 1) or _loads(sliding, (y, x)) <= _MOST_UNROLLED_LOADS
+        for lanes in ([4, 2] if widest == 4 and traits.is_gpu else [widest])
+    ]
+    return sorted(found, key=lambda tiling: _cycles(kernel, tiling, traits))
+
+
+def _cycles(kernel: Kernel, tiling: Tiling, traits: Traits) -> float:
+    core, lanes = _core(kernel), tiling["LANES"]
+    patch = (tiling["PATCH_Y"], tiling["PATCH_X"])
+    loads = _loads(core.sliding, patch) + core.sliding.taps * (core.w is not None)
+    arithmetic = math.prod(patch) * lanes * (core.sliding.taps + 2)
+    rounds = ceil_div(_groups(kernel, tiling, traits.threads), traits.units)
+    return rounds * (6.5 * loads + arithmetic)
+
+
+def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
+    core = _core(kernel)
+    sliding, dtype, kind = core.sliding, core.dtype, register_type(core.dtype)
+    batch, height, width, channels = kernel.shape
+    patch = (tiling["PATCH_Y"], tiling["PATCH_X"])
+    lanes = tiling["LANES"]
+    image = coordinate("image", batch)
+    channel = coordinate("vector", channels // lanes) * lanes + lane(lanes)
+
+    source = []
+    for axis, name in enumerate("yx"):
+        last = (round_up(sliding.output[axis], patch[axis]) - 1) * sliding.stride[axis]
+        reach = last + (sliding.size[axis] - 1) * sliding.dilation[axis] + 1
+        source.append(coordinate(name, reach) - sliding.padding[axis])
+    at = (image, *source, channel)
+    x = core.x.get(at, 0).cast(dtype)
+    if core.fill:
+        x = where(core.x.contains(at), x, dtype.type(core.fill))
+    tap = (coordinate("y", sliding.size[0]), coordinate("x", sliding.size[1]), channel)
+    w = constant(1, dtype) if core.w is None else core.w[tap].cast(dtype)
+    stores = stores_at(kernel, (image, coordinate("y", height), coordinate("x", width), channel))
+
+    pointers = Pointers(kernel, kernel.operands)
+    place = "int y, int x, int vector"
+    functions = [
+        Function(pointers, lanes).filling(f"load_x(BUFFERS, int image, {place}, {kind}* out)", x),
+        Function(pointers, lanes).filling(f"load_w(BUFFERS, {place}, {kind}* out)", w),
+        Function(pointers, lanes).finishing(f"int image, {place}, const {kind}* acc", stores),
+    ]
+    parameters: dict[str, int | str] = {
+        "ACC": kind,
+        "COMBINE(acc, x, w)": multiply_add(dtype)
+        if core.combine == "add"
+        else "(x * w > acc ? x * w : acc)",
+        "IDENTITY": literal(identity(core.combine, dtype).payload, dtype),
+        "BATCH": batch,
+        "HEIGHT": height,
+        "WIDTH": width,
+        "VECTORS": channels // lanes,
+        **tiling,
+    }
+    for name, pair in (
+        ("TAPS", sliding.size),
+        ("STRIDE", sliding.stride),
+        ("DILATION", sliding.dilation),
+    ):
+        parameters[f"{name}_Y"], parameters[f"{name}_X"] = pair
+    groups = _groups(kernel, tiling, traits.threads)
+    return Task(kernel, "window", parameters, functions, pointers, groups, traits.threads)

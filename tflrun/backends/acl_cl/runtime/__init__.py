@@ -1,0 +1,1 @@
+"""Opens devices, builds programs, and runs them."""

@@ -1,0 +1,152 @@
+"""Finds OpenCL devices, opens one, and reads its limits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import pyopencl as cl
+
+from tflrun.backends.acl_cl import INSTALL_ADVICE, DeviceInfo
+from tflrun.backends.acl_cl.runtime.drivers import driver_fault
+from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
+from tflrun.backends.acl_cl.traits import Traits
+from tflrun.errors import BackendError, InputError
+
+_KINDS = {
+    cl.device_type.GPU: "GPU",
+    cl.device_type.ACCELERATOR: "accelerator",
+    cl.device_type.CPU: "CPU",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """An open device. All models share its one queue, so their launches never compete for it."""
+
+    handle: cl.Device
+    context: cl.Context
+    queue: cl.CommandQueue
+    traits: Traits
+
+    @property
+    def name(self) -> str:
+        return self.handle.name.strip()
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes whenever compiled code might no longer fit."""
+        return f"{self.handle.platform.version}/{self.name}/{self.handle.driver_version}"
+
+    @cached_property
+    def upload_queue(self) -> cl.CommandQueue:
+        """For transfers that go on beside the launches."""
+        return cl.CommandQueue(self.context)
+
+    @cached_property
+    def timing_queue(self) -> cl.CommandQueue:
+        timed = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(self.context, properties=timed)
+
+
+@contextmanager
+def driver_errors(doing: str) -> Iterator[None]:
+    require_own_driver()
+    try:
+        yield
+    except cl.Error as error:
+        summary, *log = str(error).splitlines()
+        once = " - ".join(dict.fromkeys(summary.split(" - ")))  # pyopencl repeats itself
+        raise BackendError("\n".join([f"OpenCL failed while {doing}: {once}", *log])) from error
+
+
+def discover() -> tuple[cl.Device, ...]:
+    """GPUs first, and the largest first among them. A broken driver hides no other."""
+    require_own_driver()
+    return _discovered()
+
+
+@cache
+def _discovered() -> tuple[cl.Device, ...]:
+    devices: list[cl.Device] = []
+    with suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                devices += [
+                    d for d in platform.get_devices() if d.available and d.compiler_available
+                ]
+    return tuple(sorted(devices, key=_merit, reverse=True))
+
+
+def describe(index: int, device: cl.Device) -> DeviceInfo:
+    return DeviceInfo(
+        index=index,
+        name=device.name.strip(),
+        platform=device.platform.name,
+        kind=_kind(device),
+        version=device.version.strip(),
+        driver=device.driver_version,
+        compute_units=device.max_compute_units,
+        memory_bytes=device.global_mem_size,
+    )
+
+
+def open_device(wanted: int | str | None) -> Device:
+    """By its index or a part of its name, or else the best."""
+    devices = discover()
+    if not devices:
+        fault = driver_fault(working=0) or "there is no OpenCL device"
+        raise BackendError(f"{fault}. {INSTALL_ADVICE}")
+    for index, device in enumerate(devices):
+        if wanted is None or str(wanted) == str(index):
+            return _opened(device)
+    by_name = not (str(wanted).isdigit() and int(wanted or 0) < 32)  # "4090" is a name
+    for device in devices:
+        if by_name and str(wanted).lower() in f"{device.platform.name} {device.name}".lower():
+            return _opened(device)
+    listed = "; ".join(f"{index}: {device.name.strip()}" for index, device in enumerate(devices))
+    raise InputError(f"there is no OpenCL device {wanted!r}. There are: {listed}")
+
+
+@cache
+def _opened(device: cl.Device) -> Device:
+    with driver_errors(f"opening {device.name}"):
+        context = cl.Context([device])
+        return leak_after_fork(Device(device, context, cl.CommandQueue(context), _traits(device)))
+
+
+def _kind(device: cl.Device) -> str:
+    return next((name for bit, name in _KINDS.items() if device.type & bit), "other")
+
+
+def _merit(device: cl.Device) -> tuple[bool, bool, int]:
+    is_gpu = _kind(device) == "GPU"
+    # Only NVIDIA's own driver has its extensions; PoCL may offer the same card.
+    return is_gpu, _is_modern_nvidia(device), device.max_compute_units * device.max_clock_frequency
+
+
+def _is_modern_nvidia(device: cl.Device) -> bool:
+    queryable = "cl_nv_device_attribute_query" in device.extensions
+    return (
+        queryable and "NVIDIA" in device.platform.name and device.compute_capability_major_nv >= 8
+    )
+
+
+def _traits(device: cl.Device) -> Traits:
+    is_gpu, nvidia = _kind(device) == "GPU", _is_modern_nvidia(device)
+    largest = min(device.max_work_group_size, device.max_work_item_sizes[0])
+    # Elsewhere a kernel with many registers may be refused a group as large as the device's limit.
+    threads = min(256 if nvidia else 64, largest, device.local_mem_size // 16)
+    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    return Traits(
+        units=device.max_compute_units,
+        threads=1 << (threads.bit_length() - 1),
+        local_bytes=device.local_mem_size - 64,
+        is_gpu=is_gpu,
+        has_float64="cl_khr_fp64" in device.extensions,
+        exact_division=bool(exact),
+        matrix_units=nvidia,
+        resident=nvidia,
+    )

@@ -1,0 +1,1 @@
+"""The OpenCL backend's own passes over kernels."""

@@ -1,0 +1,259 @@
+"""Runs neighbouring routines band by band, so that what passes between them stays in the cache.
+
+A thread holds only a sliding part of each buffer within a chain. For every band of the last
+routine's rows, the earlier ones make just the rows that it lacks. Routines need not know: a call
+gives them a pointer to where the whole buffer would start.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from tflrun.backends.cpu.llvm.access import family
+from tflrun.backends.cpu.llvm.routine import Routine
+from tflrun.backends.cpu.runtime.pages import ALIGNMENT
+from tflrun.backends.cpu.schedule import (
+    Call,
+    Slide,
+    Span,
+    Stage,
+    Task,
+    alone,
+    calls,
+    overlapped,
+    split,
+    task_count,
+)
+from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.drafts import FLAG_WORDS
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.index import Index, coordinate, coordinates
+from tflrun.ir.types import ceil_div
+
+_LONGEST = 6
+_SAMPLED_BANDS = 4
+_CALL_CYCLES = 150
+_STEP_CYCLES = 1500  # for threads to wait for each other
+_SLID_BYTES_PER_CYCLE = 16
+_FAR_BYTES_PER_CYCLE = 8  # to and from the caches that cores share
+_SHARED_CACHE_BYTES, _FARTHEST_BYTES_PER_CYCLE = 8 << 20, 3  # and past those, to and from memory
+
+
+class Reach(NamedTuple):
+    """For each row of a routine, bounds on the elements of a buffer that it touches. Both rise."""
+
+    first: list[int]
+    end: list[int]
+
+
+class Link(NamedTuple):
+    buffer: Buffer
+    written: Reach
+    read: Reach
+
+
+def arrange(
+    routines: Sequence[Routine], kept: Collection[Buffer], target: Target, threads: int
+) -> list[Stage]:
+    """The quickest way to group the routines. The `kept` buffers must exist whole."""
+    users = Counter([*kept, *(b for r in routines for b in (*r.kernel.reads, *r.kernel.writes))])
+    users.update(w.buffer for r in routines for w in r.kernel.operands[1:])  # needed whole, too
+    routines = _with_feeders_last(routines, users, target)
+    links = [_link(*pair, users, target) for pair in pairwise(routines)]
+    best = [0.0]  # the cycles for each number of routines
+    endings: list[tuple[int, Routine | _Chain]] = []  # for each, its last group and where it starts
+    for end, routine in enumerate(routines, 1):
+        cycles = routine.cycles / min(threads, routine.rows * routine.columns)
+        options: list[tuple[float, int, Routine | _Chain]] = [(cycles, end - 1, routine)]
+        chained: list[Link] = []
+        for first in range(end - 2, max(end - _LONGEST, 0) - 1, -1):
+            if (link := links[first]) is None:
+                break
+            chained = [link, *chained]
+            for chain in _variants(routines[first:end], chained, target, threads):
+                options.append((chain.cycles(target, threads), first, chain))
+        cycles, first, last = min(options, key=lambda option: option[0] + best[option[1]])
+        cycles += best[first] + _STEP_CYCLES * (threads > 1)
+        if end < len(routines) and (link := links[end - 1]):
+            cycles += _spill_cycles(link.buffer.nbytes / threads, target)
+        best.append(cycles)
+        endings.append((first, last))
+    stages, end = [], len(routines)
+    while end:
+        end, last = endings[end - 1]
+        stages.append(last.stage() if isinstance(last, _Chain) else alone(last, threads))
+    return stages[::-1]
+
+
+def _with_feeders_last(
+    routines: Sequence[Routine], users: Counter[Buffer], target: Target
+) -> list[Routine]:
+    """Only neighbours are chained, so what makes a routine's largest operand waits until then."""
+    makers = {_passed_on(routine, users, target): routine for routine in routines}
+    feeders = {}
+    for routine in routines:
+        if passed := [buffer for buffer in routine.kernel.reads if buffer in makers]:
+            feeders[routine] = makers[max(passed, key=lambda buffer: buffer.nbytes)]
+    waiting, backwards = set(feeders.values()), []
+    for last in reversed(routines):
+        if last not in waiting:
+            backwards.append(last)
+            while feeder := feeders.get(backwards[-1]):
+                backwards.append(feeder)
+    return backwards[::-1]
+
+
+def _passed_on(producer: Routine, users: Counter[Buffer], target: Target) -> Buffer | None:
+    """Its result, if that is too large for the cache and only one other routine uses it."""
+    results = [each for each in producer.kernel.writes if each is not FLAG_WORDS]
+    private = len(results) == 1 and users[results[0]] == 2
+    return results[0] if private and _spill_cycles(results[0].nbytes, target) else None
+
+
+def _spill_cycles(size: float, target: Target) -> float:
+    """For writing this much and reading it again. Little is lost while it is well within L2."""
+    missed = min(max(2 * size / target.cache_bytes - 0.4, 0), 1)
+    rate = _FAR_BYTES_PER_CYCLE if size < _SHARED_CACHE_BYTES else _FARTHEST_BYTES_PER_CYCLE
+    return 2 * size * missed / rate
+
+
+def _link(
+    producer: Routine, consumer: Routine, users: Counter[Buffer], target: Target
+) -> Link | None:
+    buffer = _passed_on(producer, users, target)
+    if buffer is None or buffer not in consumer.kernel.reads:
+        return None
+    stored = [store.address for store in producer.kernel.stores if store.buffer is buffer]
+    written = _reach(producer, buffer, stored)
+    read = _reach(consumer, buffer, list(_read_addresses(consumer, buffer)))
+    return Link(buffer, written, read) if written and read else None
+
+
+def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
+    kernel, core = routine.kernel, routine.kernel.core
+    yield from (load.address for load in kernel.loads if load.payload is buffer)
+    if core and core.x.buffer is buffer:
+        *leading, y, x, _ = coordinates(kernel.shape)
+        y, x = (
+            core.sliding.source(axis, index, coordinate(f"tap{axis}", core.sliding.size[axis]))
+            for axis, index in enumerate((y, x))
+        )
+        if x.low < 0 or x.high >= core.x.shape[-2]:
+            x = coordinate("column", core.x.shape[-2])  # and not into the lines before and after
+        yield core.x.layout.address([*leading, y, x, coordinate("channel", core.x.shape[-1])])
+
+
+def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reach | None:
+    axes, at = routine.row_axes, coordinates(routine.kernel.shape)
+    if routine.rows < 2:
+        return None
+    tiles = np.indices([axis.tiles for axis in axes]).reshape(len(axes), -1)
+    firsts, ends = [], []
+    families = defaultdict(list)
+    for address in addresses:
+        families[family(address)].append(address)
+    for alike in families.values():
+        address = min(alike, key=lambda each: each.offset)
+        spread = max(each.offset for each in alike) - address.offset
+        start = np.zeros(routine.rows, np.int64)
+        for axis, tile in zip(axes, tiles, strict=True):
+            if (stride := address.stride(at[axis.number])) is None:
+                return None
+            start += stride * np.minimum(tile * axis.tile, axis.extent - axis.tile)
+            address += (coordinate(f"within{axis.number}", axis.tile) - at[axis.number]) * stride
+        firsts.append(start + address.low)
+        ends.append(start + address.high + spread + 1)
+    first = np.minimum.accumulate(np.min(firsts, axis=0)[::-1])[::-1]
+    end = np.maximum.accumulate(np.max(ends, axis=0))
+    return Reach(first.clip(0, buffer.size).tolist(), end.clip(0, buffer.size).tolist())
+
+
+def _variants(
+    routines: Sequence[Routine], links: Sequence[Link], target: Target, threads: int
+) -> Iterator["_Chain"]:
+    rows = routines[-1].rows
+    fitting = rows * target.cache_bytes / sum(link.buffer.nbytes for link in links)
+    # Whole tiles of an earlier routine leave nothing over, to be slid.
+    whole = max(ceil_div(rows, routine.rows) for routine in routines)
+    most = task_count(sum(routine.cycles for routine in routines), threads)
+    for count in sorted({min(most, threads), most}):
+        spans = [
+            (a * whole, min(b * whole, rows)) for a, b in split((0, ceil_div(rows, whole)), count)
+        ]
+        longest = max(ceil_div(end - first, whole) for first, end in spans)
+        for band in sorted({min(max(int(fitting / part / whole), 1), longest) for part in (3, 8)}):
+            yield _Chain(routines, links, spans, band * whole)
+
+
+@dataclass(frozen=True)
+class _Chain:
+    """`spans` are each task's rows of the last routine, which it does `band` at a time."""
+
+    routines: Sequence[Routine]
+    links: Sequence[Link]
+    spans: Sequence[Span]
+    band: int
+
+    def stage(self) -> Stage:
+        held: Counter[Buffer] = Counter()
+        tasks = [[call for band in self._bands(span, held) for call in band] for span in self.spans]
+        return Stage(self.routines, tasks, held)
+
+    def cycles(self, target: Target, threads: int) -> float:
+        """An estimate, from the first few bands of the longest task."""
+        first, end = max(reversed(self.spans), key=lambda span: span[1] - span[0])
+        held: Counter[Buffer] = Counter()
+        bands = list(islice(self._bands((first, end), held), _SAMPLED_BANDS))
+        resident = sum(count * buffer.dtype.itemsize for buffer, count in held.items())
+        weights = sum(routine.weight_bytes for routine in self.routines)
+        crowded = min(max(2 * (resident + weights) / target.cache_bytes - 1.2, 0), 1)
+        opening, *later = (sum(_call_cycles(call, crowded) for call in band) for band in bands)
+        sampled = min(len(bands) * self.band, end - first) - self.band
+        task = opening + (sum(later) * (end - first - self.band) / sampled if later else 0)
+        passed = sum(link.buffer.nbytes for link in self.links) / threads
+        spilled = _spill_cycles(resident, target) * passed / max(resident, 1) / 2
+        # Threads never keep quite the same pace, and part of the last task goes unshared.
+        return task * (ceil_div(len(self.spans), threads) + 0.08 * (threads > 1)) + spilled
+
+    def _bands(self, rows: Span, held: Counter[Buffer]) -> Iterator[Task]:
+        """The calls for each band of a task. `held` grows to what they need."""
+        made = [0] * len(self.links)  # by each producer: the row after the last
+        origins: dict[Buffer, int] = {}
+        for start in range(*rows, self.band):
+            spans = [(start, min(start + self.band, rows[1]))]
+            task: Task = []
+            for number, (buffer, written, read) in reversed(list(enumerate(self.links))):
+                needed = read.first[spans[0][0]], read.end[spans[0][1] - 1]
+                first = max(bisect_right(written.end, needed[0]), made[number])
+                end = bisect_left(written.first, needed[1])
+                if first >= end:
+                    origins.setdefault(buffer, needed[0])
+                    held[buffer] = max(held[buffer], needed[1] - origins[buffer])
+                    break
+                origin = min(needed[0], written.first[first]) // ALIGNMENT * ALIGNMENT
+                if made[number]:
+                    origin = max(origin, origins[buffer])
+                    live = written.end[made[number] - 1] - origin
+                    if live > 0 and origin > origins[buffer]:
+                        task.append(Slide(buffer, origin - origins[buffer], live))
+                origins[buffer], made[number] = origin, end
+                held[buffer] = max(held[buffer], written.end[end - 1] - origin, needed[1] - origin)
+                spans.insert(0, (first, end))
+            for routine, span in zip(self.routines[-len(spans) :], spans, strict=True):
+                task += calls(routine, span, (0, routine.columns), dict(origins))
+            yield task
+
+
+def _call_cycles(call: Call | Slide, crowded: float) -> float:
+    """`crowded` is the share of its weights that the cache will have lost."""
+    if isinstance(call, Slide):
+        return _CALL_CYCLES + call.length * call.buffer.dtype.itemsize / _SLID_BYTES_PER_CYCLE
+    routine = call.routine
+    computing = routine.cycles * (call.rows[1] - call.rows[0]) / routine.rows
+    fetching = crowded * routine.weight_bytes / _FAR_BYTES_PER_CYCLE
+    return _CALL_CYCLES + overlapped(computing, fetching)

@@ -1,0 +1,81 @@
+"""Chooses how much of a contraction's result to hold in registers."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from tflrun.backends.cpu.microkernels.dots import Dot
+from tflrun.backends.cpu.target import AMX_ROWS, Target
+from tflrun.ir.types import ceil_div
+
+_MOST_PIXELS, _MOST_VECTORS = 16, 8
+_L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # the first is what weights can count on
+_L2_BYTES_PER_CYCLE = 24
+_AMX_SETUP_CYCLES = 2000  # to shape the registers, and to fill and drain the pipeline
+
+
+class Tile(NamedTuple):
+    """A block of pixels, by vectors of outputs. A *panel* is the weights of that many outputs."""
+
+    height: int
+    width: int
+    vectors: int
+    cycles: float  # an estimate for the whole contraction, without its stores
+    strip: int = 0  # on AMX, the pixels in one register
+    depth: int = 1  # the dots that one instruction adds to a total
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_tile(
+    pixels: tuple[int, int], outputs: int, steps: int, pixel_bytes: int, dot: Dot, target: Target
+) -> Tile:
+    """`steps` is how many dots go into each total; `pixel_bytes` lie between neighbours in x."""
+    needed = ceil_div(outputs, dot.lanes(target))
+    # For x, and for a product; on NEON, LLVM loads several x ahead, and would spill to do so.
+    spare = 3 if target.family == "neon" else min(dot.instructions, 2)
+    # Pixels a multiple of a large power of two apart compete for the same few cache lines.
+    apart = math.gcd(pixel_bytes, _L1_WAY_BYTES)
+    most_in_row = min(_MOST_PIXELS, (_L1_WAYS - 1) * _L1_WAY_BYTES // apart)
+    tiles = []
+    for vectors in range(1, min(needed, _MOST_VECTORS) + 1):
+        room = min((target.registers - spare - vectors) // vectors, most_in_row)
+        for width in range(1, min(room, pixels[1]) + 1):
+            for height in range(1, min(room // width, pixels[0]) + 1):
+                count = ceil_div(pixels[0], height) * ceil_div(pixels[1], width)
+                each = _tile_cycles(height * width, vectors, steps, dot, target) + height
+                tiles.append(Tile(height, width, vectors, count * ceil_div(needed, vectors) * each))
+    return min(tiles, key=lambda tile: tile.cycles)
+
+
+def _tile_cycles(pixels: int, vectors: int, steps: int, dot: Dot, target: Target) -> float:
+    """On a core that starts two dots, two loads and four instructions in a cycle."""
+    dots, loads = pixels * vectors * dot.instructions, pixels + vectors
+    weight_bytes = vectors * target.vector_bytes
+    streamed = 4 * pixels + weight_bytes * (steps * weight_bytes > _L1_BYTES)
+    streaming = streamed / _L2_BYTES_PER_CYCLE
+    limits = (dots / 2, loads / 2, (dots + loads + 3) / 4, 4, streaming)
+    # No limit is ever quite reached, and less so the nearer that the others are.
+    step = max(limits) + 0.1 * (loads / 2 + streaming)
+    return steps * step + pixels * vectors * 2 + 20
+
+
+def choose_amx_tile(pixels: tuple[int, int], outputs: int, runs: int, steps: int) -> Tile:
+    """One or two strips of pixels by one or two vectors, for `runs` of `steps` dots each."""
+    needed, chunks = ceil_div(outputs, AMX_ROWS), ceil_div(steps, AMX_ROWS)
+    vectors, depth = min(needed, 2), ceil_div(steps, chunks)
+
+    def tile(height: int, width: int, strip: int) -> Tile:
+        loaded_rows = height * width + vectors * depth
+        multiplying = height * width // strip * vectors * AMX_ROWS
+        step = max(multiplying, 1.5 * loaded_rows) + 0.1 * loaded_rows
+        each = runs * chunks * step + height * width * vectors * 2 + 60
+        count = ceil_div(pixels[0], height) * ceil_div(pixels[1], width) * ceil_div(needed, vectors)
+        return Tile(height, width, vectors, _AMX_SETUP_CYCLES + count * each, strip, depth)
+
+    tiles = [
+        tile(height, width, strip)
+        for strip in range(1, AMX_ROWS + 1)
+        for height, width in ((1, strip), (1, 2 * strip), (2, strip))
+        if height <= pixels[0] and width <= pixels[1]
+    ]
+    return min(tiles, key=lambda tile: tile.cycles)

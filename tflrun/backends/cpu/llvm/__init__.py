@@ -1,0 +1,1 @@
+"""Emits LLVM IR for expressions, and compiles it to object code."""

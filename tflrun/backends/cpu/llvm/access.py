@@ -1,0 +1,193 @@
+"""Loads and stores of a vector, by the cheapest means that its addresses allow."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tflrun.backends.cpu.llvm.routine import Frame
+from tflrun.backends.cpu.llvm.writer import Offset, Value, literal, load_instruction
+from tflrun.backends.cpu.target import Target
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.evaluate import evaluate
+from tflrun.ir.expr import walk
+from tflrun.ir.index import Index, Terms
+from tflrun.ir.kernel import ACCUMULATOR
+
+LANE = "lane"
+VARYING = frozenset([LANE, ACCUMULATOR])
+
+_WIDEST_BYTES = 4096  # of any one access
+_MOST_SHUFFLED = 4  # elements read for each that is wanted
+_MOST_RUNS = 16
+_ZEROS = f"@zeros = private constant [{_WIDEST_BYTES} x i8] zeroinitializer, align 64"
+
+
+class Runs(NamedTuple):
+    """Stretches of memory. With these laid end to end, lane n has the element at `places[n]`."""
+
+    starts: list[int]
+    length: int
+    places: list[int]
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """An address as what all lanes share, plus a constant for each, plus what remains."""
+
+    shared: Terms
+    constant: int
+    steps: list[int]  # the least is 0
+    remainder: Terms
+
+    @property
+    def is_uniform(self) -> bool:
+        return not self.remainder and not any(self.steps)
+
+    @property
+    def is_contiguous(self) -> bool:
+        return not self.remainder and self.steps == list(range(len(self.steps)))
+
+    def runs(self, exactly: bool) -> Runs | None:
+        """A few runs that hold every lane's element; for a store, `exactly` those, each once."""
+        if self.remainder:
+            return None
+        lanes, distinct = len(self.steps), set(self.steps)
+        span = max(distinct) + 1
+        if exactly and len(distinct) < lanes:
+            return None
+        if span <= (lanes if exactly else _MOST_SHUFFLED * lanes):
+            return Runs([0], span, self.steps)
+        length = next(n for n in range(1, span) if n not in distinct)
+        ordered = sorted(distinct)
+        starts = ordered[::length]
+        covered = [start + n for start in starts for n in range(length)]
+        if length == 1 or len(starts) > _MOST_RUNS or covered != ordered:
+            return None
+        return Runs(starts, length, [bisect_left(ordered, step) for step in self.steps])
+
+
+def family(address: Index) -> Hashable:
+    """What is the same for addresses that are a constant apart."""
+    return (address.args, address.payload[0]) if address.op == "linear" else address
+
+
+def pattern_of(address: Index, lanes: int) -> Pattern:
+    shared, remainder, steps = {}, {}, [0] * lanes
+    for term, weight in address.terms.items():
+        if lanes == 1 or VARYING.isdisjoint(term.variables):
+            shared[term] = weight
+        elif (numbers := _by_lane(term)) is not None:
+            steps = [step + weight * number for step, number in zip(steps, numbers, strict=True)]
+        else:
+            remainder[term] = weight
+    least = min(steps)
+    return Pattern(shared, address.offset + least, [step - least for step in steps], remainder)
+
+
+def _by_lane(term: Index) -> Sequence[int] | None:
+    """Its value in each lane, if nothing else decides that."""
+    if term.op == "coordinate":
+        return range(term.high + 1)
+    if term.variables != {LANE} or any(part.op == "bounded" for part in walk([term])):
+        return None
+    return list(map(int, evaluate([term], {})[0]))
+
+
+def load_runs(code: Frame, pointer: Value, element: str, runs: Runs, mask: Value | None) -> Value:
+    """A mask may differ from lane to lane only if they are contiguous."""
+    pointers = [code.advanced(pointer, element, start) for start in runs.starts]
+    parts = [_load_run(code, each, element, runs.length, mask) for each in pointers]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [code.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+    return parts[0] if parts[0].lanes == 1 else code.shuffle(parts[0], runs.places)
+
+
+def store_runs(code: Frame, pointer: Value, value: Value, runs: Runs, mask: Value | None) -> None:
+    lanes = sorted(range(value.lanes), key=runs.places.__getitem__)
+    for number, start in enumerate(runs.starts):
+        part = code.shuffle(value, lanes[number * runs.length :][: runs.length])
+        store_run(code, code.advanced(pointer, value.element, start), part, mask)
+
+
+def _load_run(code: Frame, pointer: Value, element: str, lanes: int, mask: Value | None) -> Value:
+    """Consecutive elements; zeros where the mask, if any, is false."""
+    if mask is None:
+        return code.load(pointer, element, lanes)
+    if mask.lanes == 1:
+        return code.load(code.select(mask, pointer, _zeros(code)), element, lanes)
+    zeros = Value("zeroinitializer", element, lanes)
+    masked = code.masked_load(pointer, mask, zeros)
+    family = code.target.family
+    if family == "avx512" or (family == "avx2" and element not in ("i8", "i16")):
+        return code.pure(element, lanes, masked, pointer, mask)
+    # Here a masked load is a branch for each lane, so only edges should pay for one.
+    whole = code.call(f"llvm.vector.reduce.and.{mask.mangled}", literal(0, "i1"), mask)
+    with code.outside(max(pointer.depth, mask.depth)):
+        return code.either(whole, zeros, load_instruction(pointer, element, lanes), masked)
+
+
+def store_run(code: Frame, pointer: Value, value: Value, mask: Value | None) -> None:
+    if mask is None:
+        code.store(pointer, value)
+    elif mask.lanes == 1:
+        code.store(code.select(mask, pointer, code.bin(_WIDEST_BYTES)), value)
+    else:
+        code.masked_store(pointer, value, mask)
+
+
+def any_lane(code: Frame, mask: Value) -> Value:
+    if mask.lanes == 1:
+        return mask
+    return code.call(f"llvm.vector.reduce.or.{mask.mangled}", literal(0, "i1"), mask)
+
+
+def look_up(code: Frame, table: Value, size: int, index: Value) -> Value:
+    """Bytes of a table of up to 256, which AVX-512 keeps in four registers."""
+    words = code.shuffle(code.load(table, "i8", size), [min(n, size - 1) for n in range(256)])
+    words = code.convert("bitcast", words, "i32", 64)
+    quarters = [code.shuffle(words, range(first, first + 16)) for first in range(0, 64, 16)]
+    word, name = code.binary("lshr", index, 2), "llvm.x86.avx512.vpermi2var.d.512"
+    low, high = (code.call(name, index, quarters[n], word, quarters[n + 1]) for n in (0, 2))
+    chosen = code.select(code.binary("icmp ult", index, 128), low, high)
+    # A rotation counts modulo 32, which leaves just the byte's place within its word.
+    rotated = code.intrinsic("fshr", chosen, chosen, code.binary("shl", index, 3))
+    return code.convert("trunc", rotated, "i8")
+
+
+def can_look_up(target: Target, buffer: Buffer, lanes: int) -> bool:
+    small = buffer.dtype.itemsize == 1 and 1 < buffer.size <= 256
+    return small and target.family == "avx512" and lanes == 16
+
+
+def gather(code: Frame, pointer: Value, element: str, steps: Value, mask: Value | None) -> Value:
+    pointers = code.advanced(pointer, element, Offset(steps))
+    if mask is not None:
+        pointers = code.select(mask, pointers, _zeros(code))
+    unused = Value("poison", element, steps.lanes)
+    text = code.masked_load(pointers, _every_lane(code, steps.lanes), unused)
+    return code.pure(element, steps.lanes, text, pointers)
+
+
+def scatter(code: Frame, pointer: Value, value: Value, steps: Value, mask: Value | None) -> None:
+    pointers = code.advanced(pointer, value.element, Offset(steps))
+    if mask is not None:
+        pointers = code.select(mask, pointers, code.bin(_WIDEST_BYTES))
+    code.masked_store(pointers, value, _every_lane(code, steps.lanes))
+
+
+def _every_lane(code: Frame, lanes: int) -> Value:
+    """A mask that is all true. Lanes that are not wanted get a harmless address instead.
+
+    A real mask would be moved to a general register, to be tested lane by lane. LLVM 22 does that
+    with `vmovmskps` even from ymm16 and above, which cannot be encoded and reads another register.
+    """
+    return code.splat(literal(1, "i1"), lanes)
+
+
+def _zeros(code: Frame) -> Value:
+    code.declarations[_ZEROS] = None
+    return Value("@zeros", "ptr")

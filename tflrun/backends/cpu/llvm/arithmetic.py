@@ -1,0 +1,154 @@
+"""The LLVM spelling of each scalar operation that `legalize` leaves, on any number of lanes."""
+
+from collections.abc import Sequence
+
+from tflrun.backends.cpu.llvm.routine import Frame, element_of
+from tflrun.backends.cpu.llvm.writer import Value, literal
+from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, DType
+
+# For signed integers, unsigned ones (and bools), and floats.
+_INSTRUCTIONS = {
+    "add": ("add", "add", "fadd"),
+    "sub": ("sub", "sub", "fsub"),
+    "mul": ("mul", "mul", "fmul"),
+    "div": ("sdiv", "udiv", "fdiv"),
+    "rem": ("srem", "urem", "frem"),
+    "and": ("and", "and"),
+    "or": ("or", "or"),
+    "xor": ("xor", "xor"),
+    "shl": ("shl", "shl"),
+    "shr": ("ashr", "lshr"),
+    "lt": ("icmp slt", "icmp ult", "fcmp olt"),
+    "le": ("icmp sle", "icmp ule", "fcmp ole"),
+    "eq": ("icmp eq", "icmp eq", "fcmp oeq"),
+    "ne": ("icmp ne", "icmp ne", "fcmp une"),
+}
+_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_FLOAT_INTRINSICS = {
+    "abs": "fabs",
+    "ceil": "ceil",
+    "copysign": "copysign",
+    "floor": "floor",
+    "fma": "fmuladd",
+    "rint": "rint",
+    "sqrt": "sqrt",
+    "trunc": "trunc",
+}
+
+
+def register_of(dtype: DType) -> str:
+    return "i1" if dtype == BOOL else element_of(dtype)
+
+
+def spell(code: Frame, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+    """`dtype` is that of the operands."""
+    kind, x = "iuf".index("u" if dtype == BOOL else dtype.kind), args[0]
+    op = _ON_BOOLS.get(op, op) if dtype == BOOL else op
+    if op in _INSTRUCTIONS:
+        return code.binary(_INSTRUCTIONS[op][kind], *args)
+    if op == "where":
+        return code.select(*args)
+    if dtype.kind == "f":
+        return _on_floats(code, op, args)
+    match op:
+        case "min" | "max":
+            return code.intrinsic("su"[kind] + op, *args)
+        case "neg":
+            return code.binary("sub", literal(0, x.element), x)
+        case "not":
+            return code.binary("xor", x, 1 if dtype == BOOL else -1)
+        case "abs" if dtype.kind == "i":
+            return code.call(f"llvm.abs.{x.mangled}", x, x, literal(0, "i1"))
+        case "clz":
+            return code.call(f"llvm.ctlz.{x.mangled}", x, x, literal(0, "i1"))
+        case "wide_product":
+            return _wide_product(code, *args)
+        case "abs" | "floor" | "ceil" | "rint":
+            return x
+    raise NotImplementedError(f"{op} on {dtype}")
+
+
+def convert(code: Frame, x: Value, source: DType, dtype: DType) -> Value:
+    """A float that becomes an integer must fit it. A float16 only meets float32."""
+    element, signed = register_of(dtype), source.kind == "i"
+    if source == FLOAT16:
+        return code.convert("fpext", code.convert("bitcast", x, "half"), element)
+    if dtype == FLOAT16:
+        assert source == FLOAT32
+        return code.convert("bitcast", code.convert("fptrunc", x, "half"), element)
+    if dtype == BOOL:
+        return spell(code, "ne", source, [x, literal(0, x.element)])
+    widens = source == BOOL or source.itemsize < dtype.itemsize
+    if source.kind == "f" and dtype.kind == "f":
+        return code.convert("fpext" if widens else "fptrunc", x, element)
+    if source.kind == "f":
+        return code.convert("fptosi" if dtype.kind == "i" else "fptoui", x, element)
+    if dtype.kind == "f":
+        return code.convert("sitofp" if signed else "uitofp", x, element)
+    return code.convert(("sext" if signed else "zext") if widens else "trunc", x, element)
+
+
+def _on_floats(code: Frame, op: str, args: Sequence[Value]) -> Value:
+    x = args[0]
+    if op in _FLOAT_INTRINSICS:
+        return code.intrinsic(_FLOAT_INTRINSICS[op], *args)
+    if op == "neg":
+        return code.pure(x.element, x.lanes, f"fneg {x}", x)
+    if op in ("min", "max"):
+        return _extreme(code, op, *args)
+    return _from_libm(code, op + "f" * (x.element == "float"), args)
+
+
+def _extreme(code: Frame, op: str, a: Value, b: Value) -> Value:
+    """x86 passes on a NaN from one side only, which is enough if the other is a number."""
+    if code.target.family == "neon":
+        return code.intrinsic(f"{op}imum", a, b)
+    a, b = (b, a) if b.is_literal else (a, b)
+    chosen = code.select(code.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
+    if a.is_literal and not a.name.startswith(("0x7ff8", "0xfff8")):
+        return chosen
+    return code.select(code.binary("fcmp uno", a, a), a, chosen)
+
+
+def _from_libm(code: Frame, name: str, args: Sequence[Value]) -> Value:
+    args = code.alike(*args)
+    result = args[0]
+    if result.lanes == 1:
+        return code.call(name, result, *args)
+    with code.outside(max(arg.depth for arg in args)), code.loop(0, result.lanes, [result]) as loop:
+        lane = code.settled(loop.index)
+        picked = [code.here(a.element, 1, f"extractelement {a}, {lane}") for a in args]
+        one = code.call(name, picked[0], *picked)
+        text = f"insertelement {loop.carried[0]}, {one}, {lane}"
+        loop.carried = [code.here(result.element, result.lanes, text)]
+    return loop.carried[0]
+
+
+def _wide_product(code: Frame, a: Value, b: Value, addend: Value, shift: Value) -> Value:
+    """int32((int64(a) * b + addend) >> shift), for a literal shift of at most 32.
+
+    x86 multiplies the even lanes into whole pairs, so two products and one blend move no lane far.
+    """
+    a, b, addend = code.alike(a, b, addend)
+    lanes, count = a.lanes, int(shift.name)
+    if not code.target.is_avx or lanes % 2 or lanes < 4:
+        product = code.binary("mul", *(code.convert("sext", v, "i64") for v in (a, b)))
+        total = code.binary("ashr", code.binary("add", product, addend), count)
+        return code.convert("trunc", total, "i32")
+
+    def widened(x: Value, parity: int) -> Value:
+        moved = code.shuffle(x, [lane | parity for lane in range(lanes)]) if parity else x
+        pairs = code.convert("bitcast", moved, "i64", lanes // 2)
+        # Beside the product, or instruction selection would not see that these are 32 bits wide.
+        high = code.here("i64", pairs.lanes, f"shl {pairs}, splat (i64 32)")
+        return code.binary("ashr", high, 32)
+
+    halves = []
+    for parity in (0, 1):
+        product = code.binary("mul", widened(a, parity), widened(b, parity))
+        total = code.binary("add", product, code.shuffle(addend, range(parity, lanes, 2)))
+        if count < 32:
+            total = code.binary(*(("shl", total, 32 - count) if parity else ("lshr", total, count)))
+        halves.append(code.convert("bitcast", total, "i32", lanes))
+    picks = [lanes + lane if lane % 2 else lane + (count == 32) for lane in range(lanes)]
+    return code.shuffle(halves[0], picks, halves[1])

@@ -1,0 +1,94 @@
+"""float32 functions as formulas, since LLVM would call the C library once for each lane.
+
+The coefficients are minimax fits of the relative error, from the constant term up. Each function
+is within 5e-7 of the true value, relatively.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from tflrun.backends.cpu.llvm.native import fma
+from tflrun.ir.expr import Expr, constant
+from tflrun.ir.functions import clamp, equal, where
+from tflrun.ir.types import FLOAT32, INT32
+
+# ln 2 in two parts. The first is short enough that its product with any exponent is exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_LEAST_EXP_ARGUMENT = -86.9  # below it lie only subnormal results, which are slow, and nearly so
+
+_EXP = (1, 0.999999707, 0.499991492, 0.16667637, 0.0418979698, 0.00829026574)
+_LOG = (
+    -0.499999831, 0.333339333, -0.250025837, 0.19963477,
+    -0.165517872, 0.14883684, -0.144268851, 0.0897953316,
+)  # fmt: skip
+_TANH = (
+    (1, 0.133810253, 0.00349558774, 2.06090768e-05, 1.3354655e-08),
+    (1, 0.467143409, 0.0258769807, 0.000328563423, 7.77655542e-07),
+)
+_ERF = (
+    (1.12837915, 0.189667821, 0.0526682171, 0.00373838968, 0.000285063328, 2.06646748e-06),
+    (1, 0.501421511, 0.113819373, 0.014914364, 0.00115738703, 3.82700201e-05),
+)
+
+
+def exp(x: Expr) -> Expr:
+    return where(x < _LEAST_EXP_ARGUMENT, 0, operator.mul(*_exp_factors(x)))
+
+
+def one_plus_exp(x: Expr) -> Expr:
+    """Of a sigmoid, which many networks take of every activation. Here nothing can underflow."""
+    factors = _exp_factors(x.args[0], -1) if x.op == "neg" else _exp_factors(x)
+    return fma(*factors, 1)
+
+
+def _exp_factors(x: Expr, sign: int = 1) -> tuple[Expr, Expr]:
+    """2 exp(r) and 2**(n - 1), where sign * x = n ln 2 + r. Halving the scale lets n reach 128."""
+    inside = clamp(x, *sorted([sign * _LEAST_EXP_ARGUMENT, sign * 89]))
+    # Adding this rounds to an integer, and leaves the exponent field of 2**(n - 1) in the low bits.
+    rounder = 1.5 * 2**23 + 126
+    shifted = fma(inside, sign / math.log(2), rounder)
+    n = shifted - rounder
+    signed_r = fma(n, -sign * _LN2_LOW, fma(n, -sign * _LN2_HIGH, inside))
+    doubled = _polynomial([2 * c * sign**power for power, c in enumerate(_EXP)], signed_r)
+    return doubled, (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
+
+
+def log(x: Expr) -> Expr:
+    """n ln 2 + log(1 + f), where x = 2**n * (1 + f) and 1 + f is within a factor of sqrt 2 of 1."""
+    subnormal = x < 2.0**-126
+    bits = where(subnormal, x * 2.0**23, x).bitcast(INT32)
+    exponent = (bits - constant(math.sqrt(0.5), FLOAT32).bitcast(INT32)) >> 23
+    f = (bits - (exponent << 23)).bitcast(FLOAT32) - 1
+    n = where(subnormal, exponent - 23, exponent).cast(FLOAT32)
+    result = fma(n, _LN2_HIGH, fma(_polynomial(_LOG, f), f * f, n * _LN2_LOW) + f)
+    not_positive = where(equal(x, 0), constant(-math.inf, FLOAT32), math.nan)
+    return where(x > 0, where(x < math.inf, result, x), not_positive)
+
+
+def tanh(x: Expr) -> Expr:
+    return _saturating(x, *_TANH, limit=9)
+
+
+def erf(x: Expr) -> Expr:
+    return _saturating(x, *_ERF, limit=3.9)
+
+
+FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+
+
+def _saturating(
+    x: Expr, numerator: Sequence[float], denominator: Sequence[float], limit: float
+) -> Expr:
+    """An odd rational function. Past `limit` it grows beyond 1, and is cut to exactly that."""
+    x = clamp(x, -2 * limit, 2 * limit)
+    square = x * x
+    return clamp(x * _polynomial(numerator, square) / _polynomial(denominator, square), -1, 1)
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    total = constant(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total

@@ -1,0 +1,236 @@
+"""Turns expressions into instructions, for one vector of positions at a time.
+
+Whatever depends on the coordinate `LANE`, or on the accumulator, is a vector. All else is a scalar.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from tflrun.backends.cpu.llvm import access
+from tflrun.backends.cpu.llvm.access import LANE, VARYING, Pattern, pattern_of
+from tflrun.backends.cpu.llvm.arithmetic import convert, register_of, spell
+from tflrun.backends.cpu.llvm.routine import Bindings, Frame, element_of
+from tflrun.backends.cpu.llvm.writer import Offset, Value, literal, literals
+from tflrun.backends.cpu.target import Target
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.expr import TRUE, Expr, substitute, walk
+from tflrun.ir.index import Index, Terms, coordinate
+from tflrun.ir.kernel import Store
+from tflrun.ir.reduction import STEP, Reduction, identity, reductions
+from tflrun.ir.types import BOOL, FLOAT16, INT32
+from tflrun.ir.view import Load
+
+_MOST_UNROLLED_WORK = 8  # operations in the body of a reduction
+_SUM_BLOCK = 64  # terms; a long float sum is a sum of such blocks, and so on
+
+
+def work(roots: Iterable[Expr], involving: frozenset[str] | None = None) -> int:
+    """About how many instructions they take, apart from addresses."""
+
+    def counts(expr: Expr) -> bool:
+        wanted = involving is None or not involving.isdisjoint(expr.variables)
+        return wanted and bool(expr.args) and (not isinstance(expr, Index) or expr.op == "bounded")
+
+    return sum(1 for _ in walk(roots, counts))
+
+
+def reduction_lanes(part: Reduction, target: Target) -> int:
+    """For one whose steps share a vector. Several registers at once overlap their latencies."""
+    width = target.vector_bytes // 4
+    whole = [count for count in (4 * width, 2 * width) if part.extent % count == 0]
+    return whole[0] if whole else min(width, 1 << part.extent.bit_length() - 1)
+
+
+class Emitter:
+    def __init__(
+        self, code: Frame, lanes: int, bound: Bindings, known: Mapping[Expr, Value] | None = None
+    ) -> None:
+        self.code, self.lanes, self.bound = code, lanes, bound
+        self._values = dict(known or {})
+
+    def value(self, root: Expr) -> Value:
+        values = self._values
+        if root in values or self._settle(root):
+            return values[root]
+        for expr in walk([root], lambda e: e not in values and not self._settle(e)):
+            values[expr] = self._operate(expr, [values[arg] for arg in expr.args])
+        return values[root]
+
+    def offset(self, index: Index) -> Offset:
+        """An index that all lanes share."""
+        code = self.code
+        match index.op:
+            case "constant":
+                return Offset(None, index.offset)
+            case "coordinate":
+                return self.bound[index.payload[0]]
+            case "linear":
+                return self._sum(index.terms, index.offset)
+            case "bounded":
+                return Offset(code.convert("sext", self.value(index.args[0]), "i64"))
+        op = "udiv" if index.op == "quotient" else "urem"
+        return code.divided(self.offset(index.args[0]), index.payload, op)
+
+    def pointer(self, buffer: Buffer, address: Index) -> Value:
+        return self.code.pointer(buffer, self.offset(address))
+
+    def store(self, stores: Sequence[Store]) -> None:
+        code = self.code
+        for store in stores:
+            value, mask = self.value(store.value), self._mask(store.mask)
+            value = code.convert("zext", value, element_of(store.buffer.dtype))
+            pattern = pattern_of(store.address, self.lanes)
+            pointer = code.pointer(store.buffer, self._shared(pattern))
+            whole_vectors = not _varies(mask) or 4 * self.lanes % code.target.vector_bytes == 0
+            if pattern.is_uniform and value.lanes == 1 and whole_vectors:
+                access.store_run(code, pointer, value, mask and access.any_lane(code, mask))
+                continue
+            value = code.splat(value, self.lanes)
+            if (runs := pattern.runs(exactly=True)) and (
+                pattern.is_contiguous or not _varies(mask)
+            ):
+                access.store_runs(code, pointer, value, runs, mask)
+            else:
+                access.scatter(code, pointer, value, self._steps(pattern), mask)
+
+    def _sum(self, terms: Terms, constant: int) -> Offset:
+        parts = [(self.offset(term), weight) for term, weight in terms.items()]
+        return self.code.weighted_sum(parts, constant)
+
+    def _shared(self, pattern: Pattern) -> Offset:
+        return self._sum(pattern.shared, pattern.constant)
+
+    def _settle(self, expr: Expr) -> bool:
+        """Computes it, if it is more than an operation on the values of its arguments."""
+        if expr.is_constant:
+            number = expr.payload.view("i2") if expr.dtype == FLOAT16 else expr.payload
+            self._values[expr] = literal(number, register_of(expr.dtype))
+        elif isinstance(expr, Index):
+            self._values[expr] = self._index(expr)
+        elif isinstance(expr, Load):
+            loaded = self._load(expr)
+            is_bool = expr.dtype == BOOL
+            self._values[expr] = self.code.binary("icmp ne", loaded, 0) if is_bool else loaded
+        elif isinstance(expr, Reduction):
+            self._values[expr] = self._reduce(expr)
+        return expr in self._values
+
+    def _operate(self, expr: Expr, args: list[Value]) -> Value:
+        source = expr.args[0].dtype
+        if expr.op == "bitcast" and BOOL not in (source, expr.dtype):
+            return self.code.convert("bitcast", args[0], element_of(expr.dtype))
+        if expr.op in ("cast", "bitcast", "whole"):
+            return convert(self.code, args[0], source, expr.dtype)
+        return spell(self.code, expr.op, source, args)
+
+    def _index(self, index: Index) -> Value:
+        code = self.code
+        if self.lanes == 1 or VARYING.isdisjoint(index.variables):
+            return self._narrowed(self.offset(index))
+        if index.op == "bounded":
+            return self.value(index.args[0])
+        if index.op in ("quotient", "modulo"):
+            op = "udiv" if index.op == "quotient" else "urem"
+            return code.binary(op, self.value(index.args[0]), index.payload)
+        pattern = pattern_of(index, self.lanes)
+        return code.binary("add", self._steps(pattern), self._narrowed(self._shared(pattern)))
+
+    def _narrowed(self, offset: Offset) -> Value:
+        return self.code.convert("trunc", self.code.settled(offset), element_of(INT32))
+
+    def _steps(self, pattern: Pattern) -> Value:
+        """Each lane's distance from what they share."""
+        total = literals(pattern.steps)
+        for term, weight in pattern.remainder.items():
+            total = self.code.binary(
+                "add", total, self.code.binary("mul", self.value(term), weight)
+            )
+        return total
+
+    def _mask(self, mask: Expr) -> Value | None:
+        return None if mask is TRUE else self.value(mask)
+
+    def _load(self, load: Load) -> Value:
+        code, element, mask = self.code, element_of(load.dtype), self._mask(load.mask)
+        pattern = pattern_of(load.address, self.lanes)
+        pointer = code.pointer(load.payload, self._shared(pattern))
+        if (runs := pattern.runs(exactly=False)) and (pattern.is_contiguous or not _varies(mask)):
+            return access.load_runs(code, pointer, element, runs, mask)
+        if mask is None and access.can_look_up(code.target, load.payload, self.lanes):
+            table = code.pointer(load.payload, Offset())
+            return access.look_up(code, table, load.payload.size, self.value(load.address))
+        return access.gather(code, pointer, element, self._steps(pattern), mask)
+
+    def _reduce(self, part: Reduction) -> Value:
+        """Each lane has its own sum, or else the lanes share one and take its steps in turn."""
+        code = self.code
+        known: dict[Expr, Value] = {inner: self.value(inner) for inner in reductions([part.body])}
+
+        def sweep(at: Index, lanes: int, count: int) -> Value:
+            (body,) = substitute([part.body], {STEP: at})
+
+            def term(step: Offset) -> Value:
+                value = Emitter(code, lanes, self.bound | {STEP: step}, known).value(body)
+                return code.splat(value, lanes)
+
+            return self._total(part, term, lanes, Offset(), count)
+
+        depths = [self.bound[name].depth for name in part.variables if name != LANE]
+        with code.outside(max(depths, default=0)):
+            if LANE in part.variables:
+                return sweep(part.step, self.lanes, part.extent)
+            width = reduction_lanes(part, code.target)
+            (vectors, rest), lane = divmod(part.extent, width), coordinate(LANE, width)
+            total = sweep(coordinate(STEP, vectors) * width + lane, width, vectors)
+            if rest:
+                # The last vector steps back, and what it then meets again must count for nothing.
+                last = sweep(lane + part.extent - width, width, 1)
+                picks = [n + width * (n < width - rest) for n in range(width)]
+                last = code.shuffle(last, picks, self._neutral(part, width))
+                total = self._combined(part, [total, last])
+            return self._across_lanes(part, total)
+
+    def _neutral(self, part: Reduction, lanes: int) -> Value:
+        return self.code.splat(self.value(identity(part.combine, part.dtype)), lanes)
+
+    def _total(
+        self,
+        part: Reduction,
+        term: Callable[[Offset], Value],
+        lanes: int,
+        first: Offset,
+        count: int,
+    ) -> Value:
+        """Blocks hide the latency of combining, and keep long float sums accurate."""
+        code = self.code
+        narrow = 4 * lanes <= code.target.vector_bytes
+        block = 4 if narrow and work([part.body]) <= _MOST_UNROLLED_WORK else 1
+        if count <= block:
+            return self._combined(part, [term(first.plus(step)) for step in range(count)])
+        while part.dtype.kind == "f" and part.combine == "add" and count > 2 * _SUM_BLOCK * block:
+            block *= _SUM_BLOCK
+        with code.loop(0, count // block, [self._neutral(part, lanes)]) as loop:
+            at = code.weighted_sum([(first, 1), (loop.index, block)])
+            partial = self._total(part, term, lanes, at, block)
+            loop.carried = [self._combined(part, [*loop.carried, partial])]
+        if rest := count % block:
+            loop.carried.append(self._total(part, term, lanes, first.plus(count - rest), rest))
+        return self._combined(part, loop.carried)
+
+    def _combined(self, part: Reduction, values: Sequence[Value]) -> Value:
+        if len(values) == 1:
+            return values[0]
+        middle = len(values) // 2
+        halves = [self._combined(part, half) for half in (values[:middle], values[middle:])]
+        return spell(self.code, part.combine, part.dtype, halves)
+
+    def _across_lanes(self, part: Reduction, value: Value) -> Value:
+        while half := value.lanes // 2:
+            halves = [self.code.shuffle(value, range(start, start + half)) for start in (0, half)]
+            value = self._combined(part, halves)
+        return value
+
+
+def _varies(mask: Value | None) -> bool:
+    return mask is not None and mask.lanes > 1

@@ -1,0 +1,136 @@
+"""Shorter forms of the integer formulas that end quantized layers. Every result stays the same."""
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import product
+
+import numpy as np
+
+from tflrun.backends.cpu.fingerprint import may_study
+from tflrun.backends.cpu.llvm.native import wide_product
+from tflrun.ir.expr import TRUE, Expr, constant, operate, rewrite
+from tflrun.ir.types import INT32, INT64
+from tflrun.ir.view import Load
+
+Bounds = tuple[int, int]
+
+# Along each argument these only rise or only fall, so their extremes lie at those of the arguments.
+_MONOTONIC: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "cast": int,
+    "max": max,
+    "min": min,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "wide_product": lambda a, b, addend, shift: (a * b + addend) >> shift,
+}
+
+
+def shorten(roots: Sequence[Expr]) -> list[Expr]:
+    def change(expr: Expr) -> Expr:
+        if (expr.dtype.kind in "iu" or expr.op == "cast") and (rule := _RULES.get(expr.op)):
+            shorter = rule(expr)
+            return expr if shorter is None else shorter
+        return expr
+
+    return rewrite(roots, change, lambda _: True)
+
+
+def bounds(expr: Expr, depth: int = 8) -> Bounds:
+    """The least and the greatest value that an integer can have."""
+    limits = np.iinfo(expr.dtype)
+    known = _unwrapped_bounds(expr, depth)
+    fits = known and limits.min <= known[0] and known[1] <= limits.max
+    return known if known and fits else (int(limits.min), int(limits.max))
+
+
+def _unwrapped_bounds(expr: Expr, depth: int) -> Bounds | None:
+    if expr.is_constant:
+        return int(expr.payload), int(expr.payload)
+    if isinstance(expr, Load) and may_study(expr.payload):
+        numbers = np.append(expr.payload.data, np.zeros(int(expr.mask is not TRUE), expr.dtype))
+        return int(numbers.min()), int(numbers.max())
+    if not depth or expr.op not in _MONOTONIC or expr.args[0].dtype.kind not in "iu":
+        return None
+    ranges = [bounds(arg, depth - 1) for arg in expr.args]
+    if expr.op in ("shl", "shr"):
+        ranges[1] = max(ranges[1][0], 0), max(min(ranges[1][1], 63), 0)
+    corners = [_MONOTONIC[expr.op](*corner) for corner in product(*ranges)]
+    return min(corners), max(corners)
+
+
+def _cast(expr: Expr) -> Expr | None:
+    (x,) = expr.args
+    if x.op == "cast" and x.dtype.kind in "iu" and x.args[0].dtype.kind in "iu":
+        (low, high), limits = bounds(x.args[0]), np.iinfo(x.dtype)
+        if limits.min <= low and high <= limits.max:
+            return x.args[0].cast(expr.dtype)
+    if expr.dtype == INT32 and x.dtype == INT64 and x.op == "shr":
+        return _scaled_product(*x.args)
+    return None
+
+
+def _scaled_product(total: Expr, count: Expr) -> Expr | None:
+    """int32((a * b + c) >> count), where both factors fit an int32."""
+    term, addend = total.args if total.op == "add" else (total, constant(0, INT64))
+    if term.op != "mul":
+        return None
+    if not all(low >= -(2**31) and high < 2**31 for low, high in map(bounds, term.args)):
+        return None
+    a, b = shorten([factor.cast(INT32) for factor in term.args])
+    if count.is_constant and count.payload <= 32:
+        return wide_product(a, b, addend, int(count.payload))
+    if bounds(count)[0] >= 32:
+        return wide_product(a, b, addend, 32) >> (count.cast(INT32) - 32)
+    return None
+
+
+def _shift(expr: Expr) -> Expr | None:
+    """((h >> n) + 1) >> 1, where h is a product's bits from 31 up, rounds that product once."""
+    total, one = expr.args
+    if one is not constant(1, INT32) or total.op != "add" or total.args[1] is not one:
+        return None
+    shifted = total.args[0]
+    high, count = shifted.args if shifted.op == "shr" else (shifted, constant(0, INT32))
+    if not _is_product(high, 31) or bounds(count)[1] > 30:
+        return None
+    a, b, addend, _ = high.args
+    # Otherwise h, or h + 1, could have wrapped.
+    if reach(b) >= 2**31 - 1 or reach(addend) > 2**30:
+        return None
+    return wide_product(a, b, addend + (2**31 << count.cast(INT64)), 32) >> count
+
+
+def _sum(expr: Expr) -> Expr | None:
+    """A constant moves inwards, through clamps and other constants, until a product takes it in."""
+    x, term = expr.args
+    if not term.is_constant or expr.dtype != INT32:
+        return None
+    number = int(term.payload)
+    if x.op == "add" and x.args[1].is_constant:
+        return _plus(x.args[0], x.args[1] + term)
+    if x.op in ("min", "max") and x.args[1].is_constant:
+        if max(map(reach, x.args)) + abs(number) < 2**31:
+            return operate(x.op, INT32, _plus(x.args[0], term), x.args[1] + term)
+    elif x.op == "shr" and _is_product(x.args[0], 32):
+        (a, b, addend, _), count = x.args[0].args, x.args[1]
+        if reach(addend) + (abs(number) << 32 + min(reach(count), 31)) < 2**62:
+            return wide_product(a, b, addend + (number << 32 << count.cast(INT64)), 32) >> count
+    return None
+
+
+def _plus(x: Expr, term: Expr) -> Expr:
+    total = x + term
+    shorter = _sum(total) if total.op == "add" else None
+    return total if shorter is None else shorter
+
+
+def reach(expr: Expr) -> int:
+    return max(map(abs, bounds(expr)))
+
+
+def _is_product(expr: Expr, shift: int) -> bool:
+    return expr.op == "wide_product" and expr.args[3].payload == shift
+
+
+_RULES = {"cast": _cast, "shr": _shift, "add": _sum}

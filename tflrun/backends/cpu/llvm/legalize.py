@@ -1,0 +1,98 @@
+"""Rewrites operations whose meaning differs from that of the instruction by their name."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tflrun.backends.cpu.llvm import elementary, integers
+from tflrun.backends.cpu.llvm.native import native, whole
+from tflrun.ir.expr import Expr, constant, operate, rewrite
+from tflrun.ir.functions import clamp, equal, maximum, not_equal, where
+from tflrun.ir.index import Index
+from tflrun.ir.kernel import Kernel
+from tflrun.ir.reduction import Reduction
+from tflrun.ir.types import FLOAT16, FLOAT32, FLOAT64, INT32, DType
+
+_ONLY_MOVE = ("bitcast", "constant", "load", "variable", "where")
+
+
+def legalize(kernel: Kernel) -> Kernel:
+    return kernel.with_expressions(legal)
+
+
+def legal(roots: Sequence[Expr]) -> list[Expr]:
+    roots = rewrite(integers.shorten(roots), _sigmoid_denominator, lambda _: True)
+    return rewrite(roots, _legal, lambda _: True)
+
+
+def _sigmoid_denominator(expr: Expr) -> Expr:
+    if expr.op == "add" and expr.args[0].op == "exp" and expr.args[1] is constant(1, FLOAT32):
+        return elementary.one_plus_exp(expr.args[0].args[0])
+    return expr
+
+
+def _legal(expr: Expr) -> Expr:
+    if isinstance(expr, Index) or expr.op in _ONLY_MOVE:
+        return expr
+    x = expr.args[0]
+    if FLOAT16 in (x.dtype, expr.dtype):
+        return _through_float32(expr)
+    if x.dtype.kind != "f":
+        return _safe_division(expr) if expr.op in ("div", "rem") else expr
+    if expr.op == "cast" and expr.dtype.kind in "iu":
+        return _saturating_cast(x, expr.dtype)
+    if expr.op == "round":
+        below_half = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))
+        return native("trunc", x + native("copysign", below_half, x))
+    if expr.dtype == FLOAT32 and expr.op in elementary.FUNCTIONS:
+        return elementary.FUNCTIONS[expr.op](x)
+    return expr
+
+
+def _through_float32(expr: Expr) -> Expr:
+    if expr.op == "cast":
+        (x,) = expr.args
+        if FLOAT32 in (x.dtype, expr.dtype):
+            return expr
+        return _legal(x.cast(FLOAT32).cast(expr.dtype))
+    args = [arg.cast(FLOAT32) for arg in expr.args]
+    if isinstance(expr, Reduction):
+        return Reduction.make("reduce", tuple(args), FLOAT32, expr.payload).cast(FLOAT16)
+    dtype = FLOAT32 if expr.dtype == FLOAT16 else expr.dtype
+    return _legal(operate(expr.op, dtype, *args)).cast(expr.dtype)
+
+
+def _safe_division(expr: Expr) -> Expr:
+    """Dividing by 0 traps, and so does dividing the least integer by -1."""
+    a, b = expr.args
+    is_minus_one = equal(b, -1) if b.dtype.kind == "i" else constant(False, bool)
+    b = where(equal(b, 0) | is_minus_one, 1, b)
+    if a.dtype.itemsize == 8 or b.is_constant:
+        result = operate(expr.op, expr.dtype, a, b)
+    else:
+        # Vectors can only divide floats. These have digits enough for every quotient's whole part.
+        wide = FLOAT64 if a.dtype.itemsize == 4 else FLOAT32
+        quotient = whole(a.cast(wide) / b.cast(wide), a.dtype)
+        result = quotient if expr.op == "div" else a - quotient * b
+    return where(is_minus_one, -a, result) if expr.op == "div" else result
+
+
+def _saturating_cast(x: Expr, dtype: DType) -> Expr:
+    limits = np.iinfo(dtype)
+    if dtype.itemsize < 4:
+        return _small_cast(x, int(limits.min), int(limits.max)).cast(dtype)
+    number = where(not_equal(x, x), 0, x)
+    # The largest integer is no float, so it cannot be the bound of a clamp.
+    return where(x >= float(limits.max), limits.max, maximum(number, limits.min).cast(dtype))
+
+
+def _small_cast(x: Expr, low: int, high: int) -> Expr:
+    """An int32 within bounds. Quantizing rounds and clamps first, which this then does for it."""
+    while x.op in ("min", "max") and x.args[1].is_constant:
+        bound = float(x.args[1].payload)
+        if not (bound.is_integer() and low <= bound <= high):
+            break
+        low, high = (low, int(bound)) if x.op == "min" else (int(bound), high)
+        x = x.args[0]
+    x = x.args[0] if x.op == "trunc" else x
+    return where(not_equal(x, x), 0, clamp(x, low, high)).cast(INT32)

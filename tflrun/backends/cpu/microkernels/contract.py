@@ -1,0 +1,78 @@
+"""The routine for a contraction on the vector units: a tile of totals in registers.
+
+for each column of the grid, for each row:
+    for each step along the window: load the panel's vectors, and dot them with each pixel's x
+    finish the tile
+"""
+
+from collections.abc import Sequence
+from itertools import product
+
+from tflrun.backends.cpu.llvm.routine import Frame, Routine, element_of
+from tflrun.backends.cpu.llvm.writer import Offset, Value
+from tflrun.backends.cpu.microkernels import dots
+from tflrun.backends.cpu.microkernels.grid import Grid
+from tflrun.backends.cpu.microkernels.prefetch import Ahead, next_panel
+from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.operands import Product
+from tflrun.ir.kernel import Kernel
+
+
+def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
+    code, grid = Frame(target), Grid(kernel, target)
+    with (
+        code.each_column(grid.columns) as column,
+        code.each_row(grid.rows) as row,
+        code.loop(0, grid.line) as across,
+    ):
+        x, w, vectors = grid.place(code, column, row, across.index)
+        totals = grid.epilogue.initial(code, vectors, grid.lanes)
+        ahead = next_panel(code, grid, w, row, across.index)
+        grid.epilogue.finish(code, vectors, _sum_tile(code, grid.core, x, w, totals, ahead))
+    return grid.routine(code, label)
+
+
+def _sum_tile(
+    code: Frame, core: Product, x: Value, w: Value, totals: list[Value], ahead: Ahead | None
+) -> list[Value]:
+    dot, tile, runs = core.dot, core.tile, core.runs
+    lanes, x_type, w_type = totals[0].lanes, element_of(dot.x), element_of(dot.w)
+    down, across = core.pixel_strides
+    pixels = [y * down + x * across for y, x in product(range(tile.height), range(tile.width))]
+    vector = lanes * dot.group
+
+    def step(x: Value, w: Value, totals: Sequence[Value]) -> list[Value]:
+        weights = [
+            dots.load_w(code, dot, code.advanced(w, w_type, number * vector), lanes)
+            for number in range(tile.vectors)
+        ]
+        before, after = iter(totals), []
+        for pixel in pixels:
+            value = dots.load_x(code, dot, code.advanced(x, x_type, pixel), lanes)
+            after += [dots.accumulate(code, dot, next(before), value, v) for v in weights]
+        return after
+
+    def run(tap: Sequence[Offset], totals: Sequence[Value]) -> list[Value]:
+        first = code.weighted_sum(zip(tap, (runs.counts[1] * runs.steps, runs.steps), strict=True))
+        starts = [
+            code.advanced(x, x_type, code.weighted_sum(zip(tap, core.tap_strides, strict=True))),
+            code.advanced(w, w_type, code.weighted_sum([(first, tile.vectors * vector)])),
+            ahead.after(code, first) if ahead else w,
+        ]
+        with code.loop(0, runs.steps, [*starts, *totals]) as loop:
+            x_at, w_at, ahead_at, *totals = loop.carried
+            loop.carried = [
+                code.advanced(x_at, x_type, dot.group),
+                code.advanced(w_at, w_type, tile.vectors * vector),
+                ahead.fetch(code, ahead_at) if ahead else ahead_at,
+                *step(x_at, w_at, totals),
+            ]
+            end = code.advanced(starts[0], x_type, runs.steps * dot.group)
+            loop.again = code.binary("icmp ne", loop.carried[0], end)
+        return loop.carried[len(starts) :]
+
+    with code.loop(0, runs.counts[0], totals) as rows:
+        with code.loop(0, runs.counts[1], rows.carried) as columns:
+            columns.carried = run((rows.index, columns.index), columns.carried)
+        rows.carried = columns.carried
+    return rows.carried

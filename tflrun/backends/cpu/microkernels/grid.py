@@ -1,0 +1,107 @@
+"""How a contraction's tiles are numbered, and where each finds its operands.
+
+A column is one panel, and a row is a tile of pixels or a line of such tiles. Groups multiply the
+rows if each has memory of its own, as attention's heads do, so that chains can go through them one
+by one. If their elements lie among each other's, they multiply the columns.
+"""
+
+import math
+from typing import NamedTuple
+
+from tflrun.backends.cpu.llvm.emitter import Emitter
+from tflrun.backends.cpu.llvm.routine import Axis, Bindings, Frame, Routine, tile_count
+from tflrun.backends.cpu.llvm.writer import Offset, Value
+from tflrun.backends.cpu.microkernels.epilogue import Epilogue
+from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.operands import Product
+from tflrun.ir.index import Index, as_index, coordinates
+from tflrun.ir.kernel import Kernel
+from tflrun.ir.types import ceil_div
+
+
+class Place(NamedTuple):
+    """Of one tile."""
+
+    x: Value  # where its first window starts
+    w: Value  # its panel
+    vectors: list[Bindings]  # the kernel's position, for each vector of its first pixel
+
+
+class Grid:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        core = kernel.core
+        assert isinstance(core, Product)
+        self._kernel, self._target, self.core = kernel, target, core
+        self.lanes = core.dot.lanes(target)
+        tiles = [core.tile.height, core.tile.width, min(self.lanes, kernel.shape[-1])]
+        extents = zip(kernel.shape, [1] * (len(kernel.shape) - 3) + tiles, strict=True)
+        axes = [Axis(number, *both) for number, both in enumerate(extents)]
+        *self._groups, self._batch, height, width, self._channels = axes
+        self._rows = [self._batch, height if height.extent > 1 else width]
+        self._line = [width] if height.extent > 1 else []
+        self._panels, self._rows_to_a_group = core.w.shape[-7], tile_count(self._rows)
+        self._column_groups = self._groups
+        if _groups_lie_apart(kernel, core):
+            self._rows, self._column_groups = [*self._groups, *self._rows], []
+        self.rows, self.line = tile_count(self._rows), tile_count(self._line)
+        self.columns = tile_count(self._column_groups) * self._panels
+        self.tiles_to_a_panel = self._rows_to_a_group * self.line
+        self.epilogue = Epilogue(kernel, axes[-3:], core.dtype)
+        *leading, y, x = (axis.start for axis in axes[:-1])
+        down, across = core.sliding.stride
+        self._corner = core.x.layout.address([*leading, y * down, x * across, as_index(0)])
+
+    def place(self, code: Frame, column: Offset, row: Offset, across: Offset) -> Place:
+        core, panels, count = self.core, self._panels, self.core.tile.vectors
+        bound = code.unravel(code.divided(column, panels), self._column_groups)
+        bound |= code.unravel(row, self._rows) | code.unravel(across, self._line)
+        panel = code.divided(column, panels, "urem") if self.columns > panels else column
+        strides = core.w.layout.strides
+        parts = [(bound.get(axis.name, Offset()), strides[axis.number]) for axis in self._groups]
+        w = code.pointer(core.w.buffer, code.weighted_sum([*parts, (panel, strides[-7])]))
+        overruns = panels * count > self._channels.tiles
+        vectors = [
+            bound | self._channels.bind(code, code.weighted_sum([(panel, count)], number), overruns)
+            for number in range(count)
+        ]
+        return Place(Emitter(code, 1, bound).pointer(core.x.buffer, self._corner), w, vectors)
+
+    def routine(self, code: Frame, label: str) -> Routine:
+        kernel, tile = self._kernel, self.core.tile
+        cycles = tile_count([*self._groups, self._batch]) * tile.cycles
+        cycles += kernel.size / self.lanes * self.epilogue.work / 2
+        label = f"{label} {tile.height * tile.width}x{tile.vectors * self.lanes}"
+        weight_bytes = self.core.w.buffer.nbytes * self._rows_to_a_group // self.rows
+        return code.finish(
+            kernel, label, self._rows, self.columns, cycles, weight_bytes, self._band()
+        )
+
+    def _band(self) -> int:
+        """How many rows should meet one panel after another, before the next rows do."""
+        if self._panels == 1:
+            return self.rows
+        kernel, core, cache_bytes = self._kernel, self.core, self._target.cache_bytes
+        groups = math.prod(kernel.shape[:-4])
+        read = core.x.size * core.x.dtype.itemsize
+        written = kernel.size * sum(buffer.dtype.itemsize for buffer in kernel.writes)
+        if core.w.buffer.nbytes // groups <= cache_bytes // 4:
+            bands = ceil_div((read + written) // groups, cache_bytes // 16)
+        elif read // groups > cache_bytes // 2:
+            bands = ceil_div(read // groups, cache_bytes // 4)
+        else:
+            bands = 1
+        return ceil_div(self._rows_to_a_group, bands)
+
+
+def _groups_lie_apart(kernel: Kernel, core: Product) -> bool:
+    """In x or in the result."""
+    at = coordinates(kernel.shape)
+    groups = [index for index in at[:-4] if index.high]
+    pixels = [index for index in at[-4:-1] if index.high]
+
+    def apart(address: Index) -> bool:
+        steps = [abs(address.stride(index) or 0) for index in (*groups, *pixels)]
+        return min(steps[: len(groups)]) > max(steps[len(groups) :])
+
+    addresses = core.x.layout.address(at), kernel.stores[0].address
+    return bool(groups and pixels) and any(map(apart, addresses))

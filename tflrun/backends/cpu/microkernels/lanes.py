@@ -1,0 +1,167 @@
+"""Chooses which positions of a map or a reduction share a vector."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from tflrun.backends.cpu.llvm.access import LANE, family, pattern_of
+from tflrun.backends.cpu.llvm.emitter import reduction_lanes, work
+from tflrun.backends.cpu.llvm.routine import Axis, tile_count
+from tflrun.backends.cpu.target import Target
+from tflrun.ir.expr import Expr, substitute, walk
+from tflrun.ir.index import Index, coordinate, coordinates
+from tflrun.ir.kernel import Kernel, Store
+from tflrun.ir.reduction import STEP, Reduction, reductions
+from tflrun.ir.types import BOOL, ceil_div
+from tflrun.ir.view import Load
+
+_MOST_LANES = 64
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Which positions share a vector: a tile of up to two axes."""
+
+    axes: tuple[Axis, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return math.prod(axis.tile for axis in self.axes)
+
+    def spread(self, roots: Sequence[Expr]) -> list[Expr]:
+        rest, at = coordinate(LANE, self.count), {}
+        for axis in reversed(self.axes):
+            at[axis.name], rest = axis.start + rest % axis.tile, rest // axis.tile
+        return substitute(roots, at)
+
+
+def choose_lanes(kernel: Kernel, target: Target) -> tuple[Lanes, float]:
+    """The quickest way, and its estimated cycles."""
+    estimate = _Estimate(kernel, target)
+    costs = {lanes: estimate.cycles(lanes) for lanes in _candidates(kernel, estimate.item, target)}
+    return min(costs.items(), key=lambda item: item[1])
+
+
+def reduced_names(kernel: Kernel) -> set[str]:
+    return {name for part in reductions(kernel.expressions) for name in part.variables}
+
+
+def _candidates(kernel: Kernel, itemsize: int, target: Target) -> Iterator[Lanes]:
+    shape, most = kernel.shape, target.vector_bytes // itemsize
+    for number in reversed(range(len(shape))):
+        if kernel.kind == "reduce" and itemsize == 4:
+            # Latencies then overlap, and a reduction down columns reads runs of cache lines.
+            wide = [count for count in (4 * most, 2 * most) if shape[number] % count == 0]
+            yield from (Lanes((Axis(number, shape[number], count),)) for count in wide[:1])
+        yield Lanes((Axis(number, shape[number], min(shape[number], most)),))
+    if len(shape) > 1 and shape[-1] < most:
+        # A short last axis goes in whole, several times over.
+        last = Axis(len(shape) - 1, shape[-1], shape[-1])
+        tile = min(shape[-2], most // math.gcd(most, shape[-1]))
+        if tile * shape[-1] <= _MOST_LANES:
+            yield Lanes((Axis(len(shape) - 2, shape[-2], tile), last))
+    for number in _transposed_axes(kernel):
+        across = Axis(len(shape) - 1, shape[-1], min(shape[-1], most, _MOST_LANES // 4))
+        yield Lanes((Axis(number, shape[number], min(shape[number], 4)), across))
+    yield Lanes()
+
+
+def _transposed_axes(kernel: Kernel) -> list[int]:
+    """Those along which memory is contiguous for an access that strides along the last."""
+    if kernel.kind == "reduce" or len(kernel.shape) < 2:
+        return []
+    *others, last = coordinates(kernel.shape)
+    addresses = [access.address for access in _grouped(kernel.loads, kernel.stores)]
+    strided = [address for address in addresses if address.stride(last) not in (0, 1)]
+    return [n for n, index in enumerate(others) if any(a.stride(index) == 1 for a in strided)]
+
+
+def _widest_item(kernel: Kernel) -> int:
+    """In bytes, among the values that are computed. Wider ones than 4 take two vectors."""
+    parts = walk([store.value for store in kernel.stores], lambda e: not isinstance(e, Index))
+    sizes = [1 if part.dtype == BOOL else part.dtype.itemsize for part in parts if part.variables]
+    indirect = any(load.address.buffers for load in kernel.loads)
+    return 4 if indirect or not sizes else min(max(sizes), 4)
+
+
+def loop_order(kernel: Kernel, lanes: Lanes) -> list[Axis]:
+    """Axes that a reduction depends on come first, so that the others share its result."""
+    tiled = {axis.number: axis for axis in lanes.axes}
+    axes = [tiled.get(number, Axis(number, extent)) for number, extent in enumerate(kernel.shape)]
+    reduced = reduced_names(kernel)
+    return sorted(axes, key=lambda axis: axis.name not in reduced)
+
+
+@dataclass
+class _Access:
+    """Stands for `count` loads or stores whose addresses are constants apart."""
+
+    address: Index
+    itemsize: int
+    stores: bool
+    count: int = 0
+
+
+def _grouped(loads: Iterable[Load], stores: Iterable[Store] = ()) -> list[_Access]:
+    each = [_Access(load.address, load.dtype.itemsize, False) for load in loads]
+    each += [_Access(store.address, store.buffer.dtype.itemsize, True) for store in stores]
+    groups: dict[Hashable, _Access] = {}
+    for one in each:
+        groups.setdefault((family(one.address), one.itemsize, one.stores), one).count += 1
+    return list(groups.values())
+
+
+class _Estimate:
+    """Cycles for a whole kernel, good enough to rank the ways to fill a vector."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._kernel, self._target = kernel, target
+        self.item = _widest_item(kernel)
+        self._work = work(store.value for store in kernel.stores)
+        once = [load for load in kernel.loads if STEP not in load.variables]
+        self._accesses = _grouped(once, kernel.stores)
+
+    def cycles(self, lanes: Lanes) -> float:
+        axes = loop_order(self._kernel, lanes)
+
+        def turns(variables: frozenset[str]) -> int:
+            """Of the innermost loop that something with these variables cannot leave."""
+            used = [place + 1 for place, axis in enumerate(axes) if axis.name in variables]
+            return tile_count(axes[: max(used, default=0)])
+
+        total = tile_count(axes) * self._computing(self._work, lanes.count)
+        spread = lanes.spread([access.address for access in self._accesses])
+        for access, address in zip(self._accesses, spread, strict=True):
+            total += turns(access.address.variables) * self._moving(access, address, lanes.count)
+        for part in reductions(self._kernel.expressions):
+            total += turns(part.variables) * self._reducing(part, lanes)
+        return total
+
+    def _reducing(self, part: Reduction, lanes: Lanes) -> float:
+        inside = walk([part.body], lambda expr: STEP in expr.variables)
+        accesses = _grouped(expr for expr in inside if isinstance(expr, Load))
+        addresses = [access.address for access in accesses]
+        if any(axis.name in part.variables for axis in lanes.axes):
+            count, steps, folding, spread = lanes.count, part.extent, 0, lanes.spread(addresses)
+        else:
+            count = reduction_lanes(part, self._target)
+            steps, folding = ceil_div(part.extent, count), 3 * count.bit_length()
+            at = coordinate(STEP, part.extent // count) * count + coordinate(LANE, count)
+            spread = substitute(addresses, {STEP: at})
+        moving = sum(self._moving(*both, count) for both in zip(accesses, spread, strict=True))
+        return steps * (self._computing(work([part.body]), count) + moving) + folding
+
+    def _computing(self, operations: int, lanes: int) -> float:
+        return 1 + operations * ceil_div(lanes * self.item, self._target.vector_bytes) / 2
+
+    def _moving(self, access: _Access, address: Expr, lanes: int) -> float:
+        assert isinstance(address, Index)
+        pattern = pattern_of(address, lanes)
+        if pattern.is_uniform:
+            return access.count
+        if runs := pattern.runs(exactly=access.stores):
+            size = runs.length * access.itemsize
+            moves = len(runs.starts) * ceil_div(size, self._target.vector_bytes)
+            shuffles = 2 * ceil_div(len(runs.starts) * size, self._target.vector_bytes)
+            return access.count * (moves + shuffles * (runs.places != list(range(lanes))))
+        return access.count * lanes * (2 if access.stores else 1.5) * (1 + (access.itemsize < 4))

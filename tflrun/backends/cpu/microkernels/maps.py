@@ -1,0 +1,75 @@
+"""Routines for kernels without a core: maps and reductions."""
+
+import math
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tflrun.backends.cpu.llvm.emitter import Emitter
+from tflrun.backends.cpu.llvm.legalize import legalize
+from tflrun.backends.cpu.llvm.routine import Frame, Routine, tile_count
+from tflrun.backends.cpu.microkernels.lanes import choose_lanes, loop_order, reduced_names
+from tflrun.backends.cpu.target import Target
+from tflrun.ir.expr import Expr, substitute, walk
+from tflrun.ir.index import as_index, coordinates, positioned
+from tflrun.ir.kernel import Kernel
+
+_LEAST_ROW_CYCLES = 150  # so that finding a row's coordinates is a small part of its work
+
+
+def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
+    kernel = _with_merged_axes(legalize(kernel))
+    lanes, cycles = choose_lanes(kernel, target)
+    axes = loop_order(kernel, lanes)
+
+    reduced = reduced_names(kernel)
+    rows = axes[:1]
+    for axis in axes[1:]:
+        # Cutting across an axis that shares a reduction would repeat that reduction.
+        shares = reduced and axis.name not in reduced
+        if shares or cycles / tile_count([*rows, axis]) < _LEAST_ROW_CYCLES:
+            break
+        rows.append(axis)
+    inner = axes[len(rows) :]
+    columns = inner[:1] if not reduced or (inner and inner[0].name in reduced) else []
+
+    code = Frame(target)
+    with ExitStack() as loops:
+        bound = code.unravel(loops.enter_context(code.each_row(tile_count(rows))), rows)
+        for axis in columns:
+            bound |= axis.bind(code, loops.enter_context(code.each_column(axis.tiles)))
+        for axis in inner[len(columns) :]:
+            bound |= axis.bind(code, loops.enter_context(code.loop(0, axis.tiles)).index)
+        Emitter(code, lanes.count, bound).store(kernel.with_expressions(lanes.spread).stores)
+    return code.finish(kernel, label, rows, tile_count(columns), cycles)
+
+
+def _with_merged_axes(kernel: Kernel) -> Kernel:
+    """Neighbouring axes become one wherever every index walks them as one."""
+    at = coordinates(kernel.shape)
+    weights: dict[Expr, dict[Expr, int]] = defaultdict(dict)  # of a coordinate, in each use
+    for root in kernel.expressions:
+        weights[root][root] = 1
+    for expr in walk(kernel.expressions):
+        for place, arg in enumerate(expr.args):
+            if arg.op == "coordinate":
+                linear = expr.op == "linear"
+                weights[arg][expr if linear else arg] = expr.payload[0][place] if linear else 1
+
+    runs: list[list[int]] = []
+    for axis, extent in enumerate(kernel.shape):
+        if extent > 1:
+            whole = {use: weight * extent for use, weight in weights[at[axis]].items()}
+            if runs and weights[at[runs[-1][-1]]] == whole:
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+    shape = tuple(math.prod(kernel.shape[axis] for axis in run) for run in runs)
+    if shape == kernel.shape:
+        return kernel
+    # The last axis of a run takes all its steps: every use has the others as multiples of that.
+    moved = [as_index(0)] * len(at)
+    for run, index in zip(runs, coordinates(shape), strict=True):
+        moved[run[-1]] = index
+    merged = kernel.with_expressions(lambda parts: substitute(parts, positioned(moved)))
+    return replace(merged, shape=shape)

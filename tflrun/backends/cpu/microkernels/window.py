@@ -1,0 +1,177 @@
+"""The routine for a window: lanes are channels, and a tile of pixels shares its loads.
+
+Padding takes no masks and no second version of the code. A tile's pointers to the rows and columns
+that may lie outside are chosen before its loop over channels, and lead to a block of `fill` if so.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from tflrun.backends.cpu.llvm.arithmetic import convert, spell
+from tflrun.backends.cpu.llvm.emitter import Emitter
+from tflrun.backends.cpu.llvm.routine import (
+    Axis,
+    Bindings,
+    Frame,
+    Routine,
+    element_of,
+    tile_count,
+)
+from tflrun.backends.cpu.llvm.writer import Offset, Value
+from tflrun.backends.cpu.microkernels.epilogue import Epilogue
+from tflrun.backends.cpu.target import Target
+from tflrun.ir.expr import TRUE
+from tflrun.ir.index import Index, as_index, coordinate
+from tflrun.ir.kernel import Kernel, Window
+from tflrun.ir.reduction import identity
+from tflrun.ir.types import ceil_div
+from tflrun.ir.view import View
+
+_TAP = ("tap_row", "tap_column")
+_MOST_UNROLLED = (3, 7)  # rows and columns of taps
+
+
+def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
+    core = kernel.core
+    assert isinstance(core, Window)
+    widest = max(core.dtype.itemsize, *(buffer.dtype.itemsize for buffer in kernel.writes))
+    lanes = min(target.vector_bytes // widest, kernel.shape[3])
+    tiles = (1, *_choose_tile(core, target), lanes)
+    axes = [Axis(n, *both) for n, both in enumerate(zip(kernel.shape, tiles, strict=True))]
+    batch, height, width, channels = axes
+    epilogue = Epilogue(kernel, axes[1:], core.dtype, sums=core.combine == "add")
+
+    code = Frame(target)
+    with code.each_row(tile_count([batch, height])) as row, code.each_column(width.tiles) as column:
+        bound = code.unravel(row, [batch, height]) | width.bind(code, column)
+        with code.loop(0, channels.tiles) as loop:
+            bound |= channels.bind(code, loop.index)
+            totals = epilogue.initial(code, [bound], lanes)
+            if core.combine == "max":
+                least = Emitter(code, 1, {}).value(identity("max", core.dtype))
+                totals = [code.splat(least, lanes)] * len(totals)
+            epilogue.finish(code, [bound], _Tile(code, core, axes).combined(bound, totals))
+
+    vectors = tile_count(axes) * height.tile * width.tile
+    cycles = vectors * (0.7 * core.depth + epilogue.work / 2 + 1)
+    return code.finish(kernel, label, [batch, height], width.tiles, cycles)
+
+
+def _choose_tile(core: Window, target: Target) -> tuple[int, int]:
+    """The tile that loads and combines least, among those that leave registers for the operands."""
+    sliding, room = core.sliding, target.registers // 2
+
+    def cost(tile: tuple[int, int]) -> float:
+        reached = 1
+        for axis, count in enumerate(tile):
+            taps = product(range(count), range(sliding.size[axis]))
+            places = {n * sliding.stride[axis] + tap * sliding.dilation[axis] for n, tap in taps}
+            unrolled = sliding.size[axis] <= _MOST_UNROLLED[axis]
+            reached *= len(places) if unrolled else count * sliding.size[axis]
+        tiles = ceil_div(sliding.output[0], tile[0]) * ceil_div(sliding.output[1], tile[1])
+        return tiles * (tile[0] * tile[1] * (core.depth + 6) + reached + core.depth + 10)
+
+    heights = range(1, min(sliding.output[0], room if sliding.output[1] == 1 else 2) + 1)
+    widths = range(1, min(sliding.output[1], 8) + 1)
+    return min((tile for tile in product(heights, widths) if tile[0] * tile[1] <= room), key=cost)
+
+
+class _Line(NamedTuple):
+    """A row or a column of x that a tile reads."""
+
+    distance: int  # from the first that it reads, in elements
+    inside: Value | None  # None if it always is
+    uses: list[tuple[int, int]]  # which of the tile's own rows or columns, and by which tap
+
+
+class _Tile:
+    """Combines one vector of channels over all taps, for each pixel of a tile."""
+
+    def __init__(self, code: Frame, core: Window, axes: Sequence[Axis]) -> None:
+        self._code, self._core, self._axes = code, core, axes
+        sizes = zip(core.sliding.size, _MOST_UNROLLED, strict=True)
+        self._turns = [size if size > most else 1 for size, most in sizes]  # of loops over taps
+        self._fill: View | None = None
+
+    def combined(self, bound: Bindings, totals: list[Value], axis: int = 0) -> list[Value]:
+        if axis == 2:
+            return self._unrolled(Emitter(self._code, 1, bound), list(totals))
+        with self._code.loop(0, self._turns[axis], totals) as loop:
+            loop.carried = self.combined(bound | {_TAP[axis]: loop.index}, loop.carried, axis + 1)
+        return loop.carried
+
+    def _unrolled(self, emitter: Emitter, totals: list[Value]) -> list[Value]:
+        """Input by input, so that each is loaded once and is soon done with."""
+        code, core, (batch, _, width, channels) = self._code, self._core, self._axes
+        tap = [coordinate(name, turns) for name, turns in zip(_TAP, self._turns, strict=True)]
+        corner = [core.sliding.source(a, self._axes[1 + a].start, tap[a]) for a in (0, 1)]
+        rows, columns = (self._lines(emitter, axis, corner[axis]) for axis in (0, 1))
+        address = core.x.layout.address([batch.start, *corner, as_index(0)])
+        start, element = emitter.pointer(core.x.buffer, address), element_of(core.x.dtype)
+        weights, channel = self._weights(emitter, tap), emitter.offset(channels.start)
+        for row in rows:
+            line = self._or_fill(row, code.advanced(start, element, row.distance), columns)
+            for column in columns:
+                pointer, distance = line, column.distance
+                if column.inside:
+                    pointer = self._or_fill(column, code.advanced(line, element, distance), columns)
+                    distance = 0
+                pointer = code.advanced(pointer, element, channel.plus(distance))
+                stored = code.load(pointer, element, channels.tile)
+                x = convert(code, stored, core.x.dtype, core.dtype)
+                for (down, tap_row), (across, tap_column) in product(row.uses, column.uses):
+                    place = down * width.tile + across
+                    totals[place] = self._with(totals[place], x, weights(tap_row, tap_column))
+        return totals
+
+    def _with(self, total: Value, x: Value, w: Value | None) -> Value:
+        code, core = self._code, self._core
+        if w and core.combine == "add" and core.dtype.kind == "f":
+            return code.intrinsic("fmuladd", x, w, total)
+        term = spell(code, "mul", core.dtype, [x, w]) if w else x
+        if core.combine == "max" and core.dtype.kind == "f":
+            return code.select(code.binary("fcmp ogt", term, total), term, total)  # skips NaN
+        return spell(code, core.combine, core.dtype, [total, term])
+
+    def _weights(
+        self, emitter: Emitter, tap: Sequence[Index]
+    ) -> Callable[[int, int], Value | None]:
+        code, w, channels = self._code, self._core.w, self._axes[3]
+        if w is None:
+            return lambda row, column: None
+        first = emitter.offset(w.layout.address([*tap, channels.start]))
+
+        @functools.cache
+        def weight(row: int, column: int) -> Value:
+            at = first.plus(row * w.layout.strides[0] + column * w.layout.strides[1])
+            return code.load(code.pointer(w.buffer, at), element_of(w.dtype), channels.tile)
+
+        return weight
+
+    def _lines(self, emitter: Emitter, axis: int, first: Index) -> list[_Line]:
+        sliding, x = self._core.sliding, self._core.x
+        uses = defaultdict(list)
+        unrolled_taps = sliding.size[axis] // self._turns[axis]
+        for place, tap in np.ndindex(self._axes[1 + axis].tile, unrolled_taps):
+            uses[place * sliding.stride[axis] + tap * sliding.dilation[axis]].append((place, tap))
+        lines = []
+        for step in sorted(uses):
+            inside = (first + step).within(x.shape[1 + axis])
+            check = None if inside is TRUE else emitter.value(inside)
+            lines.append(_Line(step * x.layout.strides[1 + axis], check, uses[step]))
+        return lines
+
+    def _or_fill(self, line: _Line, pointer: Value, columns: Sequence[_Line]) -> Value:
+        if line.inside is None:
+            return pointer
+        x, reach = self._core.x, columns[-1].distance
+        # A row outside is read at the usual distances, so the block is as wide as the tile's reach.
+        if self._fill is None:
+            self._fill = View.of(np.full(abs(reach) + x.shape[3], self._core.fill, x.dtype))
+        outside = self._code.pointer(self._fill.buffer, Offset(None, max(-reach, 0)))
+        return self._code.select(line.inside, pointer, outside)

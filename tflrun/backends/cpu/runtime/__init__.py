@@ -1,0 +1,1 @@
+"""Loads and runs compiled segments: memory, the thread pool and programs."""

@@ -1,0 +1,118 @@
+"""Native threads that never touch the interpreter. What they do is in pool.ll.
+
+They are made from CPython's own portable threads and locks, which need no GIL. A pool serves one
+run at a time and lasts as long as the process, asleep when idle.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from ctypes import c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from tflrun.backends.cpu.llvm import jit
+from tflrun.cache import DiskCache, cache_key
+from tflrun.errors import BackendError
+from tflrun.forking import postponing_forks
+
+_LINE = 128  # bytes between words that different threads write
+_idle: dict[int, list[int]] = defaultdict(list)  # the addresses of free pools, by their size
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # a child has none of its parent's threads
+
+
+class _Seat(ctypes.Structure):
+    _fields_ = (
+        ("native", c_int64 * 17),
+        ("lock", c_void_p),
+        ("pool", c_void_p),
+        ("number", c_int64),
+        ("padding", c_int64 * 12),
+    )
+
+
+class _Pool(ctypes.Structure):
+    _fields_ = (
+        ("native", c_int64 * 32),
+        ("seats", c_int64),
+        ("acquire", c_void_p),
+        ("release", c_void_p),
+        ("offer_core", c_void_p),
+        ("padding", c_int64 * 12),
+    )
+
+
+def run_steps(threads: int, cells: int, first: int, end: int) -> None:
+    """Run the steps between two addresses, in one call without the GIL."""
+    run = _dispatcher()[0]
+    if threads == 1:
+        run(None, cells, first, end)
+        return
+    idle = _idle[threads]
+    try:
+        pool = idle.pop()
+    except IndexError:
+        pool = _start_pool(threads)
+    try:
+        run(pool, cells, first, end)
+    finally:
+        idle.append(pool)
+
+
+@functools.cache
+@postponing_forks()
+def _dispatcher() -> tuple[Callable[..., None], int]:
+    """The function `run` of pool.ll, and the address of `serve`."""
+    target = jit.host_target()
+    pause = ""
+    if target.family == "neon":
+        pause = "call void @llvm.aarch64.isb(i32 15)"
+    elif target.is_x86:
+        pause = "call void @llvm.x86.sse2.pause()"
+    source = Path(__file__).with_suffix(".ll").read_text().replace("  PAUSE", pause)
+    cache, key = DiskCache("cpu"), cache_key(source, repr(target), jit.VERSION)
+    code = cache.get(key)
+    if code is None:
+        cache.put(key, code := jit.assemble(source, target))
+    library = jit.Library(code)
+    run, serve = library.address("run"), library.address("serve")
+    library.keep_forever()
+    return ctypes.CFUNCTYPE(None, *[c_void_p] * 4)(run), serve
+
+
+def _start_pool(threads: int) -> int:
+    """A thread that the system will not start leaves its seat to be emptied by the others."""
+    size = ctypes.sizeof(_Pool) + threads * ctypes.sizeof(_Seat)
+    memory = _python("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)(size + _LINE, 1)
+    if not memory:
+        raise BackendError(f"there is no memory for {threads} threads")
+    address: int = memory + -memory % _LINE
+    pool = _Pool.from_address(address)
+    acquire = _python("PyThread_acquire_lock", c_int, c_void_p, c_int)
+    pool.seats = threads
+    pool.acquire = ctypes.cast(acquire, c_void_p)
+    pool.release = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, c_void_p)
+    if sys.platform == "win32":
+        pool.offer_core = ctypes.cast(ctypes.windll.kernel32.SwitchToThread, c_void_p)
+    else:
+        pool.offer_core = ctypes.cast(ctypes.CDLL(None).sched_yield, c_void_p)
+    seats = (_Seat * threads).from_address(address + ctypes.sizeof(_Pool))
+    start = _python("PyThread_start_new_thread", ctypes.c_long, c_void_p, c_void_p)
+    for number in range(1, threads):
+        seat = seats[number]
+        seat.pool, seat.number = address, number
+        seat.lock = _python("PyThread_allocate_lock", c_void_p)()
+        if not (seat.lock and acquire(seat.lock, 1)):
+            break
+        if start(_dispatcher()[1], ctypes.addressof(seat)) == -1:
+            break
+    return address
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))

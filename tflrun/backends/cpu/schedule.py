@@ -1,0 +1,88 @@
+"""Cuts a routine into tasks for the threads, and each task into calls that suit the cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from tflrun.backends.cpu.llvm.routine import Routine
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.types import ceil_div, round_up
+
+Span = tuple[int, int]  # the first, and the one after the last
+
+_LEAST_TASK_CYCLES = 5000  # handing a task over and waiting for it takes about a fifth of this
+_TASKS_PER_THREAD = 4  # so that a quick thread has something to take from a slow one
+MEMORY_BYTES_PER_CYCLE = 6
+
+
+class Call(NamedTuple):
+    routine: Routine
+    rows: Span
+    columns: Span
+    origins: Mapping[Buffer, int]  # for a buffer that is only partly held, the first element held
+
+
+class Slide(NamedTuple):
+    """Moves the elements still needed to the start of what is held of a buffer."""
+
+    buffer: Buffer
+    source: int
+    length: int
+
+
+Task = list[Call | Slide]
+
+
+@dataclass
+class Stage:
+    """Tasks that may run at once. Each thread has its own `held` elements of some buffers."""
+
+    routines: Sequence[Routine]
+    tasks: list[Task]
+    held: Mapping[Buffer, int] = field(default_factory=dict)
+
+
+def split(span: Span, parts: int) -> list[Span]:
+    first, count = span[0], span[1] - span[0]
+    parts = min(parts, count)
+    return list(pairwise(first + count * part // parts for part in range(parts + 1)))
+
+
+def overlapped(computing: float, fetching: float) -> float:
+    """The cycles for both at once: prefetching hides most of the shorter."""
+    return max(computing, fetching) + 0.3 * min(computing, fetching)
+
+
+def task_count(cycles: float, threads: int) -> int:
+    """A multiple of `threads`, unless there is too little work for that."""
+    worthwhile = min(int(cycles // _LEAST_TASK_CYCLES), threads * _TASKS_PER_THREAD)
+    return 1 if threads == 1 else worthwhile // threads * threads or max(worthwhile, 1)
+
+
+def alone(routine: Routine, threads: int) -> Stage:
+    """Each thread starts on neighbouring tasks, which share either rows or weights."""
+    tasks = task_count(routine.cycles + routine.weight_bytes / MEMORY_BYTES_PER_CYCLE, threads)
+    rows, columns = (0, routine.rows), (0, routine.columns)
+    if 2 * routine.weight_bytes > routine.kernel.traffic:
+        across = split(columns, tasks)
+        down = split(rows, _more_parts(len(across), tasks, threads))
+        blocks = [(row, column) for column in across for row in down]
+    else:
+        # Each part of the rows reads all the weights, so there are few if columns can be cut too.
+        few = round_up(ceil_div(routine.rows, routine.band), threads)
+        weighty = routine.weight_bytes and routine.columns > 1
+        down = split(rows, min(tasks, few) if weighty else tasks)
+        more = ceil_div(tasks, len(down)) if weighty else _more_parts(len(down), tasks, threads)
+        blocks = list(product(down, split(columns, more)))
+    return Stage([routine], [calls(routine, *block, {}) for block in blocks])
+
+
+def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:
+    bands = split(rows, ceil_div(rows[1] - rows[0], routine.band))
+    return [Call(routine, band, columns, origins) for band in bands]
+
+
+def _more_parts(parts: int, tasks: int, threads: int) -> int:
+    """Into how many to cut the other way, if these are too few to share out evenly."""
+    return 1 if parts >= 3 * threads or parts % threads == 0 else ceil_div(tasks, parts)

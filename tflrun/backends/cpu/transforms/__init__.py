@@ -1,0 +1,1 @@
+"""The CPU's own passes: they give each kernel the form that its microkernel needs."""

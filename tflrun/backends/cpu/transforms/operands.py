@@ -1,0 +1,258 @@
+"""Brings a core's operands into the form that its hot loop reads, with plain maps.
+
+Maps that read only constants are run once, when the program is set up.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tflrun.backends.cpu.cost_model import Tile, choose_amx_tile, choose_tile
+from tflrun.backends.cpu.llvm.native import whole
+from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
+from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.drafts import Drafts, Recode
+from tflrun.ir.expr import Expr, substitute
+from tflrun.ir.functions import where
+from tflrun.ir.index import Index, as_index, clamped, coordinates, positioned, unravel
+from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Store, accumulator
+from tflrun.ir.layout import Layout
+from tflrun.ir.reduction import reduce
+from tflrun.ir.sliding import Sliding
+from tflrun.ir.types import INT32, DType, Shape, ceil_div, round_up
+from tflrun.ir.view import View, load, masked
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Product(Contract):
+    """A contraction with no padding and no zero points, in the types of its `dot`.
+
+    w is [*groups, panels, *runs.counts, runs.steps, tile.vectors, lanes, dot.group].
+    """
+
+    dot: Dot
+    tile: Tile
+    runs: "Runs"
+
+    @property
+    def pixel_strides(self) -> tuple[int, int]:
+        """In x, from one result's window to the one below and the one beside."""
+        down, across = self.x.layout.strides[-3:-1]
+        return self.sliding.stride[0] * down, self.sliding.stride[1] * across
+
+    @property
+    def tap_strides(self) -> tuple[int, int]:
+        down, across = self.x.layout.strides[-3:-1]
+        return self.sliding.dilation[0] * down, self.sliding.dilation[1] * across
+
+
+class Runs(NamedTuple):
+    """A window's elements as runs that are contiguous in x: its rows if they are, else its taps."""
+
+    counts: tuple[int, int]
+    length: int
+    steps: int  # dots to a run. The last may read past its end, and meets weights of zero there.
+
+    @staticmethod
+    def of(x: View, sliding: Sliding, group: int) -> "Runs":
+        (height, width), channels = sliding.size, x.shape[-1]
+        if sliding.dilation[1] * x.layout.strides[-2] == channels:
+            width, channels = 1, width * channels
+        return Runs((height, width), channels, ceil_div(channels, group))
+
+
+def as_product(kernel: Kernel, drafts: Drafts, target: Target) -> Kernel:
+    core = kernel.core
+    assert isinstance(core, Contract)
+    dot = choose_dot(core, target)
+    x_recode, x_zero = _recoding(core.x, core.x_zero, dot.x)
+    w_recode, w_zero = _recoding(core.w, core.w_zero, dot.w)
+    x = _staged(core, x_recode, x_zero, dot.widest_group, drafts)
+    kernel, x, sliding = _with_merged_pixels(kernel, x, replace(core.sliding, padding=(0, 0)))
+
+    runs = Runs.of(x, sliding, dot.group)
+    pixel_bytes = x.layout.strides[-2] * sliding.stride[1] * dot.x.itemsize
+    count, outputs = math.prod(runs.counts), kernel.shape[-1]
+    tiles = [choose_tile(sliding.output, outputs, count * runs.steps, pixel_bytes, dot, target)]
+    if dot.amx:
+        tiles.append(choose_amx_tile(sliding.output, outputs, count, runs.steps))
+    tile = min(tiles, key=lambda tile: tile.cycles)
+    runs = runs._replace(steps=round_up(runs.steps, tile.depth))
+    w = _distinct(core.w)
+    packed = _packed(w, w_recode, runs, (tile.vectors, dot.lanes(target), dot.group), drafts)
+    packed = packed.broadcast((*core.w.shape[:-4], *packed.shape[-7:]))
+    product = Product(x, packed, sliding, dot.total, dot=dot, tile=tile, runs=runs)
+
+    total, at = accumulator(dot.total), coordinates(kernel.shape)
+    if x_zero:
+        shares = _x_zero_shares(w, w_recode, x_zero, w_zero, drafts).broadcast(core.w.shape[:-3])
+        total += shares[(*at[:-4], at[-1])]
+    if w_zero:
+        total += _w_zero_shares(x, sliding, w_zero, drafts)[at[:-1]]
+    if dot.total.kind == "f" and core.dtype.kind != "f":
+        total = whole(total, core.dtype)
+    return replace(with_accumulator(kernel, total.cast(core.dtype)), core=product)
+
+
+def with_accumulator(kernel: Kernel, value: Expr) -> Kernel:
+    return kernel.with_expressions(lambda parts: substitute(parts, {ACCUMULATOR: value}))
+
+
+def stores_at(kernel: Kernel, at: Sequence[Index], total: Expr) -> list[Store]:
+    """The kernel's stores for one position, which in a ragged tile may lie outside it."""
+    inside = at[-3].within(kernel.shape[-3]) & at[-2].within(kernel.shape[-2])
+
+    def moved(parts: Sequence[Expr]) -> list[Expr]:
+        return substitute(masked(substitute(parts, positioned(at)), inside), {ACCUMULATOR: total})
+
+    stores = kernel.with_expressions(moved).stores
+    return [replace(store, mask=store.mask & inside) for store in stores]
+
+
+def has_dense_channels(x: View) -> bool:
+    return x.shape[-1] == 1 or x.layout.strides[-1] == 1
+
+
+def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
+    """And the zero point that is left. A byte has no room to lose it, so the totals must."""
+    shift = -zero
+    if dtype.itemsize == 1:
+        shift = int(np.iinfo(dtype).min - np.iinfo(operand.dtype).min)
+    return Recode(dtype, shift), zero + shift
+
+
+def _staged(core: Contract, recode: Recode, fill: int, group: int, drafts: Drafts) -> View:
+    """x from its first window's corner on, recoded, and with any padding in place."""
+    x, sliding = core.x, core.sliding
+    padded = any(any(sliding.overhang(axis, x.shape[axis - 3])) for axis in (0, 1))
+    if padded or not has_dense_channels(x):
+        return _padded(x, sliding, recode, fill, drafts)
+    x = _cut_pixels(x, *(slice(-before, None) for before in sliding.padding))
+    # Only the backend's own buffers have room after them for a run that overshoots.
+    overshoots = Runs.of(x, sliding, group).length % group
+    changed = x.dtype != recode.dtype or recode.shift
+    return drafts.recoded(x, recode) if changed or overshoots else x
+
+
+def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, drafts: Drafts) -> View:
+    """A copy costs little beside even a few products, and leaves the hot loop without edges."""
+    last = [
+        sliding.source(a, as_index(sliding.output[a] - 1), as_index(sliding.size[a] - 1))
+        for a in (0, 1)
+    ]
+    height, width = (last[axis].offset + sliding.padding[axis] + 1 for axis in (0, 1))
+    leading, channels, (top, left) = x.shape[:-3], x.shape[-1], sliding.padding
+    extents: Shape = (height, width, channels)
+    before: Shape = (top, left, 0)
+    if lines := x.layout.reshaped((*x.shape[:-2], x.shape[-2] * channels)):
+        # As whole lines, few channels still fill a vector.
+        x, extents, before = (
+            View(x.buffer, lines),
+            (height, width * channels),
+            (top, left * channels),
+        )
+
+    def element(at: Sequence[Index]) -> Expr:
+        moves = zip(at, (0,) * len(leading) + before, strict=True)
+        return element_or(x, [index - move for index, move in moves], fill, recode)
+
+    staged = drafts.map("pad", (*leading, *extents), element)
+    return View(staged.buffer, Layout.dense((*leading, height, width, channels)))
+
+
+def _cut_pixels(x: View, rows: slice, columns: slice) -> View:
+    return x.slice(*[slice(None)] * (x.ndim - 3), rows, columns)
+
+
+def element_or(
+    view: View, at: Sequence[Index], fill: int, recode: Callable[[Expr], Expr] = lambda x: x
+) -> Expr:
+    """The recoded element, or `fill` outside. Unlike `View.get`, a fill of 0 costs nothing."""
+    inside = view.contains(at)
+    loaded = load(view.buffer, view.layout.address(at), inside)
+    value = recode(loaded)
+    return value if value is loaded and not fill else where(inside, value, fill)
+
+
+def _with_merged_pixels(kernel: Kernel, x: View, sliding: Sliding) -> tuple[Kernel, View, Sliding]:
+    """A pointwise layer has one long row of pixels, if strides can say so."""
+    if sliding.taps > 1:
+        return kernel, x, sliding
+    steps = zip(sliding.output, sliding.stride, strict=True)
+    x = _cut_pixels(x, *(slice(0, count * step, step) for count, step in steps))
+    groups, pixels, count = x.shape[:-4], x.shape[-4:-1], math.prod(x.shape[-4:-1])
+    layout = x.layout.reshaped((*groups, 1, 1, count, x.shape[-1]))
+    if layout is None:
+        return kernel, x, Sliding(sliding.output)
+    shape = (*groups, 1, 1, count, kernel.shape[-1])
+    at = coordinates(shape)
+    moved = positioned([*at[:-4], *unravel(at[-2], pixels), at[-1]])
+    kernel = replace(kernel.with_expressions(lambda parts: substitute(parts, moved)), shape=shape)
+    return kernel, View(x.buffer, layout), Sliding((1, count))
+
+
+def _distinct(w: View) -> View:
+    """Without the repeats of a broadcast over groups."""
+    return w.slice(*(slice(None if stride else 1) for stride in w.layout.strides[:-4]))
+
+
+def _packed(
+    w: View, recode: Recode, runs: Runs, block: tuple[int, int, int], drafts: Drafts
+) -> View:
+    """The weights in the order that a tile reads them. Like a tile, the last vector steps back."""
+    (vectors, lanes, group), (*groups, outputs, _, _, channels) = block, w.shape
+    panels = ceil_div(outputs, vectors * lanes)
+    packed = View.new((*groups, panels, *runs.counts, runs.steps, *block), recode.dtype)
+    by_runs = w.layout.reshaped((*groups, outputs, *runs.counts, runs.length))
+
+    def element(at: Sequence[Index]) -> Expr:
+        *leading, panel, vector, row, column, step, lane, member = at
+        output = clamped((panel * vectors + vector) * lanes, 0, max(outputs - lanes, 0)) + lane
+        along = step * group + member
+        if by_runs is not None:
+            place = (*leading, output, row, column, along)
+            return element_or(View(w.buffer, by_runs), place, 0, recode)
+        # Then a run is a whole row of taps, and what overshoots it is outside.
+        return element_or(
+            w, (*leading, output, row, along // channels, along % channels), 0, recode
+        )
+
+    # Filled a vector of outputs at a time, which reads fewer rows of w at once than a panel has.
+    order = (*range(len(groups)), -7, -3, -6, -5, -4, -2, -1)
+    drafts.fill("pack", packed.transpose(order), element)
+    return packed
+
+
+def _x_zero_shares(w: View, recode: Recode, x_zero: int, w_zero: int, drafts: Drafts) -> View:
+    """For each output."""
+    window = w.shape[-3:]
+
+    def element(at: Sequence[Index]) -> Expr:
+        def weight(step: Index) -> Expr:
+            return recode(w[(*at, *unravel(step, window))]).cast(INT32) - w_zero
+
+        return reduce("add", math.prod(window), weight) * -x_zero
+
+    return drafts.map("sum weights", w.shape[:-3], element)
+
+
+def _w_zero_shares(x: View, sliding: Sliding, w_zero: int, drafts: Drafts) -> View:
+    """For each pixel of the result."""
+
+    def of_pixel(at: Sequence[Index]) -> Expr:
+        return reduce("add", x.shape[-1], lambda step: x[(*at, step)].cast(INT32)) * -w_zero
+
+    def of_window(at: Sequence[Index]) -> Expr:
+        def tap(step: Index) -> Expr:
+            taps = unravel(step, sliding.size)
+            return pixels[(*at[:-2], *(sliding.source(a, at[a - 2], taps[a]) for a in (0, 1)))]
+
+        return reduce("add", sliding.taps, tap)
+
+    pixels = drafts.map("sum pixels", x.shape[:-1], of_pixel)
+    if sliding.taps == 1:
+        return pixels
+    return drafts.map("sum windows", (*x.shape[:-3], *sliding.output), of_window)

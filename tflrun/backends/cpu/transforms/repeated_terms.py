@@ -1,0 +1,50 @@
+"""Keeps what a reduce would compute in each of its passes over a row, such as a softmax's powers.
+
+Fusion repeats such terms to save a GPU a launch. Here a step costs little, and chains keep what
+passes between two steps in the cache.
+"""
+
+import math
+from collections import Counter
+
+from tflrun.backends.cpu.llvm.emitter import work
+from tflrun.backends.cpu.llvm.legalize import legal
+from tflrun.backends.cpu.transforms.drafts import Drafts
+from tflrun.ir.expr import Expr, rewrite, substitute, walk
+from tflrun.ir.index import Index, coordinate, coordinates
+from tflrun.ir.kernel import Kernel
+from tflrun.ir.reduction import STEP, reductions
+
+_LEAST_WORK = 12  # instructions, for a term to be worth a store and a load
+_LEAST_TERMS = 4096  # for them to be worth a step
+
+
+def with_repeated_term_kept(kernel: Kernel, drafts: Drafts) -> Kernel:
+    at, rank = coordinates(kernel.shape), kernel.row_rank
+    parts = reductions(kernel.expressions)
+    extent = max(part.extent for part in parts)
+    shape = (*kernel.shape[:rank], extent)
+    if math.prod(shape) < _LEAST_TERMS:
+        return kernel
+    passes = Counter(t for part in parts if part.extent == extent for t in _terms(part.body))
+    as_stored: dict[Expr, Expr] = {}  # storing a whole row is one more pass over it
+    if kernel.shape == shape:
+        as_stored = dict(zip(passes, substitute(list(passes), {STEP: at[-1]}), strict=True))
+    everything = set(walk(kernel.expressions))
+    repeated = [t for t, count in passes.items() if count > 1 or as_stored.get(t) in everything]
+    term = max(repeated, key=lambda each: each.depth, default=None)
+    if term is None or work(legal([term]), frozenset([STEP])) < _LEAST_WORK:
+        return kernel
+
+    kept = drafts.map("keep", shape, lambda position: substitute([term], {STEP: position[-1]})[0])
+    instead = {term: kept[(*at[:rank], coordinate(STEP, extent))]}
+    if as_stored:
+        instead[as_stored[term]] = kept[at]
+    return kernel.with_expressions(
+        lambda roots: rewrite(roots, lambda e: instead.get(e, e), lambda e: bool(e.buffers))
+    )
+
+
+def _terms(body: Expr) -> list[Expr]:
+    """The values that change with each step."""
+    return list(walk([body], lambda e: STEP in e.variables and not isinstance(e, Index)))

@@ -1,0 +1,54 @@
+"""Chooses the type that a window is computed in, and brings its operands into form."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tflrun.backends.cpu.llvm.integers import reach
+from tflrun.backends.cpu.llvm.native import whole
+from tflrun.backends.cpu.microkernels.epilogue import split_bias
+from tflrun.backends.cpu.transforms.drafts import Drafts
+from tflrun.backends.cpu.transforms.operands import has_dense_channels, with_accumulator
+from tflrun.ir.index import coordinates
+from tflrun.ir.kernel import Kernel, Window, accumulator
+from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
+
+
+def prepare_window(kernel: Kernel, drafts: Drafts) -> Kernel:
+    core = kernel.core
+    assert isinstance(core, Window)
+    x, w = core.x, core.w
+    dtype = {FLOAT16: FLOAT32, BOOL: UINT8}.get(core.dtype, core.dtype)
+    if in_floats := _summed_in_floats(kernel, core):
+        kernel, dtype = in_floats, FLOAT32
+    else:
+        kernel = with_accumulator(kernel, accumulator(dtype).cast(core.dtype))
+    if not has_dense_channels(x) or not _holds(x.dtype, core.fill):
+        x = drafts.map("permute", x.shape, lambda at: core.x[at].cast(dtype))
+    if w is not None and (w.dtype != dtype or not has_dense_channels(w)):
+        given = w
+        w = drafts.map("pack", w.shape, lambda at: given[at].cast(dtype))
+    return replace(kernel, core=replace(core, x=x, w=w, dtype=dtype))
+
+
+def _holds(dtype: DType, fill: float) -> bool:
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+    return dtype != BOOL
+
+
+def _summed_in_floats(kernel: Kernel, core: Window) -> Kernel | None:
+    """A float multiplies and adds in one quick instruction, and is exact up to 2**24."""
+    if core.w is None or core.dtype not in (INT32, INT64) or core.combine != "add":
+        return None
+    if not {core.x.dtype.kind, core.w.dtype.kind} <= {"i", "u"}:
+        return None
+    x, w = (reach(view[coordinates(view.shape)]) for view in (core.x, core.w))
+    room = 2**24 - max(x, abs(core.fill)) * w * core.depth
+    if room < 0:
+        return None
+    unbiased, biases = split_bias(kernel, accumulator(core.dtype), {"i1", "i2"})
+    total = accumulator(FLOAT32)
+    if sum(map(reach, biases)) <= room:
+        kernel, total = unbiased, sum((bias.cast(FLOAT32) for bias in biases), total)
+    return with_accumulator(kernel, whole(total, INT32).cast(core.dtype))

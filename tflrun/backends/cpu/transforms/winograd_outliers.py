@@ -1,0 +1,80 @@
+"""Run-time checks for an input that dwarfs the rest of its Winograd tile.
+
+One pixel of -1e30 would bury in rounding error the results whose windows do not hold it. A pixel's
+magnitude is its largest over all channels, since after a ReLU any one channel is often zero. A tile
+has an outlier if some pixel is `_MOST_RATIO` times both 1 and every pixel of one of its windows.
+
+That test takes another pass over the input. So the FAST variant only looks for a value that is
+large enough to be an outlier, and leaves the test to the CHECKED variant.
+"""
+
+from collections.abc import Sequence
+from functools import reduce as fold
+from itertools import product
+
+import numpy as np
+
+from tflrun.backends.cpu.executable import NEEDS_CHECKS, NEEDS_DIRECT
+from tflrun.backends.cpu.llvm.native import fma
+from tflrun.backends.cpu.transforms.drafts import Drafts, set_flag
+from tflrun.backends.cpu.transforms.operands import element_or
+from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
+from tflrun.ir.expr import Expr
+from tflrun.ir.functions import maximum
+from tflrun.ir.index import coordinates
+from tflrun.ir.kernel import Contract, Kernel, Store
+from tflrun.ir.reduction import reduce
+from tflrun.ir.types import Shape
+
+_MOST_RATIO = 1024.0  # costs 10 of float32's 24 bits
+
+
+def flag_large_input(
+    core: Contract, schemes: Sequence[Scheme], grid: Shape, pixels: Sequence[Expr]
+) -> Store:
+    """Set NEEDS_CHECKS if a tile's `pixels`, in row-major order, may hold an outlier.
+
+    A sum of squares takes one instruction for each value, and is at least the largest square.
+    """
+
+    def share(axis: int) -> range:
+        """Tiles overlap, so each looks at only a part, if those parts cover the image."""
+        scheme, padding = schemes[axis], core.sliding.padding[axis]
+        covered = grid[1 + axis] * scheme.outputs >= core.x.shape[1 + axis]
+        if covered and 0 <= padding < scheme.taps:
+            return range(padding, padding + scheme.outputs)
+        return range(scheme.points)
+
+    def squares(row: int) -> Expr:
+        first, *others = (pixels[row * schemes[1].points + column] for column in share(1))
+        return fold(lambda total, x: fma(x, x, total), others, first * first)
+
+    return set_flag(NEEDS_CHECKS, fold(Expr.__add__, map(squares, share(0))) >= _MOST_RATIO**2)
+
+
+def add_outlier_check(
+    core: Contract, schemes: Sequence[Scheme], grid: Shape, drafts: Drafts
+) -> None:
+    """Add the kernels that set NEEDS_DIRECT if any tile has an outlier."""
+    x, sliding = core.x, core.sliding
+    magnitudes = drafts.map(
+        "magnitudes",
+        x.shape[:3],
+        lambda at: reduce("max", x.shape[3], lambda channel: abs(x[(*at, channel)])),
+    )
+    batch, *cell = coordinates(grid)
+    top, left = (cell[axis] * schemes[axis].outputs for axis in (0, 1))
+
+    def largest(rows: range, columns: range) -> Expr:
+        y, x = top - sliding.padding[0], left - sliding.padding[1]
+        places = ((batch, y + row, x + column) for row, column in product(rows, columns))
+        return fold(maximum, (element_or(magnitudes, at, 0) for at in places))
+
+    limit = largest(*(range(scheme.points) for scheme in schemes)) * (1 / _MOST_RATIO)
+    dwarfed = []
+    for row, column in np.ndindex(*(scheme.outputs for scheme in schemes)):
+        window = largest(range(row, row + sliding.size[0]), range(column, column + sliding.size[1]))
+        inside = (top + row).within(sliding.output[0]) & (left + column).within(sliding.output[1])
+        dwarfed.append(inside & (window < limit))
+    found = (limit > 1) & fold(Expr.__or__, dwarfed)
+    drafts.add("outliers", Kernel(grid, (set_flag(NEEDS_DIRECT, found),)))

@@ -1,0 +1,1 @@
+"""LiteRT's Interpreter API, on top of a Model."""

@@ -1,0 +1,157 @@
+"""One subgraph's tensors as LiteRT shows them: arrays that are sized, set, computed and read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tflrun.backends.base import on_host
+from tflrun.compiler.graph.prepare import require_runnable
+from tflrun.errors import InputError
+from tflrun.ir.graph import Tensor
+from tflrun.ir.strings import as_strings
+from tflrun.ir.types import STRING, Array, Shape
+from tflrun.limits import check_tensor
+from tflrun.model import Model
+from tflrun.ops import operation_of
+from tflrun.runtime.executor import Executor
+from tflrun.runtime.stages import Stage, Values
+
+
+class Workspace:
+    def __init__(self, model: Model) -> None:
+        self._model, self._executor = model, model._executor
+        self.subgraph = self._executor.entry
+        self.graph = self._executor.module.graphs[self.subgraph]
+        self._input_shapes = {tensor.index: tensor.shape for tensor in self.graph.inputs}
+        self._variables = {s.before.index: s for s in self.graph.state if s.key is s.before}
+        self._arrays: dict[int, Array] = {}  # by tensor index
+        self._allocated = False
+
+    def tensor(self, index: int) -> Tensor:
+        if not 0 <= index < len(self.graph.tensors):
+            raise InputError(f"there is no tensor {index}: there are {len(self.graph.tensors)}")
+        return self.graph.tensors[index]
+
+    def shape(self, tensor: Tensor) -> Shape:
+        known = self._arrays.get(tensor.index)
+        return self._input_shapes.get(tensor.index, tensor.shape if known is None else known.shape)
+
+    def check_size(self, tensor: Tensor, shape: Sequence[int]) -> None:
+        if tensor.index not in self._input_shapes:
+            raise InputError(f"tensor {tensor.index} is not an input")
+        if np.ndim(shape) != 1 or min(shape, default=0) < 0:
+            raise InputError(f"{shape} is not a shape")
+        check_tensor(shape, tensor.dtype.itemsize)
+
+    def resize(self, tensor: Tensor, shape: Sequence[int], only_free_axes: bool = False) -> None:
+        shape = tuple(map(int, shape))
+        if only_free_axes:
+            pairs = enumerate(zip(shape, tensor.shape, strict=False))
+            changed = {axis for axis, (new, old) in pairs if new != old}
+            if len(shape) != len(tensor.shape) or not changed <= set(tensor.free_axes):
+                raise InputError(f"only axes {list(tensor.free_axes)} of this input are free")
+        if shape != self._input_shapes[tensor.index]:
+            self._input_shapes[tensor.index], self._allocated = shape, False
+
+    def allocate(self, find_shapes: bool = True) -> None:
+        if self._allocated:
+            return
+        require_runnable(self._executor.module, self.subgraph)
+        self._arrays = {t.index: _initial(t, self.shape(t)) for t in self.graph.inputs}
+        for tensor in self.graph.outputs:
+            if tensor.data is None:
+                self._arrays.setdefault(tensor.index, _blank(tensor, tensor.shape))
+        self.reset_variable_tensors()
+        resized = any(self.shape(tensor) != tensor.shape for tensor in self.graph.inputs)
+        if find_shapes and resized and self._is_pure():
+            self._find_shapes()
+        self._allocated = True
+
+    def write(self, tensor: Tensor, value: Any) -> None:
+        array, target = np.asarray(value), self.read(tensor)
+        self._require_allocation()
+        if target.dtype.hasobject:
+            array = as_strings(value)
+        if array.dtype != target.dtype or array.shape != target.shape:
+            raise InputError(
+                f"tensor {tensor.index} ({tensor.name!r}) is {target.dtype}{list(target.shape)}, "
+                f"but the value is {array.dtype}{list(array.shape)}"
+            )
+        if tensor.index in self._input_shapes:
+            target[...] = array
+        elif tensor.index in self._variables:
+            self._executor.state[tensor] = array.copy()
+        else:
+            raise InputError(f"tensor {tensor.index} is neither an input nor a variable")
+
+    def read(self, tensor: Tensor) -> Array:
+        if tensor.data is not None:
+            return tensor.data
+        if tensor.default is not None and not self._allocated:
+            return tensor.default
+        self._require_allocation()
+        if slot := self._variables.get(tensor.index):
+            return on_host(self._executor.state.get(slot.key, slot.initial))
+        if tensor.index not in self._arrays:
+            remedy = "pass experimental_preserve_all_tensors=True, and invoke"
+            raise InputError(f"tensor {tensor.index} is not kept: {remedy}")
+        return self._arrays[tensor.index]
+
+    def invoke(self) -> None:
+        self._require_allocation()
+        self._compute()
+
+    def reset_variable_tensors(self) -> None:
+        for slot in self._variables.values():
+            self._executor.state.pop(slot.key, None)
+
+    def _require_allocation(self) -> None:
+        if not self._allocated:
+            raise InputError("the tensors are not allocated: call allocate_tensors() first")
+
+    def _is_pure(self) -> bool:
+        return not self.graph.state and not any(operation_of(n).effects for n in self.graph.nodes)
+
+    def _find_shapes(self) -> None:
+        """Shapes come only from running. Zeros are good indices, and ones are good divisors."""
+        try:
+            self._compute()
+        except InputError:
+            numbers = [t for t in self.graph.inputs if t.dtype != STRING and t.default is None]
+            self._arrays.update({t.index: np.ones(self.shape(t), t.dtype) for t in numbers})
+            self._compute()
+
+    def _compute(self) -> None:
+        arrays, graph = self._arrays, self.graph
+        results = self._model._execute([arrays[tensor.index] for tensor in graph.inputs])
+        if isinstance(self._executor, _Recorder):
+            recorded = self._executor.recorded
+            arrays.update({t.index: recorded[t] for t in graph.tensors if t in recorded})
+        for tensor, result in zip(graph.outputs, results, strict=True):
+            arrays[tensor.index] = result
+
+
+class _Recorder(Executor):
+    recorded: dict[Tensor, Array]
+
+    def run_stage(self, stage: Stage, values: Values) -> None:
+        super().run_stage(stage, values)
+        self.recorded.update({t: np.array(values[t]) for n in stage.nodes for t in n.outputs})
+
+
+def record_every_tensor(model: Model) -> None:
+    """Make a new model on the reference backend keep what each operator gives."""
+    plain = model._executor
+    model._executor = recorder = _Recorder(plain.module, plain.table, plain.entry)
+    recorder.recorded = {}
+
+
+def _initial(tensor: Tensor, shape: Shape) -> Array:
+    """An input starts as what the file stores for it, unless it has been resized."""
+    stored = tensor.default
+    return stored.copy() if stored is not None and stored.shape == shape else _blank(tensor, shape)
+
+
+def _blank(tensor: Tensor, shape: Shape) -> Array:
+    return np.full(shape, b"", STRING) if tensor.dtype == STRING else np.zeros(shape, tensor.dtype)

@@ -1,0 +1,251 @@
+"""Merges kernels, so that values stay in registers and launches are few.
+
+Fusion only moves expressions: every rounding stays, so results do not change. It has three moves:
+
+- A map that visits each element of its producer's result once joins that producer's stores.
+- A map or a reduce whose result has one reader is inlined into it. So a norm becomes one kernel.
+- A kernel that goes through the rows of a reduce takes it in, and stores its results for others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.expr import TRUE, Expr, substitute
+from tflrun.ir.functions import where
+from tflrun.ir.graph import Node
+from tflrun.ir.index import coordinates, positioned, ravel, unravel
+from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.layout import Layout
+from tflrun.ir.reduction import STEP, reductions
+from tflrun.ir.view import Load, masked, replace_loads
+
+# These keep a fused kernel within every device's argument list, and compile times linear.
+_MOST_BUFFERS = 24
+_MOST_NODES = 32
+_DEEPEST = 400
+# Each reshape that does not cancel nests an address deeper in divisions, and multiplies its terms.
+_MOST_NESTED_DIVISIONS = 6
+_LONGEST_JOINED_ROW = 1 << 14  # a row is one thread's job, or one work-group's
+
+Join = Callable[[Kernel, Kernel], Kernel | None]  # of a producer and its consumer
+
+
+def fuse(segment: Segment) -> Segment:
+    outputs = {view.buffer for view in segment.outputs}
+    kernels = _without_dead_stores(_without_repeats(segment.kernels, outputs), outputs)
+    # Cores first: inlining a map into its reader would put it out of their reach.
+    kernels = _without_dead_stores(_join_producers(kernels, _joined_to_core), outputs)
+    kernels = _inline_into_readers(kernels, outputs)
+    for join in (_joined, _joined_by_rows):
+        kernels = _without_dead_stores(_join_producers(kernels, join), outputs)
+    return replace(segment, kernels=kernels)
+
+
+def _count_writers(kernels: Sequence[Kernel]) -> Counter[Buffer]:
+    """A buffer with several, such as a concatenation's, has no one expression for its values."""
+    return Counter(store.buffer for kernel in kernels for store in kernel.stores)
+
+
+def _without_dead_stores(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
+    needed, kept = set(outputs), []
+    for kernel in reversed(kernels):
+        stores = tuple(store for store in kernel.stores if store.buffer in needed)
+        if stores:
+            kept.append(kernel if stores == kernel.stores else replace(kernel, stores=stores))
+            needed.update(kept[-1].reads)
+    return kept[::-1]
+
+
+def _without_repeats(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
+    """Layers that share an input often prepare it alike: readers all get the first such result."""
+    writers = _count_writers(kernels)
+    first: dict[Hashable, Buffer] = {}
+    same: dict[Buffer, Buffer] = {}
+    kept = []
+    for kernel in kernels:
+        if same and not same.keys().isdisjoint(kernel.reads):
+            kernel = kernel.with_buffers(same)
+        store, *others = kernel.stores
+        if not (kernel.core or others or writers[store.buffer] > 1 or store.buffer in outputs):
+            work = (kernel.shape, store.buffer.size, store.address, store.value, store.mask)
+            if first.setdefault(work, store.buffer) is not store.buffer:
+                same[store.buffer] = first[work]
+        kept.append(kernel)
+    return kept
+
+
+def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:
+    writers = _count_writers(kernels)
+    fused: list[Kernel] = []
+    finished_by: dict[Buffer, int] = {}
+    for kernel in kernels:
+        # Only by its last producer is everything else that it reads ready.
+        place = max((finished_by.get(buffer, -1) for buffer in kernel.reads), default=-1)
+        joined = None
+        if place >= 0 and kernel.core is None:
+            producer = fused[place]
+            shared = set(producer.writes).intersection(kernel.reads)
+            if all(writers[buffer] == 1 for buffer in shared):
+                joined = join(producer, kernel)
+        if joined is None:
+            place = len(fused)
+            fused.append(kernel)
+        else:
+            fused[place] = joined
+        for buffer in kernel.writes:
+            finished_by[buffer] = max(place, finished_by.get(buffer, -1))
+    return fused
+
+
+def _joined_to_core(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    return _joined(producer, consumer) if producer.core else None
+
+
+def _joined(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    """The producer with the consumer's stores, if the two visit the same elements."""
+    if consumer.kind == "reduce":
+        return None
+    stores = {store.buffer: store for store in producer.stores}
+    handed = [read for read in consumer.loads if read.payload in stores]
+    first, source = handed[0], stores[handed[0].payload]
+    layout = Layout.of(first.address, consumer.shape)
+    if layout is None or not layout.is_permutation or layout.size != source.buffer.size:
+        return None
+    for read in handed:
+        store = stores[read.payload]
+        same_place = store.address is source.address and store.mask is source.mask
+        if not same_place or read.address is not first.address or read.mask is not TRUE:
+            return None
+    in_step = consumer.shape == producer.shape and first.address is source.address
+    at = {} if in_step else positioned(layout.position(source.address))
+
+    def moved(parts: Sequence[Expr]) -> list[Expr]:
+        parts = masked(substitute(parts, at), source.mask)
+        return replace_loads(parts, stores, lambda read: stores[read.payload].value)
+
+    added = consumer.with_expressions(moved).stores
+    added = tuple(replace(store, mask=store.mask & source.mask) for store in added)
+    nodes = _merged(producer, consumer)
+    return _if_small(replace(producer, stores=producer.stores + added, nodes=nodes))
+
+
+def _joined_by_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    """The consumer, which also stores the producer's results as it starts each of their rows."""
+    rows, shape = producer.size, consumer.shape
+    if producer.kind != "reduce" or rows != math.prod(producer.shape[: producer.row_rank]):
+        return None
+    ranks = [n for n in range(consumer.row_rank, len(shape) + 1) if math.prod(shape[:n]) == rows]
+    if not ranks or consumer.size > rows * _LONGEST_JOINED_ROW:
+        return None
+    at, first_in_row = coordinates(shape), TRUE
+    for index in at[ranks[0] :]:
+        first_in_row &= index < 1
+    moved = positioned(unravel(ravel(at[: ranks[0]], shape[: ranks[0]]), producer.shape))
+    kept = producer.with_expressions(lambda parts: substitute(parts, moved)).stores
+    stores = {store.buffer: store for store in kept}
+    for read in consumer.loads:
+        store = stores.get(read.payload)
+        if store and not (read.address is store.address and read.mask is store.mask is TRUE):
+            return None
+    joined = consumer.with_expressions(
+        lambda parts: replace_loads(parts, stores, lambda read: stores[read.payload].value)
+    )
+    kept = tuple(replace(store, mask=store.mask & first_in_row) for store in kept)
+    joined = replace(joined, stores=joined.stores + kept, nodes=_merged(producer, consumer))
+    worthwhile = joined.kind == "reduce" and _reduces_each_row_once(joined, producer)
+    return _if_small(joined) if worthwhile else None
+
+
+def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
+    """Last to first, so that a value with several readers goes once those have become one."""
+    writers = _count_writers(kernels)
+    readers: dict[Buffer, set[int]] = defaultdict(set)
+    fused: list[Kernel] = []
+    for kernel in reversed(kernels):
+        buffer = kernel.stores[0].buffer
+        inlined = None
+        if len(readers[buffer]) == 1 and writers[buffer] == 1 and buffer not in outputs:
+            (place,) = readers[buffer]
+            inlined = _inlined(kernel, fused[place])
+        if inlined is None:
+            place = len(fused)
+            fused.append(kernel)
+        else:
+            fused[place] = inlined
+        for source in kernel.reads:
+            readers[source].add(place)
+    return fused[::-1]
+
+
+def _inlined(producer: Kernel, reader: Kernel) -> Kernel | None:
+    """The reader computing the producer's values where it loaded them, if that repeats little."""
+    store = producer.stores[0]
+    in_order = store.address is ravel(coordinates(producer.shape), producer.shape)
+    if producer.core or len(producer.stores) > 1 or store.mask is not TRUE or not in_order:
+        return None
+    if any(view.buffer is store.buffer for view in reader.operands):
+        return None
+    loads = [read for read in reader.loads if read.payload is store.buffer]
+    if store.value.reduces and (reader.core or not all(_same_rows(producer, x) for x in loads)):
+        return None
+
+    def computed(read: Load) -> Expr:
+        (value,) = substitute([store.value], positioned(unravel(read.address, producer.shape)))
+        if read.mask is TRUE:
+            return value
+        return where(read.mask, masked([value], read.mask)[0], 0)
+
+    fused = reader.with_expressions(lambda parts: replace_loads(parts, [store.buffer], computed))
+    if store.value.reduces:
+        if not _reduces_each_row_once(fused, producer):
+            return None
+    elif not isinstance(store.value, Load) and _repeats(loads, reader) > 2 * producer.size:
+        return None
+    return _if_small(replace(fused, nodes=_merged(producer, reader)))
+
+
+def _same_rows(producer: Kernel, read: Load) -> bool:
+    """Whether a load stays within one row of the producer while its own reduction steps."""
+    row = unravel(read.address, producer.shape)[: producer.row_rank]
+    return read.mask is TRUE and not any(STEP in index.variables for index in row)
+
+
+def _reduces_each_row_once(fused: Kernel, producer: Kernel) -> bool:
+    rows = math.prod(fused.shape[: fused.row_rank])
+    longest = max(part.extent for part in reductions(fused.expressions))
+    # A row is one work-group's job, so its stores must not dwarf its reductions.
+    balanced = fused.size // rows <= max(4 * longest, producer.size // rows)
+    return balanced and rows == math.prod(producer.shape[: producer.row_rank])
+
+
+def _repeats(loads: Iterable[Load], reader: Kernel) -> int:
+    """How often the reader evaluates the busiest, hoisted out of the last axes that it ignores."""
+    if reader.core:
+        return reader.size  # its tiles are too small for hoisting to save much
+    total = 0
+    for read in loads:
+        used = [axis + 1 for axis in range(len(reader.shape)) if f"i{axis}" in read.variables]
+        count = math.prod(reader.shape[: max(used, default=0)])
+        if STEP in read.variables:
+            count *= max(part.extent for part in reductions(reader.expressions))
+        total = max(total, count)
+    return total
+
+
+def _merged(first: Kernel, second: Kernel) -> tuple[Node, ...]:
+    return tuple(sorted({*first.nodes, *second.nodes}, key=lambda node: node.index))
+
+
+def _if_small(kernel: Kernel) -> Kernel | None:
+    buffers = set(kernel.writes).union(*(expr.buffers for expr in kernel.expressions))
+    deepest = max(expr.depth for expr in kernel.expressions)
+    fits = len(buffers) <= _MOST_BUFFERS and len(kernel.nodes) <= _MOST_NODES
+    if not fits or deepest > _DEEPEST:
+        return None
+    addresses = [read.address for read in kernel.loads] + [s.address for s in kernel.stores]
+    return kernel if max(a.divisions for a in addresses) <= _MOST_NESTED_DIVISIONS else None

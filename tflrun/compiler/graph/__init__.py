@@ -1,0 +1,1 @@
+"""Passes over a module's graphs, which run once when it is loaded."""

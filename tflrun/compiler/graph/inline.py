@@ -1,0 +1,130 @@
+"""Folds constants, and replaces a call with the operators that it is certain to run.
+
+That covers a composite, a branch on a constant, and a short loop that counts with constants. Their
+operators then fuse with their neighbours, and a run need not come back to the host between them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tflrun.compiler.graph.fold import fold
+from tflrun.errors import ModelError
+from tflrun.ir.graph import Graph, Module, Node, Tensor
+from tflrun.limits import PYTHON_STEP, check_limit, spend
+from tflrun.ops import Alias, operation_of
+from tflrun.ops.control_flow import chosen_branch, truth
+
+# In operators. Past these, compiling every turn of a loop costs more than running it saves.
+_MOST_UNROLLED = 1024
+_MOST_UNROLLED_IN_ALL = 8192
+
+
+@dataclass
+class _Emitted:
+    nodes: list[Node] = field(default_factory=list)
+    folded: list[Node] = field(default_factory=list)
+
+
+class Inliner:
+    """Takes one module's graphs, callees first."""
+
+    def __init__(self, module: Module) -> None:
+        self._graphs = module.graphs
+        self._visited = self._unrolled = self._folded_bytes = 0
+
+    def simplify(self, graph: Graph) -> None:
+        emitted = _Emitted()
+        for node in graph.nodes:
+            self._emit(node, emitted)
+        graph.nodes, graph.folded = emitted.nodes, emitted.folded
+
+    def _emit(self, node: Node, into: _Emitted) -> None:
+        self._visited += 1
+        check_limit(
+            "operators", self._visited, "with its calls inlined, the model has {} operators"
+        )
+        spend(10 * PYTHON_STEP)  # for planning it, later
+        if fold(node):
+            into.folded.append(node)
+            made = [t.data for t in node.outputs if t.data is not None and t.data.flags.owndata]
+            self._folded_bytes += 0 if isinstance(node, Alias) else sum(x.nbytes for x in made)
+            check_limit("total_bytes", self._folded_bytes, "computed constants take {} bytes")
+        elif (results := self._inlined(node, into)) is None:
+            into.nodes.append(node)
+        elif len(results) != len(node.outputs):
+            raise ModelError(f"{node} has {len(node.outputs)} outputs, but gets {len(results)}")
+        else:
+            for result, output in zip(results, node.outputs, strict=True):
+                self._emit(Alias.of(node, result, output), into)
+
+    def _inlined(self, node: Node, into: _Emitted) -> list[Tensor] | None:
+        """The tensors that hold a call's results, if it can be done away with."""
+        if operation_of(node).forwards is None or not node.outputs:
+            return None
+        if node.op == "WHILE":
+            return self._unroll(node, into)
+        operands = _operands(node)
+        if node.op == "STABLEHLO_COMPOSITE":
+            callee = self._graphs[node.options["decomposition_subgraph_index"]]
+        elif node.op != "CALL_ONCE" and (selector := node.input(0).data) is not None:
+            callee, operands = self._graphs[chosen_branch(node, selector)], operands[1:]
+        else:
+            return None
+        return self._copy(callee, node, operands, into) if _can_be_copied(callee) else None
+
+    def _unroll(self, node: Node, into: _Emitted) -> list[Tensor] | None:
+        condition, body = (
+            self._graphs[node.options[f"{p}_subgraph_index"]] for p in ("cond", "body")
+        )
+        if not (_can_be_copied(condition) and _can_be_copied(body)):
+            return None
+        values, turns, start = _operands(node), _Emitted(), self._visited
+        allowed = min(_MOST_UNROLLED, _MOST_UNROLLED_IN_ALL - self._unrolled)
+        try:
+            while self._visited - start < allowed:
+                self._visited += 1  # a turn may have no operator of its own
+                answers = [t.data for t in self._copy(condition, node, values, turns)]
+                if any(answer is None for answer in answers):
+                    return None
+                if not truth(*(answer for answer in answers if answer is not None)):
+                    into.nodes += turns.nodes
+                    into.folded += turns.folded
+                    return values
+                values = self._copy(body, node, values, turns)
+            return None
+        finally:
+            self._unrolled += self._visited - start
+
+    def _copy(
+        self, callee: Graph, call: Node, operands: Sequence[Tensor], into: _Emitted
+    ) -> list[Tensor]:
+        """Emits the callee's operators on tensors of their own, and returns its outputs."""
+        if [t.dtype for t in operands] != [t.dtype for t in callee.inputs]:
+            raise ModelError(f"{call}: its operands do not match the inputs of its subgraph")
+        copies: dict[Tensor, Tensor] = {}
+        for operand, parameter in zip(operands, callee.inputs, strict=True):
+            copies[parameter] = operand
+            # The callee's operators must see its own scales, not the caller's.
+            if operand.quantization or parameter.quantization:
+                copies[parameter] = replace(parameter)
+                self._emit(Alias.of(call, operand, copies[parameter]), into)
+        for node in callee.nodes:
+            inputs = tuple(tensor and copies.get(tensor, tensor) for tensor in node.inputs)
+            copies.update({tensor: replace(tensor) for tensor in node.outputs})
+            outputs = tuple(copies[tensor] for tensor in node.outputs)
+            self._emit(replace(node, inputs=inputs, outputs=outputs), into)
+        self._visited += len(callee.folded)
+        into.folded += callee.folded
+        return [copies.get(tensor, tensor) for tensor in callee.outputs]
+
+
+def _operands(call: Node) -> list[Tensor]:
+    if None in call.inputs or (not call.inputs and operation_of(call).forwards):
+        raise ModelError(f"{call}: an operand is missing")
+    return list(filter(None, call.inputs))
+
+
+def _can_be_copied(graph: Graph) -> bool:
+    """State that belongs to one operator, such as a random generator's, must stay single."""
+    operations = map(operation_of, graph.nodes)
+    return not graph.state and all(op.steers or not op.effects for op in operations)

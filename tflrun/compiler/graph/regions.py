@@ -1,0 +1,11 @@
+"""Hands an operator the small subgraph that says how it combines two elements."""
+
+from tflrun.compiler.graph.calls import callees
+from tflrun.ir.graph import Graph, Module
+
+
+def attach_regions(graph: Graph, module: Module) -> None:
+    for node in graph.nodes:
+        if node.op in ("STABLEHLO_REDUCE_WINDOW", "STABLEHLO_SCATTER"):
+            (index,) = callees(node)
+            node.region = module.graphs[index]

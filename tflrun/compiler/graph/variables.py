@@ -1,0 +1,114 @@
+"""Turns resource variables into state slots, so that a streaming model is one device segment.
+
+It takes a variable that CALL_ONCE sets to a constant, and that is otherwise only read and assigned
+by the graphs that users run. Any other stays a resource, on the host.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from tflrun.compiler.graph.calls import called_from, callees
+from tflrun.ir.graph import Graph, Module, Node, StateSlot, Tensor
+from tflrun.ir.types import STRING
+from tflrun.ops import Alias
+
+# Operands and outputs of the operators that use a variable.
+_ARITY = {"READ_VARIABLE": (1, 1), "ASSIGN_VARIABLE": (2, 0)}
+
+
+def expose_variables(module: Module) -> None:
+    entries = {0, *(signature.subgraph for signature in module.signatures.values())}
+    called = called_from(module, entries)
+    roots = [module.graphs[index] for index in sorted(entries - called)]
+    once = {node for graph in roots for node in graph.nodes if node.op == "CALL_ONCE"}
+    targets = {node.options["init_subgraph_index"] for node in once}
+    if len(targets) != 1 or any(node.inputs or node.outputs for node in once):
+        return
+    (target,) = targets
+    live = (node for index in entries | called for node in module.graphs[index].nodes)
+    others = {callee for node in live if node not in once for callee in callees(node)}
+    initializer = module.graphs[target]
+    initial = _constant_assignments(initializer)
+    for index in others:
+        for node in module.graphs[index].nodes:
+            _drop(initial, node.inputs)
+    for graph in [initializer, *roots, *(module.graphs[index] for index in others)]:
+        _drop(initial, graph.outputs)
+    for graph in roots:
+        _drop_irregular(initial, graph)
+    for graph in roots:
+        _make_slots(graph, initial)
+    _fold_away(initializer, {node for node in initializer.nodes if _variable(node) in initial})
+    if not initializer.nodes:
+        for graph in roots:
+            _fold_away(graph, once)
+
+
+def _variable(node: Node) -> str | None:
+    """The name of the variable that a well-formed read or assignment uses, if that is constant."""
+    if _ARITY.get(node.op) != (len(node.inputs), len(node.outputs)) or None in node.inputs:
+        return None
+    return next(_names(node.inputs[:1]), None)
+
+
+def _names(tensors: tuple[Tensor | None, ...]) -> Iterator[str]:
+    """The resources that constant handles among these name. Strings are bytes, and handles text."""
+    for tensor in filter(None, tensors):
+        if tensor.dtype == STRING and tensor.data is not None:
+            yield from (name for name in tensor.data.flat if isinstance(name, str))
+
+
+def _drop(initial: dict[str, Tensor], tensors: tuple[Tensor | None, ...]) -> None:
+    for name in _names(tensors):
+        initial.pop(name, None)
+
+
+def _constant_assignments(initializer: Graph) -> dict[str, Tensor]:
+    initial, rest = {}, []
+    for node in initializer.nodes:
+        name = _variable(node)
+        if name and node.op == "ASSIGN_VARIABLE" and node.input(1).data is not None:
+            initial[name] = node.input(1)
+        else:
+            rest.append(node)
+    for node in rest:
+        _drop(initial, node.inputs)
+    return initial
+
+
+def _drop_irregular(initial: dict[str, Tensor], graph: Graph) -> None:
+    """Those used before CALL_ONCE, as another type, or in any way but to read and assign."""
+    initialized = False
+    for node in graph.nodes:
+        initialized |= node.op == "CALL_ONCE"
+        name, regular = _variable(node), False
+        if initialized and name in initial:
+            regular = (node.output if node.outputs else node.input(1)).dtype == initial[name].dtype
+        _drop(initial, node.inputs[1:] if regular else node.inputs)
+
+
+def _make_slots(graph: Graph, initial: Mapping[str, Tensor]) -> None:
+    before: dict[str, Tensor] = {}
+    latest: dict[str, Tensor] = {}
+    for position, node in enumerate(graph.nodes):
+        name = _variable(node)
+        if name is None or name not in initial:
+            continue
+        if name not in before:
+            before[name] = latest[name] = replace(initial[name], name=name, data=None, index=-1)
+        if node.op == "READ_VARIABLE":
+            graph.nodes[position] = Alias.of(node, latest[name], node.output)
+        else:
+            latest[name] = replace(node.input(1), name=name, data=None, index=-1)
+            graph.nodes[position] = Alias.of(node, node.input(1), latest[name])
+    for name, tensor in before.items():
+        dense = np.asarray(initial[name].data, order="C")
+        dense.flags.writeable = False
+        graph.state.append(StateSlot(name, tensor, latest[name], dense))
+
+
+def _fold_away(graph: Graph, done: set[Node]) -> None:
+    graph.folded += [node for node in graph.nodes if node in done]
+    graph.nodes = [node for node in graph.nodes if node not in done]

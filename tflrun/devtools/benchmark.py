@@ -1,0 +1,76 @@
+"""Times whole runs, as a caller of `Model.run` sees them."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflrun.ir.types import Array
+from tflrun.model import Model
+from tflrun.runtime.stages import SegmentStage
+
+_FEWEST_RUNS = 5
+_WARM_UP_SHARE = 0.1  # of the time to measure for
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In milliseconds."""
+
+    min: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+    mean: float
+
+    @staticmethod
+    def of(times: Sequence[float]) -> Latency:
+        least, p50, p90, p99, most = np.percentile(times, [0, 50, 90, 99, 100]).tolist()
+        return Latency(least, p50, p90, p99, most, float(np.mean(times)))
+
+
+def time_runs(
+    model: Model, inputs: Sequence[Array], seconds: float, runs: int | None = None
+) -> list[float]:
+    """The milliseconds of each run: `runs` of them, or as many as fit in `seconds`."""
+    times: list[float] = []
+    clock = time.perf_counter
+    end = clock() + seconds
+    while len(times) < (runs or _FEWEST_RUNS) or (runs is None and clock() < end):
+        start = clock()
+        model.run(*inputs)
+        times.append((clock() - start) * 1000)
+    return times
+
+
+def warm_up(model: Model, inputs: Sequence[Array], seconds: float, runs: int | None) -> None:
+    """Lets caches fill and clocks rise: for `runs`, or else for a share of `seconds`."""
+    end = time.perf_counter() + seconds * _WARM_UP_SHARE
+    done = 0
+    while done < runs if runs is not None else (not done or time.perf_counter() < end):
+        model.run(*inputs)
+        done += 1
+
+
+def backend_memory(model: Model) -> dict[str, int]:
+    """The bytes that each backend holds for the plan of the last run."""
+    held: dict[str, int] = {}
+    for stage in model._executor.stages:
+        if isinstance(stage, SegmentStage):
+            held[stage.backend.name] = held.get(stage.backend.name, 0) + stage.program.memory_bytes
+    return held
+
+
+def peak_memory() -> int | None:
+    """The most that this process has had resident, in bytes, where the system tells."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

@@ -1,0 +1,131 @@
+"""Cuts the smallest run of operators that still goes wrong out of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tflrun.backends.table import BackendTable
+from tflrun.compiler.graph.prepare import prepare
+from tflrun.devtools.comparing.watch import Scene, Watcher, compute
+from tflrun.devtools.testing.cases import Case
+from tflrun.devtools.tolerance import Tolerance
+from tflrun.errors import Error
+from tflrun.ir.graph import Graph, Node, Tensor
+from tflrun.ir.types import INT32
+from tflrun.loader import read_module
+from tflrun.loader.writer import write_graph
+from tflrun.ops import Alias, operation_of
+
+_NEIGHBOURS = 8  # on each side: they decide layouts, and what is written in place
+_FEW = 12  # each try is a build, so a longer piece is only cut by halves
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Operators as a case of their own. `fails` says whether it shows the fault."""
+
+    nodes: Sequence[Node]
+    case: Case
+    fails: bool
+
+
+def smallest_failing_piece(watcher: Watcher, scene: Scene) -> Piece:
+    """Every candidate is written as a file and loaded again, so the result is a true repro."""
+    tried: dict[tuple[Node, ...], Piece] = {}
+
+    def fails(nodes: Sequence[Node]) -> bool:
+        if tuple(nodes) not in tried:
+            tried[tuple(nodes)] = _try(nodes, watcher, scene)
+        return tried[tuple(nodes)].fails
+
+    layer, stage = list(scene.check.nodes), list(scene.stage.nodes)
+    first, last = stage.index(layer[0]), stage.index(layer[-1])
+    around = stage[max(first - _NEIGHBOURS, 0) : last + 1 + _NEIGHBOURS]
+    failing = next(filter(fails, (layer, around, stage)), None)
+    return tried[tuple(layer if failing is None else _shrunk(failing, fails))]
+
+
+def _shrunk(nodes: list[Node], fails: Callable[[list[Node]], bool]) -> list[Node]:
+    """From the end first, so that of two faults the earlier one stays."""
+    for from_end in (True, False):
+        cut = len(nodes) // 2
+        while cut and len(nodes) > _FEW:
+            fewer = nodes[:-cut] if from_end else nodes[cut:]
+            if fails(fewer):
+                nodes, cut = fewer, min(cut, len(fewer) // 2)
+            else:
+                cut //= 2
+    if len(nodes) <= _FEW:
+        # A fault may need an exact context, so a shorter piece can fail where a longer one passes.
+        nodes = next(filter(fails, (nodes[:end] for end in range(1, len(nodes) + 1))))
+        nodes = next(filter(fails, (nodes[start:] for start in reversed(range(len(nodes))))))
+        for node in nodes[1:-1]:
+            if fails(fewer := [other for other in nodes if other is not node]):
+                nodes = fewer
+    return nodes
+
+
+def _try(nodes: Sequence[Node], watcher: Watcher, scene: Scene) -> Piece:
+    graph, inputs, outputs = _cut(nodes, scene)
+    values = dict(scene.values)
+    compute(nodes, values)
+    expected = [values[tensor] for tensor in outputs]
+    settings = watcher.table.settings
+    tolerances = [
+        check.tolerance
+        if (check := watcher.checks.get(tensor))
+        else Tolerance.default(array, settings.precision).overridden(watcher.rtol, watcher.atol)
+        for tensor, array in zip(outputs, expected, strict=True)
+    ]
+    content = write_graph(graph, watcher.module)
+    facts = {"ops": sorted({node.op for node in graph.nodes}), "oracle": "tflrun:reference"}
+    arrays = [scene.values[tensor] for tensor in inputs]
+    case = Case(content, [arrays], [expected], tolerances, facts)
+    table = BackendTable(scene.stage.backend.name, {}, settings, strict=False)
+    again = Watcher(prepare(read_module(content)), table, 0, watcher.rtol, watcher.atol)
+    try:
+        again.run(0, arrays)
+    except Error:  # another fault than the one that is sought
+        return Piece(nodes, case, fails=False)
+    return Piece(nodes, case, fails=again.scene is not None)
+
+
+def _cut(nodes: Sequence[Node], scene: Scene) -> tuple[Graph, list[Tensor], list[Tensor]]:
+    """The graph, and the model's own tensors that its inputs and outputs stand for.
+
+    State becomes an input that is a variable, so that one run shows what took several.
+    """
+    made = dict.fromkeys(tensor for node in nodes for tensor in node.outputs)
+    read = dict.fromkeys(tensor for node in nodes for tensor in filter(None, node.inputs))
+    others = (node for node in scene.stage.nodes if node not in nodes)
+    needed = {*scene.stage.results, *(tensor for node in others for tensor in node.inputs)}
+    copies: dict[Tensor, Tensor] = {}
+    for tensor in read | made:
+        if tensor.data is not None:
+            copies[tensor] = tensor
+        else:
+            value, view = scene.values[tensor], scene.stage.views.get(tensor)
+            fixed = tensor not in made and view is not None and view.data is not None
+            copies[tensor] = replace(
+                tensor, shape=value.shape, free_axes=(), data=value if fixed else None
+            )
+    inputs = [tensor for tensor in read if tensor not in made and copies[tensor].data is None]
+    outputs = [tensor for tensor in made if tensor in needed or tensor not in read]
+    cut = []
+    for node in nodes:
+        operands = tuple(tensor and copies[tensor] for tensor in node.inputs)
+        updated = [t for i in operation_of(node).updated(node) for t in operands[i : i + 1] if t]
+        count = len(node.outputs) - len(updated)
+        copies.update(zip(node.outputs[count:], updated, strict=True))
+        results = tuple(copies[tensor] for tensor in node.outputs[:count])
+        if isinstance(node, Alias):  # left of a call or a variable: a file has no such thing
+            shape = np.array(results[0].shape, INT32)
+            target = Tensor("shape", shape.shape, INT32, data=shape, stored_as="INT32")
+            cut.append(Node("RESHAPE", (*operands, target), results))
+        else:
+            cut.append(replace(node, inputs=operands, outputs=results))
+    ends = [tuple(copies[tensor] for tensor in tensors) for tensors in (inputs, outputs)]
+    return Graph("main", ends[0], ends[1], cut, list(copies.values())), inputs, outputs

@@ -1,0 +1,40 @@
+"""Turns runs of a model into a case."""
+
+from __future__ import annotations
+
+from tflrun.backends.table import REFERENCE
+from tflrun.devtools.testing.cases import Case, Steps, default_tolerances
+from tflrun.errors import InputError, ModelError
+from tflrun.loader import read_module
+from tflrun.model import Model
+
+
+def record(
+    model: Model,
+    inputs: Steps,
+    signature: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Case:
+    """Whatever the model gives, from its state after loading, becomes what the case expects."""
+    module, table = model._executor.module, model._executor.table
+    try:
+        read_module(module.content)
+    except ModelError as error:
+        raise InputError("a case cannot hold a model whose weights are in other files") from error
+    model.reset()
+    expected = [list(model.run(*arrays)) for arrays in inputs]
+    defaults = default_tolerances(expected, table.settings.precision)
+    facts = {
+        "oracle": oracle_of(model),
+        "ops": sorted({placement.op for placement in model.placement}),
+        **({} if signature is None else {"signature": signature}),
+    }
+    tolerances = [tolerance.overridden(rtol, atol) for tolerance in defaults]
+    return Case(module.content, inputs, expected, tolerances, facts)
+
+
+def oracle_of(model: Model) -> str:
+    """Name the backend that gave the model's last outputs, for case.json."""
+    used = {placement.backend for placement in model.placement} - {None, REFERENCE}
+    return f"tflrun:{model._executor.table.start if used else REFERENCE}"

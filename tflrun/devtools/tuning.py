@@ -1,0 +1,74 @@
+"""Finds the fastest OpenCL tilings for a model on its device, and stores them for later runs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tflrun.errors import InputError
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.types import Array
+from tflrun.model import Model
+from tflrun.runtime.stages import SegmentStage
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """The times are the device's own, summed over the tuned steps."""
+
+    device: str
+    file: Path
+    steps: int
+    improved: int
+    rejected_rounds: int
+    before_ms: float
+    after_ms: float
+
+
+def opencl_stages(model: Model) -> list[SegmentStage]:
+    stages = [stage for stage in model._executor.stages if isinstance(stage, SegmentStage)]
+    return [stage for stage in stages if stage.backend.name == "acl_cl"]
+
+
+def tune(stages: Sequence[SegmentStage], rounds: int, advance: Callable[[int], None]) -> Tuned:
+    """Calls `advance` after each round of each stage."""
+    if not stages:
+        raise InputError("no operator of this model is on acl_cl, so there is nothing to tune")
+    from tflrun.backends.acl_cl import tuner
+    from tflrun.backends.acl_cl.backend import OpenCL
+
+    backend = stages[0].backend
+    assert isinstance(backend, OpenCL)
+    store = backend.tuning
+    rng = np.random.default_rng(0)
+    before: list[tuner.Trial] = []
+    after: list[tuner.Trial] = []
+    rejected = 0
+    for stage in stages:
+        inputs = [_random(buffer, rng) for buffer in stage.segment.inputs]
+        results = []
+        for trials in tuner.rounds(backend, stage.segment, inputs, rounds):
+            results.append(trials)
+            rejected += not trials
+            advance(1)
+        best = tuner.winners(results)
+        store.save({k: t for trial in best for k, t in zip(trial.keys, trial.tilings, strict=True)})
+        before += results[0]
+        after += best
+    return Tuned(
+        device=backend.device_name,
+        file=store.path,
+        steps=len(before),
+        improved=sum(old.tilings != new.tilings for old, new in zip(before, after, strict=True)),
+        rejected_rounds=rejected,
+        before_ms=1000 * sum(trial.seconds for trial in before),
+        after_ms=1000 * sum(trial.seconds for trial in after),
+    )
+
+
+def _random(buffer: Buffer, rng: np.random.Generator) -> Array:
+    """Any values will do, since kernels keep every index in bounds."""
+    low, high = {"f": (-1, 1), "b": (0, 2)}.get(buffer.dtype.kind, (0, 128))
+    values = rng.uniform(low, high, buffer.size)
+    return (values if buffer.dtype.kind == "f" else values.astype(int)).astype(buffer.dtype)

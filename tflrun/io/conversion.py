@@ -1,0 +1,147 @@
+"""Converts values to an input's type where only one reading is possible, and refuses otherwise."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+import numpy as np
+
+from tflrun.errors import InputError
+from tflrun.io.quantization import quantization_of, quantized, real_range
+from tflrun.io.target import Target
+from tflrun.ir.types import INT8, STRING, UINT8, Array
+
+_MUCH_CLIPPED = 0.01
+# An int8 input with one of these real ranges was calibrated on pixels spread evenly over it.
+_PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255))
+
+
+def from_array(array: Array, target: Target) -> Array:
+    """The array keeps its order in memory, so that a transposed one is still read in place."""
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    found, wanted = array.dtype, target.port.dtype
+    if found.kind in "SU" and wanted == STRING:
+        return _as_utf8(array).astype(STRING)
+    if found.kind not in "biufc" or wanted == STRING or found.kind == "c" != wanted.kind:
+        raise InputError(f"{target}, but the array holds {found}, which cannot be converted")
+    if target.reading.normalizes:
+        return from_pixels(array, target)
+    if found.kind == "f" and target.holds_reals:
+        _warn_of_raw_pixels(array, target)
+    if found == wanted:
+        return array
+    if found.kind in "iu" and wanted.kind == "f" and _may_be_pixels(array, target):
+        return from_pixels(array, target)
+    if found.kind in "fc" and (target.holds_reals or wanted.kind == "c"):
+        how = "quantized" if quantization_of(target.port) else "converted"
+        converted = from_reals(array, target)
+    else:
+        how, converted = "converted", _exactly(array, target)
+    target.note(f"{how} {found} to {wanted}")
+    return converted
+
+
+def from_pixels(pixels: Array, target: Target) -> Array:
+    """From values between 0 and 255."""
+    if target.holds_reals and (real := target.normalized(pixels)) is not None:
+        if not target.reading.normalizes:
+            mean, std = _listed(target.metadata.mean), _listed(target.metadata.std)
+            target.note(f"normalized as the model's metadata says: mean {mean}, std {std}")
+        return from_reals(real, target)
+    dtype = target.port.dtype
+    if dtype == UINT8 or (dtype.kind in "iu" and dtype != INT8 and not target.holds_reals):
+        return pixels.astype(dtype)
+    if dtype == INT8 and target.holds_reals:
+        low, high = real_range(target.port)
+        if any(np.allclose((low, high), ends, 0, (high - low) / 100) for ends in _PIXEL_RANGES):
+            target.note(f"spread the pixels over its range, from {low:.3g} to {high:.3g}")
+            return (pixels.astype(np.int16) - 128).astype(INT8)
+    raise InputError(
+        f"{target}, but these are raw pixels, and the model does not say how it wants them"
+        " normalized. Give --mean and --std as in training: for values from 0 to 1, --mean 0"
+        " --std 255; from -1 to 1, --mean 127.5 --std 127.5; unchanged, --mean 0 --std 1"
+    )
+
+
+def from_reals(real: Array, target: Target) -> Array:
+    port = target.port
+    if (quantization := quantization_of(port)) is None:
+        with np.errstate(all="ignore"):
+            converted = real.astype(port.dtype, copy=False)
+        if converted.itemsize < real.itemsize and (np.isinf(converted) & np.isfinite(real)).any():
+            raise InputError(f"{target}, but some values are too large for {port.dtype}")
+        return converted
+    if np.isnan(real).any():
+        raise InputError(f"{target}, which cannot hold the NaN among these values")
+    stored, clipped = quantized(real, port, quantization)
+    if clipped > _MUCH_CLIPPED:
+        low, high = real_range(port)
+        message = (
+            f"{clipped:.0%} of the values were clipped: it holds {low:.4g} to {high:.4g},"
+            f" but they run from {real.min():.4g} to {real.max():.4g}"
+        )
+        target.note(message, logging.WARNING, once_for="clipping")
+    return stored
+
+
+def _as_utf8(text: Array) -> Array:
+    if text.dtype.kind == "S":
+        return text
+    try:
+        text.tobytes().decode(f"utf-32-{sys.byteorder[0]}e")  # NumPy trusts a file's code points
+    except UnicodeError as error:
+        raise InputError("the array's text is not valid Unicode") from error
+    return np.char.encode(text)
+
+
+def _exactly(array: Array, target: Target) -> Array:
+    found, wanted = array.dtype, target.port.dtype
+    if {found, wanted} == {INT8, UINT8}:
+        shift = "subtract 128" if wanted == INT8 else "add 128"
+        raise InputError(
+            f"{target}, but the array is {found}, whose values would mean something else. Give"
+            f" real values as floats, or pixels with --mean and --std; if they were quantized for"
+            f" a {found} model, {shift} and save them as {wanted}"
+        )
+    if wanted.kind == "f" and found.kind in "iu" and found.itemsize <= 2:
+        raise InputError(
+            f"{target}, but the array is {found}, which may be quantized or raw samples. Give"
+            " real values as floats, or their scale with --mean and --std"
+        )
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted)
+        back = converted.real.astype(found)
+        same = np.array_equal(converted, array) and np.array_equal(back, array)
+    if not same:
+        raise InputError(
+            f"{target}, which cannot hold these {found} values exactly: they run from"
+            f" {array.min()} to {array.max()}. Round or rescale them, and save them as {wanted}"
+        )
+    return converted
+
+
+def _may_be_pixels(integers: Array, target: Target) -> bool:
+    if integers.dtype == UINT8:
+        return True
+    return (
+        bool(target.picture_axes)
+        and integers.min(initial=0) >= 0
+        and 1 < integers.max(initial=0) < 256
+    )
+
+
+def _warn_of_raw_pixels(array: Array, target: Target) -> None:
+    """Floats are taken as they are, but these would be far outside what the model has seen."""
+    mean, std = target.metadata.mean, target.metadata.std
+    if std and min(std) > 16 and array.min(initial=0) >= 0 and array.max(initial=0) > 32:
+        message = (
+            "the values look like raw pixels, and are used as they are. To normalize them as the"
+            f" model's metadata says, add --mean {_listed(mean)} --std {_listed(std)}"
+        )
+        target.note(message, logging.WARNING)
+
+
+def _listed(numbers: tuple[float, ...]) -> str:
+    return ",".join(f"{number:g}" for number in numbers or (0,))

@@ -1,0 +1,148 @@
+"""Files that grow as a stream's results arrive, and appear whole when it ends, however it ends."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+from numpy.lib import format as npy
+
+from tflrun.errors import InputError
+from tflrun.io.writing import array_files, replacing, writing
+from tflrun.ir.types import STRING, Array
+
+_LINES_AT_ONCE = 256
+_LEAST_ALONE = 1 << 16  # bytes of an array that is written as it lies, not joined with others
+
+
+class _Growing(ABC):
+    """`count` results are in it. With none, whatever is at the path stays."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._closing, self.count = path, ExitStack(), 0
+        self._file = self._closing.enter_context(replacing(path))
+
+    def close(self) -> None:
+        with suppress(_NoResults), self._closing:
+            if not self.count:
+                raise _NoResults
+            self._finish()
+
+    @abstractmethod
+    def _finish(self) -> None: ...
+
+
+class Lines(_Growing):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._tail = _Tail(self._file)
+
+    def extend(self, lines: Iterator[str]) -> None:
+        while some := list(islice(lines, _LINES_AT_ONCE)):
+            with writing(self._path):
+                self._tail.write("".join(f"{line}\n" for line in some).encode())
+            self._tail.commit()
+            self.count += len(some)
+
+    def _finish(self) -> None:
+        self._tail.rewind()
+
+
+class Stacks(_Growing):
+    """An .npy or .npz whose arrays grow along a new first axis.
+
+    Those of an .npz wait in nameless files beside it, since /tmp may be memory.
+    """
+
+    def __init__(self, path: Path, names: Sequence[str]) -> None:
+        super().__init__(path)
+        self._names, self._archived = names, path.suffix.lower() != ".npy"
+        self._tails: list[_Tail] = []
+        self._first: Sequence[Array] = ()
+
+    def extend(self, samples: Sequence[Sequence[Array]]) -> None:
+        """Each sample has an array for each name."""
+        with writing(self._path):
+            if not self._tails:
+                self._begin(samples[0])
+            columns, alike = list(zip(*samples, strict=True)), len(samples)
+            for column, first in zip(columns, self._first, strict=True):
+                shapes = [array.shape for array in column[:alike]]
+                if shapes.count(first.shape) < alike:
+                    alike = next(i for i, shape in enumerate(shapes) if shape != first.shape)
+            for tail, column in zip(self._tails, columns, strict=True):
+                for piece in _pieces(column[:alike]):
+                    tail.write(piece)
+        for tail in self._tails:
+            tail.commit()
+        self.count += alike
+        if alike < len(samples):
+            raise InputError(
+                f"the outputs change shape at sample {self.count}, so they cannot be stacked:"
+                " write a .jsonl file"
+            )
+
+    def _begin(self, first: Sequence[Array]) -> None:
+        if any(array.dtype == STRING for array in first):
+            raise InputError("strings cannot be stacked: write a .jsonl file")
+        self._first = first
+        for array in first:
+            file: IO[bytes] = self._file
+            if self._archived:
+                file = self._closing.enter_context(TemporaryFile(dir=self._path.parent))  # noqa: SIM115
+            self._tails.append(_Tail(file))
+            self._tails[-1].write(self._header(array))
+
+    def _finish(self) -> None:
+        for tail, first in zip(self._tails, self._first, strict=True):
+            tail.rewind()
+            tail.write(self._header(first))
+        if self._archived:
+            members = array_files(self._file, self._path, self._names)
+            for member, tail in zip(members, self._tails, strict=True):
+                tail.rewind()
+                shutil.copyfileobj(tail.file, member, 1 << 20)
+
+    def _header(self, sample: Array) -> bytes:
+        """NumPy pads it to one length, whatever the count."""
+        header, shape = io.BytesIO(), (self.count, *sample.shape)
+        fields = {"descr": sample.dtype.str, "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(header, fields)
+        return header.getvalue()
+
+
+class _Tail:
+    """Only what was committed counts, and nothing is buffered: a full disk spoils no result."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file, self._size = file, 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        left = memoryview(data)
+        while left:
+            left = left[os.write(self.file.fileno(), left) :]
+
+    def commit(self) -> None:
+        self._size = os.lseek(self.file.fileno(), 0, os.SEEK_CUR)
+
+    def rewind(self) -> None:
+        os.ftruncate(self.file.fileno(), self._size)
+        os.lseek(self.file.fileno(), 0, os.SEEK_SET)
+
+
+class _NoResults(Exception):
+    pass
+
+
+def _pieces(arrays: Sequence[Array]) -> list[bytes] | list[memoryview]:
+    if arrays and arrays[0].nbytes >= _LEAST_ALONE:
+        return [array.ravel().view("u1").data for array in arrays]
+    return [b"".join([array.tobytes() for array in arrays])]

@@ -1,0 +1,53 @@
+"""Labels and score calibration from the files attached to a model.
+
+A model runs without them, so a damaged one is only a warning.
+"""
+
+from __future__ import annotations
+
+import logging
+
+from tflrun.errors import Error
+from tflrun.ir.graph import Module
+from tflrun.loader.metadata import TensorMetadata, attached_file, attached_files
+from tflrun.postprocess.calibration import Calibration, parse_calibration
+from tflrun.postprocess.label_documents import NoLabels
+from tflrun.postprocess.labels import Labels, parse_labels
+
+_log = logging.getLogger("tflrun")
+# Ultralytics' exporters attach one of these. It describes the whole model, not one output.
+_EXPORT_FILES = ("metadata.json", "metadata.yaml", "temp_meta.txt", "meta.txt")
+
+
+def output_labels(module: Module, about: TensorMetadata) -> Labels | None:
+    """Read the labels that the metadata gives one output."""
+    if not about.label_file or about.label_file in _EXPORT_FILES:
+        return None
+    try:
+        return parse_labels(attached_file(module, about.label_file), repr(about.label_file))
+    except Error as error:
+        _log.warning("ignoring the model's labels: %s", error)
+        return None
+
+
+def model_labels(module: Module) -> Labels | None:
+    """Read the class names that an exporter attached to the model as a whole."""
+    attached = attached_files(module)
+    for name in (name for name in _EXPORT_FILES if name in attached):
+        try:
+            return parse_labels(attached_file(module, name), repr(name), documents_only=True)
+        except NoLabels:
+            continue  # other tools attach files of these names too
+        except Error as error:
+            _log.warning("ignoring the model's labels in %r: %s", name, error)
+    return None
+
+
+def output_calibration(module: Module, about: TensorMetadata) -> Calibration | None:
+    if not (options := about.calibration):
+        return None
+    try:
+        return parse_calibration(attached_file(module, options.file), options)
+    except Error as error:
+        _log.warning("ignoring the model's score calibration in %r: %s", options.file, error)
+        return None

@@ -1,0 +1,1 @@
+"""Runs a model on many samples: in batches, on threads, or on a Dask cluster."""

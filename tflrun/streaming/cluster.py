@@ -1,0 +1,138 @@
+"""Spreads a stream over Dask workers, which load the model once and may be lost midway."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+from typing import Any
+
+from distributed import Client, KilledWorker, WorkerPlugin, get_worker
+
+from tflrun.errors import BackendError, Error
+from tflrun.io.samples import Block, in_order
+from tflrun.model import load
+from tflrun.plugins import load_plugin
+from tflrun.streaming.batches import Deliver, Finished, Runner
+
+_log = logging.getLogger("tflrun")
+_CONNECT_SECONDS = 10
+_NO_WORKER_SECONDS = 60
+_BLOCKS_PER_WORKER = 3  # in flight: one running, and the next already there
+
+
+@dataclass(frozen=True)
+class Job:
+    """`content` is the model's file, which workers need not have. They do need the plugins."""
+
+    content: bytes
+    options: Mapping[str, Any]
+    plugins: Sequence[str] = ()
+    batch: int = 1
+    reset_each: bool = False
+
+
+@dataclass(frozen=True)
+class _Reply:
+    finished: list[Finished]
+    notes: list[tuple[int, str]]
+    error: Error | None
+
+
+def run_on_cluster(address: str, job: Job, blocks: Iterable[Block], deliver: Deliver) -> None:
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise BackendError(f"cannot reach a Dask scheduler at {address}: {error}") from error
+    name = f"tflrun-{uuid.uuid4().hex}"
+    with client:
+        try:
+            client.register_plugin(_Resident(job), name=name)
+            ahead = _BLOCKS_PER_WORKER * max(len(client.nthreads()), 1)
+            submit = lambda block: client.submit(_run, name, _Parcel(block), pure=False)  # noqa: E731
+            for future in in_order(submit, blocks, ahead):
+                reply = _wait_for(future, client)
+                for level, message in reply.notes:
+                    _log.log(level, "%s", message)
+                for finished in reply.finished:
+                    deliver(finished)
+                if reply.error:
+                    raise reply.error
+        except KilledWorker as error:
+            raise BackendError("the same samples ended several workers in turn") from error
+        except ImportError as error:
+            raise BackendError(f"install tflrun on the scheduler and workers: {error}") from error
+        finally:
+            with suppress(Exception):  # the scheduler may be what was lost
+                client.unregister_worker_plugin(name)
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """Dask searches tuples for tasks, and would take a block apart."""
+
+    block: Block
+
+
+class _Resident(WorkerPlugin):
+    """Dask gives one to every worker, those that join later included."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def setup(self, worker: Any) -> None:
+        self._turn = threading.Lock()
+        self._runner: Runner | None = None
+
+    def run(self, block: Block) -> _Reply:
+        finished: list[Finished] = []
+        notes, failure = BufferingHandler(1000), None
+        with self._turn:
+            _log.addHandler(notes)
+            try:
+                self._runner = self._runner or self._load()
+                self._runner.run([block], finished.append)
+            except Error as error:
+                failure = error
+            finally:
+                _log.removeHandler(notes)
+        plain = [part._replace(outputs=list(map(list, part.outputs))) for part in finished]
+        return _Reply(plain, [(note.levelno, note.getMessage()) for note in notes.buffer], failure)
+
+    def _load(self) -> Runner:
+        job = self._job
+        for plugin in job.plugins:
+            load_plugin(plugin)
+        return Runner(load(job.content, **job.options), job.batch, job.reset_each)
+
+
+def _run(name: str, parcel: _Parcel) -> _Reply:
+    resident = get_worker().plugins[name]
+    assert isinstance(resident, _Resident)
+    return resident.run(parcel.block)
+
+
+def _wait_for(future: Any, client: Client) -> _Reply:
+    staffed = time.monotonic()
+    while True:
+        try:
+            reply: _Reply = future.result(timeout=2)
+            return reply
+        except (TimeoutError, asyncio.TimeoutError):
+            if client.nthreads():
+                staffed = time.monotonic()
+            elif time.monotonic() - staffed > _NO_WORKER_SECONDS:
+                raise BackendError(
+                    f"the cluster has had no worker for {_NO_WORKER_SECONDS} s"
+                ) from None
+            else:
+                _log.warning("waiting for a worker to join the cluster")
+        except (CancelledError, OSError) as error:
+            raise BackendError(f"lost the Dask scheduler: {error}") from error
