@@ -7,8 +7,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, Array
 from tflrun.limits import NUMPY_ELEMENT, check_tensor, spend
-from tflrun.ops.common.formula import check_kind
-from tflrun.ops.common.movement import misfit
+from tflrun.ops.operands import check_kind, misfit
 from tflrun.ops.registry import operation
 
 _LEAST_BAND_ENERGY = 1e-12  # keeps the logarithm of an empty band finite

@@ -11,8 +11,7 @@ from tflrun.ir.index import Index
 from tflrun.ir.reduction import reduce
 from tflrun.ir.types import FLOAT16, FLOAT32, Array, ceil_div
 from tflrun.ir.view import View
-from tflrun.ops.common.formula import check_kind, narrowed, widened
-from tflrun.ops.common.movement import axis_of
+from tflrun.ops.operands import axis_of, check_kind, narrowed, widened
 from tflrun.ops.registry import lowering, operation
 
 _TERMS_PER_PASS = 16

@@ -15,8 +15,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array
 from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
-from tflrun.ops.common.formula import check_kind
-from tflrun.ops.common.movement import misfit
+from tflrun.ops.operands import check_kind, misfit
 from tflrun.ops.registry import operation
 
 # Candidates are decoded and compared this many at a time: most are never reached.

@@ -15,12 +15,11 @@ from tflrun.ir.reduction import reduce
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 from tflrun.limits import KERNEL_ELEMENT, PYTHON_STEP, spend
-from tflrun.ops.common.eager import in_primitives
-from tflrun.ops.common.fixed_point import multiply_by_quantized_multiplier
-from tflrun.ops.common.fixed_point_math import inverse_sqrt
-from tflrun.ops.common.formula import centred, check_kind, is_quantized, narrowed, widened
-from tflrun.ops.common.movement import axis_of
-from tflrun.ops.common.reduction import reduce_axes
+from tflrun.ops.operands import axis_of, centred, check_kind, is_quantized, narrowed, widened
+from tflrun.ops.primitives import in_primitives
+from tflrun.ops.quant.fixed_point import multiply_by_quantized_multiplier
+from tflrun.ops.quant.fixed_point_math import inverse_sqrt
+from tflrun.ops.reduce_axes import reduce_axes
 from tflrun.ops.registry import lowering, operation
 
 _LEAST_NORM = 1e-6

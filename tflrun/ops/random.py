@@ -14,7 +14,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, Array, ceil_div, round_up
 from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
-from tflrun.ops.common.movement import misfit
+from tflrun.ops.operands import misfit
 from tflrun.ops.registry import Runtime, operation
 
 _WORD = 2**32

@@ -15,17 +15,16 @@ from tflrun.ir.reduction import Combine, identity
 from tflrun.ir.types import INT32, INT64, Shape
 from tflrun.ir.view import View
 from tflrun.limits import PYTHON_STEP, spend
-from tflrun.ops.common.eager import in_primitives
-from tflrun.ops.common.fixed_point import (
+from tflrun.ops.movement.parts import split
+from tflrun.ops.operands import axis_of, centred, check_kind, is_quantized, narrowed, widened
+from tflrun.ops.primitives import in_primitives
+from tflrun.ops.quant.fixed_point import (
     multiply_by_quantized_multiplier,
     quantize_multiplier,
     rescale,
     to_output,
 )
-from tflrun.ops.common.formula import centred, check_kind, is_quantized, narrowed, widened
-from tflrun.ops.common.movement import axis_of
-from tflrun.ops.common.parts import split
-from tflrun.ops.common.reduction import reduce_axes
+from tflrun.ops.reduce_axes import reduce_axes
 from tflrun.ops.registry import F
 
 Axes = list[int]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -9,9 +10,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from tflrun.errors import BackendError, Error, ModelError, OperandError
+from tflrun.forking import run_lock
 from tflrun.ir.builder import Builder, Refused
-from tflrun.ir.evaluate import apply
-from tflrun.ir.expr import Expr
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import STRING, Array, DType
 from tflrun.ir.view import View
@@ -21,6 +21,18 @@ Reference = Callable[..., Any]
 Lowering = Callable[..., View | Sequence[View]]
 Operand: TypeAlias = Any  # an array, or a value on a device that only the executor can use
 F = TypeVar("F", bound=Callable[..., Any])
+
+# The modules that declare operators. A lookup imports them in order, so the commonest come first.
+FAMILIES = (
+    "layers.convolution", "layers.matmul", "layers.pooling", "elementwise.arithmetic",
+    "elementwise.activations", "elementwise.conversion", "movement.reshape", "movement.pad",
+    "movement.concatenation", "reduce", "softmax", "resize", "layers.transpose_conv",
+    "elementwise.unary", "movement.slicing", "movement.shapes", "indexing.gather",
+    "elementwise.logic", "control_flow", "resources", "detection", "movement.blocks",
+    "layers.attention", "layers.mediapipe", "layers.convolution_3d", "normalization", "cumsum",
+    "recurrent.lstm", "recurrent.rnn", "recurrent.svdf", "indexing.search", "indexing.scatter",
+    "indexing.windows", "spectrum", "audio", "random", "text", "elementwise.numeric_verify",
+)  # fmt: skip
 
 # What NumPy and the builder raise when operands or options make no sense together.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
@@ -111,13 +123,26 @@ class Alias(Node):
 
 _ALIAS = Operation("", lambda node, x: x, lambda build, node, x: x)
 _operations: dict[str, Operation] = {}
+_importing = run_lock()  # so that no thread finds an operation whose lowering is yet to come
 
 
 def register(declared: Operation) -> None:
     _operations[declared.name] = declared
 
 
+def find_operation(name: str) -> Operation | None:
+    """Return the operation with this name, importing families until one has declared it."""
+    with _importing:
+        for family in FAMILIES:
+            if name in _operations:
+                break
+            importlib.import_module(f"tflrun.ops.{family}")
+        return _operations.get(name)
+
+
 def operations() -> Mapping[str, Operation]:
+    """Return every operation by name. This imports all families."""
+    find_operation("")  # no operation has this name
     return _operations
 
 
@@ -143,22 +168,11 @@ def lowering(*names: str) -> Callable[[F], F]:
     return declare
 
 
-def elementwise(*names: str) -> Callable[[F], F]:
-    """Declares operators by one `formula(node, *elements)`, over operands that broadcast."""
-
-    def declare(formula: F) -> F:
-        def bound(node: Node) -> Callable[..., Expr]:
-            return lambda *elements: formula(node, *elements)
-
-        operation(*names)(lambda node, *arrays: apply(bound(node), *arrays))
-        lowering(*names)(lambda build, node, *views: build.apply(bound(node), *views))
-        return formula
-
-    return declare
-
-
 def operation_of(node: Node) -> Operation:
-    return _ALIAS if type(node) is Alias else _operations[node.op]
+    """Return the operation for a node that `check_supported` has accepted."""
+    found = _ALIAS if type(node) is Alias else find_operation(node.op)
+    assert found is not None
+    return found
 
 
 def _check_results(node: Node, results: Sequence[Array | View]) -> None:

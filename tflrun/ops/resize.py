@@ -16,8 +16,8 @@ from tflrun.ir.index import Index, clamped
 from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
-from tflrun.ops.common.eager import in_primitives
-from tflrun.ops.common.movement import misfit
+from tflrun.ops.operands import misfit
+from tflrun.ops.primitives import in_primitives
 
 _FRACTION_BITS = 10  # of the positions that int8 and int16 pictures are sampled at
 _ONE = 1 << _FRACTION_BITS

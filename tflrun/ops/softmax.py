@@ -10,9 +10,10 @@ from tflrun.ir.functions import clamp, count_leading_zeros, exp, log, minimum, w
 from tflrun.ir.graph import Node
 from tflrun.ir.types import INT16, INT32, INT64, Array
 from tflrun.ir.view import View, lookup
-from tflrun.ops.common import fixed_point_math
-from tflrun.ops.common.eager import in_primitives
-from tflrun.ops.common.fixed_point import (
+from tflrun.ops.operands import check_kind, is_quantized, narrowed, widened
+from tflrun.ops.primitives import in_primitives
+from tflrun.ops.quant import fixed_point_math
+from tflrun.ops.quant.fixed_point import (
     INT32_MAX,
     INT32_MIN,
     multiply_by_quantized_multiplier,
@@ -21,9 +22,8 @@ from tflrun.ops.common.fixed_point import (
     rounding_doubling_high_mul,
     rounding_shift_right,
 )
-from tflrun.ops.common.formula import check_kind, is_quantized, narrowed, widened
-from tflrun.ops.common.reduction import reduce_axes
-from tflrun.ops.common.tables import int16_table, interpolated
+from tflrun.ops.quant.tables import int16_table, interpolated
+from tflrun.ops.reduce_axes import reduce_axes
 
 # The integer bits of an 8-bit operator's logits, and of the sum of their exponentials.
 _LOGIT_BITS, _SUM_BITS = 5, 12

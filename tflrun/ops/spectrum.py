@@ -5,7 +5,7 @@ import numpy as np
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT64, Array
 from tflrun.limits import check_tensor
-from tflrun.ops.common.movement import misfit
+from tflrun.ops.operands import misfit
 from tflrun.ops.registry import operation
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Node
-from tflrun.ops.registry import operations
+from tflrun.ops.registry import find_operation
 
 _MOST_LISTED = 8
 _COMPILED = {
@@ -20,7 +20,7 @@ def check_supported(graphs: Iterable[Graph]) -> None:
     missing: dict[tuple[str, bool], list[Node]] = defaultdict(list)
     for graph in graphs:
         for node in graph.nodes:
-            known = operations().get(node.op)
+            known = find_operation(node.op)
             if known is None or known.custom != node.custom:
                 missing[node.op, node.custom].append(node)
     if missing:

@@ -9,7 +9,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, INT64, STRING, UINT8, Array
 from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
-from tflrun.ops.common.farmhash import fingerprint64
+from tflrun.ops.farmhash import fingerprint64
 from tflrun.ops.registry import operation
 
 _SPARSE, _DENSE = 1, 2  # the schema's LSHProjectionType

@@ -10,7 +10,7 @@ from tflrun.ir.kernel import Window
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT8, INT32
 from tflrun.ir.view import lookup
-from tflrun.ops.common.requantize import scale_in_fixed_point
+from tflrun.ops.quant.requantize import scale_in_fixed_point
 
 
 def requantized(sketch, total, zero_point=-5, least=-128, exponents=(-12, -8)):

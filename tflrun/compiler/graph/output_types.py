@@ -1,7 +1,7 @@
 """Corrects quantized outputs that a file declares as floats."""
 
 from tflrun.ir.graph import Graph
-from tflrun.ops.common.formula import is_quantized
+from tflrun.ops.operands import is_quantized
 
 # LiteRT ignores the declared type of these operators' outputs, and uses their operands'.
 _TYPED_BY_OPERANDS = {

@@ -1,1 +1,0 @@
-"""What several families of operators share. Nothing here declares an operator."""

@@ -1,0 +1,1 @@
+"""Operators whose addresses come from data: gathers, scatters and searches."""

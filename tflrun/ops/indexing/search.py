@@ -1,0 +1,125 @@
+"""Operators that find elements: the largest, the distinct, and those that are not zero."""
+
+import functools
+import math
+
+import numpy as np
+
+from tflrun.ir.builder import Builder, Position
+from tflrun.ir.evaluate import apply
+from tflrun.ir.expr import Expr
+from tflrun.ir.functions import equal, minimum, not_equal, where
+from tflrun.ir.graph import Node
+from tflrun.ir.index import Index, clamped
+from tflrun.ir.reduction import reduce
+from tflrun.ir.types import INT32, INT64, Array, ceil_div
+from tflrun.ir.view import View
+from tflrun.ops.indexing.indices import refuse_if_many, take
+from tflrun.ops.operands import misfit
+from tflrun.ops.quant.fixed_point import INT32_MAX
+from tflrun.ops.registry import lowering, operation
+
+_GROUP = 4
+_SHORT_ROW = 64
+
+
+def _sort_key(x: Expr) -> Expr:
+    """An integer that is smallest for the largest x. NaN counts as larger than any number."""
+    if x.dtype.kind != "f":
+        return ~x
+    bits = abs(x).bitcast(f"i{x.dtype.itemsize}")
+    return where(not_equal(x, x), np.iinfo(bits.dtype).min, where(x < 0, bits, -bits))
+
+
+def _count(node: Node, x: Array | View, k: Array) -> int:
+    count = int(k.item())
+    if not 0 <= count <= x.shape[-1]:
+        raise misfit(node, f"cannot take the top {count} of {x.shape[-1]}", 1)
+    return count
+
+
+@operation("TOPK_V2")
+def top_k(node: Node, x: Array, k: Array) -> list[Array]:
+    count, keys = _count(node, x, k), apply(_sort_key, x)
+    if count and keys.itemsize <= 4:  # with its position behind it, each key is unique
+        keys = np.partition(keys.astype(INT64) << 31 | np.arange(x.shape[-1]), count - 1)
+        order = np.sort(keys[..., :count]) & INT32_MAX
+    else:
+        order = np.argsort(keys, kind="stable")[..., :count]
+    return [np.take_along_axis(x, order, -1), order.astype(node.outputs[1].dtype)]
+
+
+@lowering("TOPK_V2")
+def lower_top_k(build: Builder, node: Node, x: View, k: View) -> list[View]:
+    count = _count(node, x, build.value(k))
+    ranked = min(x.shape[-1], _longest_ranked(count))
+    refuse_if_many(math.prod(x.shape[:-1]) * ranked**2, x.size)
+    order = _least(build, build.apply(_sort_key, x), count)
+    values = take(build, x, order, x.ndim - 1, x.ndim - 1)
+    return [values, build.apply(lambda index: index.cast(node.outputs[1].dtype), order)]
+
+
+def _longest_ranked(count: int) -> int:
+    return max(_GROUP * count, _SHORT_ROW)
+
+
+def _least(build: Builder, keys: View, count: int) -> View:
+    """Where the `count` least keys of each row are, in order. Of equals, the first comes first.
+
+    They all lie in the `count` groups of neighbours whose own least keys are least.
+    """
+    *rows, length = keys.shape
+    if length <= _longest_ranked(count):
+        return _ranked(build, keys, View.of(np.arange(length, dtype=INT32)), count)
+    groups, last = ceil_div(length, _GROUP), np.iinfo(keys.dtype).max
+
+    def leader(at: Position) -> Expr:
+        neighbours = [keys.get((*at[:-1], at[-1] * _GROUP + i), last) for i in range(_GROUP)]
+        return functools.reduce(minimum, neighbours)
+
+    chosen = _least(build, build.map((*rows, groups), keys.dtype, leader), count)
+
+    def member(at: Position) -> Index:
+        group = clamped(chosen[(*at[:-1], at[-1] // _GROUP)], 0, groups - 1)
+        return group * _GROUP + at[-1] % _GROUP
+
+    shape = (*rows, count * _GROUP)
+    candidates = build.map(shape, keys.dtype, lambda at: keys.get((*at[:-1], member(at)), last))
+    return _ranked(build, candidates, build.map(shape, INT32, member), count)
+
+
+def _ranked(build: Builder, keys: View, positions: View, count: int) -> View:
+    """As `_least`: a key's place in its sorted row is the number of those that go before it."""
+    length, positions = keys.shape[-1], positions.broadcast(keys.shape)
+
+    def place(at: Position) -> Expr:
+        def goes_before(step: Index) -> Expr:
+            other = (*at[:-1], step)
+            earlier = positions[other] < positions[at]
+            return where(earlier, keys[other] <= keys[at], keys[other] < keys[at]).cast(INT32)
+
+        return reduce("add", length, goes_before)
+
+    places = build.map(keys.shape, INT32, place)
+
+    def holder(at: Position) -> Expr:
+        def if_placed_here(step: Index) -> Expr:
+            other = (*at[:-1], step)
+            return where(equal(places[other], at[-1]), positions[other], 0)
+
+        return reduce("max", length, if_placed_here)
+
+    return build.map((*keys.shape[:-1], count), INT32, holder)
+
+
+@operation("UNIQUE")
+def unique(node: Node, x: Array) -> list[Array]:
+    """In order of first appearance."""
+    _, firsts, groups = np.unique(x, return_index=True, return_inverse=True)
+    places = np.argsort(np.argsort(firsts))
+    return [x[np.sort(firsts)], places[groups].astype(node.outputs[1].dtype)]
+
+
+@operation("WHERE")
+def where_nonzero(node: Node, x: Array) -> Array:
+    return np.argwhere(x).astype(INT64, copy=False)

@@ -1,0 +1,72 @@
+"""Convolutions over height and width."""
+
+import numpy as np
+
+from tflrun.errors import ModelError
+from tflrun.ir.builder import Builder
+from tflrun.ir.graph import Node
+from tflrun.ir.kernel import Window
+from tflrun.ir.types import INT16, INT32, DType
+from tflrun.ir.view import View
+from tflrun.ops.fused_activation import fused_activation
+from tflrun.ops.layers.geometry import slide
+from tflrun.ops.layers.layer import Layer, weight_zero_point
+from tflrun.ops.primitives import in_primitives
+from tflrun.ops.reduce_axes import reduce_axes
+
+
+@in_primitives("CONV_2D")
+def conv_2d(build: Builder, node: Node, x: View, w: View, bias: View | None = None) -> View:
+    if (x.ndim, w.ndim) != (4, 4) or not w.shape[3] or x.shape[3] % w.shape[3]:
+        raise ModelError(f"weights {list(w.shape)} do not fit an input {list(x.shape)}")
+    sliding = slide(node.options, x.shape[1:3], w.shape[1:3])
+    outputs, groups = w.shape[0], x.shape[3] // w.shape[3]
+
+    def product(x: View, w: View, dtype: DType, x_zero: int, w_zero: int) -> View:
+        if groups == 1:
+            return build.contract(x, w, sliding, dtype, x_zero, w_zero)
+        x = build.reshape(x, (*x.shape[:3], groups, w.shape[3])).transpose((3, 0, 1, 2, 4))
+        w = build.reshape(w, (groups, outputs // groups, *w.shape[1:]))
+        total = build.contract(x, w, sliding, dtype, x_zero, w_zero).transpose((1, 2, 3, 0, 4))
+        return build.reshape(total, (*total.shape[:3], outputs))
+
+    # LiteRT's hybrid kernel for one scale and one group gives the input no zero point.
+    quantization = node.input(1).quantization
+    asymmetric = groups > 1 or (quantization is not None and np.ptp(quantization.scales) > 0)
+    layer = Layer(
+        build, node.input(0), node.input(1), fused_activation(node), asymmetric=bool(asymmetric)
+    )
+    padded = any(any(sliding.overhang(axis, x.shape[1 + axis])) for axis in (0, 1))
+    matrix = None if padded else build.reshape(w, (outputs, sliding.taps * w.shape[3]))
+    return layer.compute(product, x, w, bias, matrix)
+
+
+@in_primitives("DEPTHWISE_CONV_2D")
+def depthwise_conv_2d(
+    build: Builder, node: Node, x: View, w: View, bias: View | None = None
+) -> View:
+    if (x.ndim, w.ndim) != (4, 4) or w.shape[0] != 1 or not x.shape[3] or w.shape[3] % x.shape[3]:
+        raise ModelError(f"weights {list(w.shape)} do not fit an input {list(x.shape)}")
+    sliding, outputs = slide(node.options, x.shape[1:3], w.shape[1:3]), w.shape[3]
+
+    def product(x: View, w: View, dtype: DType, x_zero: int, w_zero: int) -> View:
+        """A window knows no zero points: that of x is the padding here, and part of the bias."""
+        if outputs != x.shape[3]:
+            copies = x.expand(4).broadcast((*x.shape, outputs // x.shape[3]))
+            x = build.reshape(copies, (*x.shape[:3], outputs))
+        if w_zero:
+            w = build.apply(lambda w: w.cast(INT16) - w_zero, w)
+        return build.window(Window(x, build.reshape(w, w.shape[1:]), sliding, dtype, fill=x_zero))
+
+    if x.dtype.kind != "f" and node.input(0).quantized.zero_point:
+        bias = _without_input_zero_point(build, node, w, bias)
+    layer = Layer(build, node.input(0), node.input(1), fused_activation(node), output_axis=3)
+    return layer.compute(product, x, w, bias)
+
+
+def _without_input_zero_point(build: Builder, node: Node, w: View, bias: View | None) -> View:
+    x_zero, w_zero = node.input(0).quantized.zero_point, weight_zero_point(node.input(1))
+    by_channel = build.reshape(w, (w.shape[1] * w.shape[2], w.shape[3])).transpose((1, 0))
+    sums = reduce_axes(build, "add", [-1], lambda w: (w_zero - w.cast(INT32)) * x_zero, by_channel)
+    sums = build.reshape(sums, (w.shape[3],))
+    return sums if bias is None else build.apply(lambda b, s: b + s.cast(b.dtype), bias, sums)

@@ -1,0 +1,161 @@
+"""Reading and replacing a box within a tensor.
+
+Where the box's shape does not depend on where it starts, a start that is known only at run time is
+read by the kernel, so one plan serves every step of a loop.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tflrun.errors import ModelError
+from tflrun.ir.builder import Builder, Position
+from tflrun.ir.expr import TRUE, Expr
+from tflrun.ir.functions import where
+from tflrun.ir.graph import Node
+from tflrun.ir.index import clamped
+from tflrun.ir.types import BOOL, Array
+from tflrun.ir.view import View
+from tflrun.ops.operands import misfit
+from tflrun.ops.primitives import in_primitives
+from tflrun.ops.registry import lowering, operation
+
+_MASK_BITS = 32
+
+
+class _Cut(NamedTuple):
+    """`length` elements of an axis, `step` apart."""
+
+    start: int | Expr
+    length: int
+    step: int = 1
+
+    def starts(self, extent: int) -> tuple[int, int]:
+        """The lowest and the highest start that keep it inside."""
+        reach = (self.length - 1) * self.step if self.length else -1
+        return (0, extent - 1 - reach) if self.step > 0 else (-reach, extent - 1)
+
+
+def _entry(vector: View, position: int) -> int | Expr:
+    if vector.dtype.kind not in "iu":
+        raise ModelError(f"its bounds must be integers, not {vector.dtype}")
+    data = vector.data
+    return vector[position] if data is None else int(data[position])
+
+
+def _box(build: Builder, node: Node, x: View, cuts: Sequence[_Cut]) -> View:
+    shape = [cut.length for cut in cuts]
+    message = f"a slice of shape {shape} reaches outside {list(x.shape)}"
+    starts, inside = [], TRUE
+    for cut, extent in zip(cuts, x.shape, strict=True):
+        low, high = cut.starts(extent)
+        if isinstance(cut.start, int):
+            low, high = max(low, cut.start), min(high, cut.start)
+        else:
+            inside &= (cut.start >= low) & (cut.start <= high)
+        if low > high or cut.length < 0:
+            raise misfit(node, message, 1, 2)
+        starts.append(cut.start if isinstance(cut.start, int) else clamped(cut.start, low, high))
+
+    if inside is TRUE:
+        for axis, cut in enumerate(cuts):
+            before = [slice(None)] * axis
+            x = x.slice(*before, slice(cut.start, None, cut.step))
+        return x.slice(*map(slice, shape))
+
+    def element(at: Position) -> Expr:
+        return x[[i * cut.step + start for i, cut, start in zip(at, cuts, starts, strict=True)]]
+
+    build.require(build.map((), BOOL, lambda _: inside), message)
+    return build.map(shape, x.dtype, element)
+
+
+@in_primitives("SLICE")
+def slice_(build: Builder, node: Node, x: View, begin: View, size: View) -> View:
+    lengths = build.integers(size)
+    if begin.shape != (x.ndim,) or size.shape != begin.shape:
+        raise ModelError(f"it needs a start and a size for each axis of {list(x.shape)}")
+    if -1 in lengths:  # "to the end": the start then decides the shape
+        begin = View.of(build.value(begin))
+        rests = (x.shape - build.value(begin)).tolist()
+        lengths = [rest if n == -1 else n for n, rest in zip(lengths, rests, strict=True)]
+    return _box(build, node, x, [_Cut(_entry(begin, i), n) for i, n in enumerate(lengths)])
+
+
+def _masks(node: Node, name: str, entry: int) -> bool:
+    return bool(node.options[f"{name}_mask"] >> entry & 1)
+
+
+def _spelled_out(node: Node, x: View, count: int) -> tuple[View, list[int | None]]:
+    """x with its new axes, and which of the `count` entries cuts each axis. None keeps it whole."""
+    masked = range(min(count, _MASK_BITS))
+    ellipsis = next((i for i in masked if _masks(node, "ellipsis", i)), count)
+    added = [i for i in masked if i != ellipsis and _masks(node, "new_axis", i)]
+    before, after = range(ellipsis), range(ellipsis + 1, count)
+    elided = x.ndim + len(added) - len(before) - len(after)
+    if elided < 0:
+        raise ModelError(f"it has {count} indices, too many for {list(x.shape)}")
+    entries: list[int | None] = [*before, *[None] * elided, *after]
+    return x.expand(*map(entries.index, added)), [None if i in added else i for i in entries]
+
+
+@in_primitives("STRIDED_SLICE")
+def strided_slice(
+    build: Builder, node: Node, x: View, begin: View, end: View, strides: View
+) -> View:
+    steps = build.integers(strides)
+    if 0 in steps:
+        raise misfit(node, "a stride is zero", 3)
+    x, entries = _spelled_out(node, x, begin.size)
+    shrunk = {i for i in entries if i is not None and _masks(node, "shrink_axis", i)}
+
+    def bound(name: str, vector: View, i: int) -> int | None:
+        return None if _masks(node, name, i) else int(build.value(vector)[i])
+
+    def cut(i: int | None, extent: int) -> _Cut:
+        if i is None:
+            return _Cut(0, extent)
+        if i in shrunk:
+            length = 1
+        elif node.options["offset"] and not _masks(node, "end", i):  # `end` counts from `begin`
+            length = len(range(0, build.value(end)[i], steps[i]))
+        else:
+            kept = range(extent)[bound("begin", begin, i) : bound("end", end, i) : steps[i]]
+            return _Cut(kept.start, len(kept), kept.step) if kept else _Cut(0, 0)
+        start = -(steps[i] < 0) if _masks(node, "begin", i) else _entry(begin, i)
+        if isinstance(start, int):
+            return _Cut(start + extent if start < 0 else start, length, steps[i])
+        return _Cut(where(start < 0, start + extent, start), length, steps[i])
+
+    box = _box(build, node, x, list(map(cut, entries, x.shape)))
+    shape = [extent for i, extent in zip(entries, box.shape, strict=True) if i not in shrunk]
+    return build.reshape(box, shape)
+
+
+def _last_starts(x: Array | View, update: Array | View, start: Array | View) -> list[int]:
+    """A start beyond these is moved back, so that the whole update lands."""
+    lasts = [extent - length for extent, length in zip(x.shape, update.shape, strict=False)]
+    if update.ndim != x.ndim or start.shape != (x.ndim,) or min(lasts, default=0) < 0:
+        raise ModelError(f"an update of shape {list(update.shape)} does not fit {list(x.shape)}")
+    return lasts
+
+
+@operation("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(node: Node, x: Array, update: Array, start: Array) -> Array:
+    starts = np.clip(start, 0, _last_starts(x, update, start))
+    updated = x.copy()
+    updated[tuple(map(slice, starts, starts + update.shape))] = update
+    return updated
+
+
+@lowering("DYNAMIC_UPDATE_SLICE")
+def lower_dynamic_update_slice(
+    build: Builder, node: Node, x: View, update: View, start: View
+) -> View:
+    starts = [clamped(start[i], 0, last) for i, last in enumerate(_last_starts(x, update, start))]
+
+    def element(at: Position) -> Expr:
+        return update.get([index - first for index, first in zip(at, starts, strict=True)], x[at])
+
+    return build.map(x.shape, x.dtype, element)

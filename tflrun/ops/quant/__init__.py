@@ -1,0 +1,1 @@
+"""LiteRT's quantized arithmetic, bit for bit. Nothing here declares an operator."""

@@ -1,0 +1,143 @@
+"""Hybrid layers: float activations are quantized at run time, row by row, to meet int8 weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tflrun.errors import ModelError
+from tflrun.ir.builder import Builder
+from tflrun.ir.expr import Expr
+from tflrun.ir.functions import clamp, equal, floor, maximum, minimum, where
+from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType, Shape
+from tflrun.ir.view import View
+from tflrun.ops.reduce_axes import reduce_axes
+
+
+@dataclass(frozen=True)
+class QuantizedRows:
+    """real = scale * (values - zero_point), where `scale` and `zero_point` broadcast."""
+
+    values: View
+    scale: View
+    zero_point: View | None = None
+
+    def centered(self, build: Builder) -> View:
+        if self.zero_point is None:
+            return self.values
+        return build.apply(
+            lambda q, z: (q.cast(INT32) - z).cast(INT16), self.values, self.zero_point
+        )
+
+
+def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> QuantizedRows:
+    """Each position on the `leading` axes gets the scale that just fits what lies behind it."""
+    rows = build.reshape(x, (*x.shape[:leading], math.prod(x.shape[leading:])))
+
+    def spread(per_row: View) -> View:
+        return build.reshape(per_row, x.shape[:leading] + (1,) * (x.ndim - leading))
+
+    halves = _halves(x.shape[leading:])
+    if not asymmetric:
+
+        def symmetric(x: Expr, reach: Expr, half: Expr) -> Expr:
+            return _rounded(x * (127 / _nonzero(reach)), half, 127, INT8)
+
+        reach = spread(reduce_axes(build, "max", [-1], abs, rows))
+        return QuantizedRows(
+            build.apply(symmetric, x, reach, halves), build.apply(lambda r: r / 127, reach)
+        )
+
+    def stored(x: Expr, scale: Expr, zero_point: Expr, half: Expr) -> Expr:
+        steps = _rounded(x * (1 / scale), half, 256, INT16).cast(INT32)
+        return clamp(steps + zero_point, -128, 127).cast(INT8)
+
+    def both_reaches(formula: Callable[[Expr, Expr], Expr]) -> View:
+        return build.apply(lambda lo, hi: formula(-minimum(lo, 0), maximum(hi, 0)), low, high)
+
+    low = spread(reduce_axes(build, "min", [-1], lambda x: x, rows))
+    high = spread(reduce_axes(build, "max", [-1], lambda x: x, rows))
+    scale, zero_point = both_reaches(_scale), both_reaches(_zero_point)
+    return QuantizedRows(build.apply(stored, x, scale, zero_point, halves), scale, zero_point)
+
+
+def hybrid_product(
+    build: Builder,
+    multiply: Callable[[View], View],
+    rows: QuantizedRows,
+    scales: Array,
+    matrix: View | None = None,
+) -> View:
+    """The float result of `multiply`, which sums products with int8 weights of these `scales`.
+
+    If each output meets a whole row of `matrix`, the zero point comes off the sums instead of the
+    inputs, which then stay 8 bits wide.
+    """
+    if rows.zero_point is None or matrix is None:
+        total = multiply(rows.centered(build))
+    else:
+        total = without_zero_point(build, multiply(rows.values), rows, matrix)
+    return build.apply(lambda t, a, b: t.cast(FLOAT32) * (a * b), total, rows.scale, scales)
+
+
+def without_zero_point(build: Builder, total: View, rows: QuantizedRows, matrix: View) -> View:
+    """From the products of the rows' stored values with a matrix, those of their centred ones."""
+    assert rows.zero_point is not None
+    sums = reduce_axes(build, "add", [-1], lambda w: w.cast(INT32), matrix)
+    sums = build.reshape(sums, (*matrix.shape[:-2], 1, matrix.shape[-2]))
+    return build.apply(lambda t, z, s: t - z * s, total, rows.zero_point, sums)
+
+
+def signed_weights(build: Builder, w: View) -> View:
+    """Early converters labelled a hybrid layer's int8 weights as uint8."""
+    if w.dtype not in (INT8, UINT8):
+        raise ModelError(f"float operands cannot have {w.dtype} weights")
+    return w if w.dtype == INT8 else build.apply(lambda w: w.bitcast(INT8), w)
+
+
+def _nonzero(x: Expr) -> Expr:
+    return where(equal(x, 0), 1, x)
+
+
+def _scale(below: Expr, above: Expr) -> Expr:
+    """The scale of a row that reaches so far below and above zero."""
+    return _nonzero((below + above) / 255)
+
+
+def _zero_point(below: Expr, above: Expr) -> Expr:
+    """The int32 zero point, counted from the nearer end of the row's range.
+
+    LiteRT rounds a float64 quotient, ties away from zero, and many GPUs lack float64. So float32
+    finds the nearest tie, and exact products tell which side of it the quotient lies on: each
+    multiplies a 9-bit count by 12 bits of a significand.
+    """
+    span = _nonzero(below + above)
+    from_below = above - below > span / 255
+    reach = where(from_below, below, above)
+    steps = floor(reach / span * 255)
+    reach_top, span_top = ((x.bitcast(INT32) & -(2**12)).bitcast(FLOAT32) for x in (reach, span))
+    excess = 510 * reach_top - (2 * steps + 1) * span_top
+    excess += 510 * (reach - reach_top) - (2 * steps + 1) * (span - span_top)
+    steps += ((excess > 0) | (equal(excess, 0) & (steps >= 127))).cast(FLOAT32)
+    return where(from_below, steps - 128, 127 - steps).cast(INT32)
+
+
+def _halves(row: Shape) -> Array:
+    """What `_rounded` adds to each element of a row.
+
+    LiteRT on x86 adds 0.5 to whole vectors of 8 elements, which also takes 0.49999997 to 1.
+    It rounds the remaining elements exactly, as adding the float just below 0.5 does.
+    """
+    size = math.prod(row)
+    if size % 8 == 0:
+        return np.array(0.5, FLOAT32)
+    halves = np.full(size, 0.5, FLOAT32)
+    halves[size - size % 8 :] = np.nextafter(halves[0], 0)
+    return halves.reshape(row)
+
+
+def _rounded(x: Expr, half: Expr, most: int, dtype: DType) -> Expr:
+    """Round to an integer within `most` of zero, with ties away from zero."""
+    signed_half = (x.bitcast(INT32) & -(2**31) | half.bitcast(INT32)).bitcast(FLOAT32)
+    return clamp(x + signed_half, -most, most).cast(dtype)

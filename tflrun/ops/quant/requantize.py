@@ -1,0 +1,117 @@
+"""From a layer's integer sums to steps of its output's scale, with a multiplier for each channel.
+
+These formulas end every quantized layer, so whatever can be is worked out beforehand.
+"""
+
+import numpy as np
+
+from tflrun.errors import ModelError
+from tflrun.ir.builder import Builder
+from tflrun.ir.evaluate import Formula
+from tflrun.ir.expr import Expr
+from tflrun.ir.functions import clamp, count_leading_zeros, minimum, round_away, where
+from tflrun.ir.scalar_ops import compute
+from tflrun.ir.types import FLOAT64, INT32, INT64, Array
+from tflrun.ir.view import View
+from tflrun.ops.quant.fixed_point import (
+    INT32_MAX,
+    multiply_by_quantized_multiplier,
+    quantize_multiplier,
+    rounding_doubling_high_mul,
+    shortened,
+)
+
+_FRACTION_BITS = 54  # leaves room for results up to 512
+_LIMB = 26
+_SATURATED = 2**17  # beyond every output's range, whatever its zero point
+
+
+def scale_in_fixed_point(build: Builder, total: View, reals: Array, signed: bool = True) -> View:
+    """`multiply_by_quantized_multiplier`, as convolutions have it.
+
+    Unless `signed`, a negative result may be one too high: for callers that clamp those away.
+    """
+    significand, shift = quantize_multiplier(np.atleast_1d(reals))
+    if total.dtype == INT64:
+        count = 15 - shift.astype(INT64)
+        if (count < 1).any():
+            raise ModelError("its output's scale is too small for those of its operands")
+        return _per_channel(
+            build,
+            lambda x, factor, half, count: ((x * factor + half) >> count).cast(INT32),
+            total,
+            *(shortened(significand), 1 << count - 1, count),
+        )
+    shift = np.where(significand == 0, -1, shift)
+    if (shift >= 0).any():
+        return _per_channel(build, multiply_by_quantized_multiplier, total, significand, shift)
+
+    def reduced(x: Expr, significand: Expr, count: Expr) -> Expr:
+        high = rounding_doubling_high_mul(x, significand)
+        return (((high + (high >> 31) if signed else high) >> count) + 1) >> 1
+
+    return _per_channel(build, reduced, total, significand, -shift - 1)
+
+
+def scale_as_float64(build: Builder, total: View, reals: Array, bits: int) -> View:
+    """round(float64(total) * real), as fully connected layers have it, for an output of `bits`.
+
+    Results beyond that output's reach are only known to stay beyond it. Many GPUs have no float64,
+    so kernels find the same numbers with integers.
+    """
+    reals = np.atleast_1d(reals)
+    if not (np.isfinite(reals) & (reals >= 0)).all():
+        raise ModelError("its scales must be finite, and not zero")
+    if total.data is not None:
+        return build.apply(_rounded_product, total, reals)
+    reals = np.maximum(reals, 2.0**-60)
+    if bits == 8 and total.dtype == INT32 and (reals < 1).all():
+        # An odd factor never gives a tie, so rounding up serves both signs.
+        factors = np.ldexp(reals, _FRACTION_BITS).astype(INT64) + 1 | 1
+        limits = np.minimum(np.ceil(256 / reals), INT32_MAX).astype(INT32)
+        if _steps_agree(reals, factors, limits):
+            return _per_channel(build, _single_product, total, factors, limits)
+    fraction, exponent = np.frexp(np.minimum(reals, _SATURATED))
+    limits = np.minimum(np.ceil(_SATURATED / reals), 2**52)
+    numbers = np.ldexp(fraction, 53), limits, np.maximum(exponent, 0), -np.minimum(exponent, 0)
+    return _per_channel(build, _long_product, total, *(n.astype(INT64) for n in numbers))
+
+
+def _rounded_product(x: Expr, real: Expr) -> Expr:
+    return clamp(round_away(x.cast(FLOAT64) * real), -_SATURATED, _SATURATED).cast(INT32)
+
+
+def _single_product(x: Expr, factor: Expr, limit: Expr) -> Expr:
+    product = clamp(x, -limit, limit).cast(INT64) * factor
+    return ((product + (1 << _FRACTION_BITS - 1)) >> _FRACTION_BITS).cast(INT32)
+
+
+def _steps_agree(reals: Array, factors: Array, limits: Array) -> bool:
+    """Whether `_single_product` is exact. Both results only grow, so it is if they step alike."""
+    halves, around = np.arange(256)[:, None] + 0.5, np.arange(-1, 2)[:, None, None]
+    for start in range(0, reals.size, 256):
+        real, factor, limit = (array[start : start + 256] for array in (reals, factors, limits))
+        x = np.minimum(np.rint(halves / real) + around, limit)
+        ours = (x.astype(INT64) * factor + (1 << _FRACTION_BITS - 1)) >> _FRACTION_BITS
+        if (ours != compute("round", FLOAT64, x * real)).any():
+            return False
+    return True
+
+
+def _long_product(x: Expr, mantissa: Expr, limit: Expr, left: Expr, right: Expr) -> Expr:
+    """x * mantissa * 2**(left - right - 53) by long multiplication, rounded to 53 bits first."""
+    magnitude = minimum(abs(x.cast(INT64)), limit) << left
+    (a1, a0), (b1, b0) = ((n >> _LIMB, n & (1 << _LIMB) - 1) for n in (magnitude, mantissa))
+
+    def upper(nudge: Expr | int) -> Expr:
+        """The product plus `nudge`, without its last two limbs."""
+        return a1 * b1 + ((a1 * b0 + a0 * b1 + ((a0 * b0 + nudge) >> _LIMB)) >> _LIMB)
+
+    half_ulp = (1 << 64 - count_leading_zeros(upper(0))) >> 2
+    rounded = (((upper(half_ulp) >> right) + 1) >> 1).cast(INT32)
+    return where(x < 0, -rounded, rounded)
+
+
+def _per_channel(build: Builder, formula: Formula, total: View, *numbers: Array) -> View:
+    """Numbers that all channels share become literals, and cost no load."""
+    return build.apply(formula, total, *(n[:1] if (n == n[:1]).all() else n for n in numbers))

@@ -1,0 +1,55 @@
+"""Plain recurrent layers."""
+
+import operator
+
+from tflrun.ir.builder import Builder
+from tflrun.ir.graph import Node
+from tflrun.ir.view import View
+from tflrun.ops.fused_activation import activate, fused_activation
+from tflrun.ops.primitives import in_primitives
+from tflrun.ops.recurrent.sequence import (
+    Operands,
+    State,
+    Weights,
+    both_ways,
+    sources_both_ways,
+    unroll,
+)
+
+
+@in_primitives("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", updates=(4,))
+def rnn(build: Builder, node: Node, *views: View | None) -> list[View]:
+    return _one_way(build, Operands(node, views), first=1, sources={1: 0})
+
+
+@in_primitives("BIDIRECTIONAL_SEQUENCE_RNN", updates=(4, 8))
+def bidirectional_rnn(build: Builder, node: Node, *views: View | None) -> list[View]:
+    operands = Operands(node, views)
+    forward, backward = sources_both_ways(operands, 5, auxiliary=9, weights_each_way=1)
+    return both_ways(
+        build,
+        _one_way(build, operands, 1, forward),
+        _one_way(build, operands, 5, backward, backward=True),
+    )
+
+
+def _one_way(
+    build: Builder, operands: Operands, first: int, sources: dict[int, int], backward: bool = False
+) -> list[View]:
+    """Operands from `first` on are input weights, recurrent weights, bias and state.
+
+    `sources` gives the position of each input by that of its weights.
+    """
+    recurrent = Weights.stacked(build, [operands[first + 1]])
+    activation = fused_activation(build.node)
+    fed = operands[first + 2].view
+    for weights, x in sources.items():
+        product = Weights.stacked(build, [operands[weights]]).times(operands[x].view)
+        fed = build.apply(operator.add, fed, product)
+
+    def step(fed: View, state: State) -> State:
+        return [
+            build.apply(lambda a, b: activate(activation, a + b), fed, recurrent.times(state[0]))
+        ]
+
+    return unroll(build, step, fed, [operands[first + 3].view], backward)

@@ -1,0 +1,163 @@
+"""What recurrent layers share: operands by position, stacked weights and the time loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tflrun.errors import ModelError
+from tflrun.ir.builder import Builder, Refused
+from tflrun.ir.graph import Node, Tensor
+from tflrun.ir.types import FLOAT32, INT32, Array
+from tflrun.ir.view import View
+from tflrun.limits import PYTHON_STEP, spend
+from tflrun.ops.movement.parts import join, part
+from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
+
+# Each step is kernels of its own, and beyond this they take longer to compile than they save.
+_MOST_STEPS = 256
+
+State = list[View]  # its first part is the step's output
+
+
+class Operand(NamedTuple):
+    tensor: Tensor
+    view: View
+
+    @property
+    def scale(self) -> np.float32:
+        """A float32, since LiteRT works out a recurrent layer's multipliers in that type."""
+        return np.float32(self.tensor.quantized.scale)
+
+    @property
+    def zero_point(self) -> int:
+        return self.tensor.quantized.zero_point
+
+    def as_float(self, build: Builder) -> View:
+        """The weights that a hybrid layer uses element by element."""
+        if self.view.dtype.kind == "f":
+            return self.view
+        return build.apply(lambda w: w.cast(FLOAT32) * self.scale, signed_weights(build, self.view))
+
+
+class Operands:
+    """A node's operands by position. Those past the last are absent."""
+
+    def __init__(self, node: Node, views: Sequence[View | None]) -> None:
+        pairs = enumerate(zip(node.inputs, views, strict=True))
+        self._present = {i: Operand(tensor, view) for i, (tensor, view) in pairs if tensor and view}
+
+    def __getitem__(self, position: int) -> Operand:
+        if position not in self._present:
+            raise ModelError(f"operand {position} is missing")
+        return self._present[position]
+
+    def get(self, position: int) -> Operand | None:
+        return self._present.get(position)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Matrices that multiply the same float input, stacked so that one product serves them all."""
+
+    build: Builder
+    matrix: View
+    scales: Array | None = None  # of each row, in a hybrid layer
+
+    @staticmethod
+    def stacked(build: Builder, matrices: Sequence[Operand]) -> Weights:
+        matrix = stack(build, matrices)
+        if matrix.dtype.kind == "f":
+            return Weights(build, matrix)
+        scales = [np.broadcast_to(m.tensor.quantized.scales, m.view.shape[:1]) for m in matrices]
+        return Weights(build, signed_weights(build, matrix), np.concatenate(scales, dtype=FLOAT32))
+
+    def times(self, x: View) -> View:
+        """[..., depth] to [..., rows]."""
+        build, w = self.build, self.matrix
+        if x.dtype != FLOAT32:
+            raise ModelError(f"an operand is {x.dtype} where float32 is needed")
+        if self.scales is None:
+            return rowwise(build, lambda rows: build.matmul(rows, w), x)
+        scales, asymmetric = self.scales, bool(build.node.options["asymmetric_quantize_inputs"])
+
+        def hybrid(rows: View) -> View:
+            quantized = quantize_rows(build, rows, 1, asymmetric)
+            return hybrid_product(build, lambda q: build.matmul(q, w, INT32), quantized, scales, w)
+
+        return rowwise(build, hybrid, x)
+
+
+def stack(build: Builder, operands: Sequence[Operand]) -> View:
+    if len({(operand.view.shape, operand.view.dtype) for operand in operands}) > 1:
+        raise ModelError("the operands of its gates differ in shape or type")
+    return join(build, [operand.view for operand in operands], 0)
+
+
+def rowwise(build: Builder, compute: Callable[[View], View], x: View) -> View:
+    """Computes on one matrix that has the rows of every step and batch."""
+    result = compute(build.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])))
+    return build.reshape(result, (*x.shape[:-1], result.shape[-1]))
+
+
+def unroll(
+    build: Builder,
+    step: Callable[[View, State], State],
+    fed: View,
+    state: State,
+    backward: bool = False,
+) -> list[View]:
+    """The outputs of every step, then the last state.
+
+    `fed` is all that does not depend on the state, computed for the whole sequence at once. It is
+    [batch, width] for a single step, or has an axis for time where the node's options put it.
+    """
+    if fed.ndim not in (2, 3):
+        raise ModelError(f"its input must have 2 or 3 axes, not {fed.ndim}")
+    sequence = fed if fed.ndim == 3 else fed.expand(0)
+    time = 1 if fed.ndim == 3 and not build.node.options.get("time_major", True) else 0
+    steps, batch = sequence.shape[time], sequence.shape[1 - time]
+    if steps > _MOST_STEPS and fed.data is None:
+        raise Refused(f"its sequence has more than {_MOST_STEPS} steps")
+    spend(steps * 5 * PYTHON_STEP)
+    shapes = [view.shape for view in state]
+    if any(len(shape) == 2 and shape[0] != batch for shape in shapes):
+        raise ModelError(f"its state {list(shapes[0])} is not for a batch of {batch}")
+    state = [build.reshape(view, (batch, view.size // batch)) for view in state]
+    outputs = []
+    for t in reversed(range(steps)) if backward else range(steps):
+        state = step(build.reshape(part(sequence, time, t, 1), (batch, fed.shape[-1])), state)
+        outputs.append(state[0].expand(time))
+    shape = (*fed.shape[:-1], state[0].shape[1])
+    if steps:
+        output = build.reshape(join(build, outputs[::-1] if backward else outputs, time), shape)
+    else:
+        output = View.new(shape, state[0].dtype)
+    return [output, *map(build.reshape, state, shapes)]
+
+
+def sources_both_ways(
+    operands: Operands, backward_weights: int, auxiliary: int, weights_each_way: int
+) -> tuple[dict[int, int], dict[int, int]]:
+    """For each direction, the position of each input by that of its weights.
+
+    An auxiliary input that weights follow feeds both directions; one without is the backward input.
+    """
+    forward, backward = {1: 0}, {backward_weights: 0}
+    if any(operands.get(auxiliary + 1 + i) for i in range(weights_each_way)):
+        forward[auxiliary + 1] = backward[auxiliary + 1 + weights_each_way] = auxiliary
+    elif operands.get(auxiliary):
+        backward[backward_weights] = auxiliary
+    return forward, backward
+
+
+def both_ways(build: Builder, forward: list[View], backward: list[View]) -> list[View]:
+    """A bidirectional layer's results, from those of `unroll` in each direction."""
+    outputs = [forward[0], backward[0]]
+    if build.node.options["merge_outputs"]:
+        outputs = [join(build, outputs, -1)]
+    return [*outputs, *forward[1:], *backward[1:]]
