@@ -36,3 +36,11 @@ def test_a_complex_operand_is_not_cut_to_its_real_part():
 def test_any_other_mismatch_names_the_types(rng):
     message = r"^MUL \(operator 0\): it cannot make float32 from int8\[3, 40\], int8\[3, 40\]"
     with_float_output(rng, "MUL").fails(tflrun.ModelError, message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_real_transform_refuses_a_complex_operand():
+    x = tensor((2, 4), "complex64", value=np.full((2, 4), 1j, "complex64"))
+    lengths = tensor((2,), "int32", value=np.array([2, 4], "int32"))
+    transform = Layer("RFFT2D", x, lengths, out=[tensor((), "complex64")])
+    transform.fails(tflrun.ModelError, "RFFT2D.*does not take complex64")

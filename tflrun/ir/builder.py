@@ -21,8 +21,9 @@ from tflrun.ir.kernel import Contract, Kernel, Store, Window, accumulator
 from tflrun.ir.layout import Layout, common_shape
 from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sliding import Sliding
-from tflrun.ir.types import FLOAT32, Array, DType, Shape
+from tflrun.ir.types import FLOAT32, INT32, Array, DType, Shape
 from tflrun.ir.view import View
+from tflrun.ir.zero_point import zero_point_correction
 from tflrun.limits import NUMPY_ELEMENT, check_bytes, spend
 
 Position = tuple[Index, ...]
@@ -160,6 +161,14 @@ class Builder:
         w = w.broadcast((*groups, *w.shape[-2:])).expand(-3, -2)
         product = self.contract(x, w, Sliding((1, rows)), dtype, x_zero, w_zero)
         return self.reshape(product, (*groups, rows, outputs))
+
+    def zero_point_correction(self, w: View, x_zero: int, w_zero: int = 0) -> View:
+        """Return `zero_point_correction` for each row of w, as a constant if w is one."""
+        if w.data is not None:
+            return zero_point_correction(w, 1, x_zero, w_zero)
+        return zero_point_correction(
+            w, 1, x_zero, w_zero, lambda shape, element: self.map(shape, INT32, element)
+        )
 
     def window(self, core: Window) -> View:
         """See `Window`."""

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from tflrun.ir.types import Array
+import numpy as np
+
+from tflrun.ir.types import Array, DType
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,3 +31,9 @@ class Quantization:
     @property
     def per_tensor(self) -> bool:
         return self.scales.size == 1
+
+
+def max_magnitude(dtype: DType, zero_point: int) -> int:
+    """Return the largest |stored - zero_point| that an integer of this type can have."""
+    limits = np.iinfo(dtype)
+    return max(limits.max - zero_point, zero_point - limits.min)

@@ -1,13 +1,8 @@
 """The geometry of a window that slides over the height and width of a feature map."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from tflrun.ir.index import Index
-from tflrun.ir.types import Array
-from tflrun.limits import check_tensor
 
 Pair = tuple[int, int]
 
@@ -34,22 +29,3 @@ class Sliding:
         reach = (self.output[axis] - 1) * self.stride[axis]
         reach += (self.size[axis] - 1) * self.dilation[axis] + 1
         return max(self.padding[axis], 0), max(reach - self.padding[axis] - extent, 0)
-
-
-def taps(x: Array, sliding: Sliding, fill: float) -> Iterator[tuple[Pair, Array]]:
-    """Each tap, and what it sees of [..., height, width, channels] from every output position."""
-    overhangs = [sliding.overhang(axis, x.shape[axis - 3]) for axis in (0, 1)]
-    if any(map(any, overhangs)):
-        height, width = (x.shape[axis - 3] + sum(overhangs[axis]) for axis in (0, 1))
-        check_tensor((*x.shape[:-3], height, width, x.shape[-1]), x.itemsize)
-        x = np.pad(x, [*[(0, 0)] * (x.ndim - 3), *overhangs, (0, 0)], constant_values=fill)
-
-    def seen(axis: int, tap: int) -> slice:
-        start = tap * sliding.dilation[axis] - sliding.padding[axis] + overhangs[axis][0]
-        return slice(
-            start, start + sliding.output[axis] * sliding.stride[axis], sliding.stride[axis]
-        )
-
-    for row in range(sliding.size[0]):
-        for column in range(sliding.size[1]):
-            yield (row, column), x[..., seen(0, row), seen(1, column), :]

@@ -5,13 +5,14 @@ import numpy as np
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT64, Array
 from tflrun.limits import check_tensor
-from tflrun.ops.operands import misfit
+from tflrun.ops.operands import check_kind, misfit
 from tflrun.ops.registry import operation
 
 
 @operation("RFFT2D")
 def rfft2d(node: Node, x: Array, lengths: Array) -> Array:
     """The last two axes are first cut, or padded with zeros, to the lengths."""
+    check_kind(node.input(0), "f")
     if lengths.shape != (2,) or lengths.min() < 1:
         raise misfit(node, f"{lengths.tolist()} is not a pair of lengths", 1)
     check_tensor((*x.shape[:-2], *lengths), x.itemsize)

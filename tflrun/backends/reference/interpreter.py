@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tflrun.backends.base import Backend, Program, Timing, Value, on_host
 from tflrun.ir.buffer import Buffer
+from tflrun.ir.cores import evaluate_core
 from tflrun.ir.evaluate import evaluate, position_grid
 from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Window
-from tflrun.ir.reduction import identity
-from tflrun.ir.sliding import taps
-from tflrun.ir.types import Array
+from tflrun.ir.types import FLOAT64, Array
 from tflrun.ir.view import View
 
 Memory = dict[Buffer, Array]
@@ -54,9 +54,7 @@ def run_kernel(kernel: Kernel, memory: Memory) -> None:
     shape = (*kernel.shape, 1)  # the last axis is for the steps of reductions
     variables = position_grid(kernel.shape)
     if kernel.core is not None:
-        core = kernel.core
-        result = _contract(core, memory) if isinstance(core, Contract) else _window(core, memory)
-        variables[ACCUMULATOR] = result.reshape(shape)
+        variables[ACCUMULATOR] = _accumulators(kernel.core, memory).reshape(shape)
     results: Iterator[Array] = (
         np.broadcast_to(result, shape) for result in evaluate(kernel.expressions, variables, memory)
     )
@@ -66,27 +64,11 @@ def run_kernel(kernel: Kernel, memory: Memory) -> None:
         memory[store.buffer][address[mask]] = value[mask]
 
 
-def _read(view: View, memory: Memory) -> Array:
-    data = view.data
-    return view.over(memory[view.buffer]) if data is None else data
+def _accumulators(core: Contract | Window, memory: Memory) -> Array:
+    def read(view: View) -> Array:
+        data = view.data
+        return view.over(memory[view.buffer]) if data is None else data
 
-
-def _contract(core: Contract, memory: Memory) -> Array:
-    # Sums of products of 16-bit integers are exact in float64, which has fast matrix products.
-    x = _read(core.x, memory).astype(np.float64) - core.x_zero
-    w = _read(core.w, memory).astype(np.float64) - core.w_zero
-    total: Array = np.zeros(())
-    for (row, column), pixels in taps(x, core.sliding, 0):
-        total = total + pixels @ w[..., row, column, :].mT[..., None, None, :, :]
-    return (total if core.dtype.kind == "f" else total.astype(np.int64)).astype(core.dtype)
-
-
-def _window(core: Window, memory: Memory) -> Array:
-    x = _read(core.x, memory).astype(core.dtype)
-    w = None if core.w is None else _read(core.w, memory).astype(core.dtype)
-    terms = [
-        pixels if w is None else pixels * w[tap] for tap, pixels in taps(x, core.sliding, core.fill)
-    ]
-    combine = np.add if core.combine == "add" else np.fmax
-    start = identity(core.combine, core.dtype).payload
-    return np.asarray(combine.reduce(terms, dtype=core.dtype, initial=start))
+    # Backends are checked against these sums, so they must be more accurate than a backend's.
+    precise = isinstance(core, Contract) and core.dtype.kind == "f"
+    return evaluate_core(replace(core, dtype=FLOAT64) if precise else core, read).astype(core.dtype)

@@ -6,13 +6,12 @@ from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Node
 from tflrun.ir.kernel import Window
-from tflrun.ir.types import INT16, INT32, DType
+from tflrun.ir.types import INT16, DType
 from tflrun.ir.view import View
 from tflrun.ops.fused_activation import fused_activation
 from tflrun.ops.layers.geometry import slide
 from tflrun.ops.layers.layer import Layer, weight_zero_point
 from tflrun.ops.primitives import in_primitives
-from tflrun.ops.reduce_axes import reduce_axes
 
 
 @in_primitives("CONV_2D")
@@ -58,7 +57,7 @@ def depthwise_conv_2d(
             w = build.apply(lambda w: w.cast(INT16) - w_zero, w)
         return build.window(Window(x, build.reshape(w, w.shape[1:]), sliding, dtype, fill=x_zero))
 
-    if x.dtype.kind != "f" and node.input(0).quantized.zero_point:
+    if x.dtype.kind != "f" and w.dtype.kind in "iu" and node.input(0).quantized.zero_point:
         bias = _without_input_zero_point(build, node, w, bias)
     layer = Layer(build, node.input(0), node.input(1), fused_activation(node), output_axis=3)
     return layer.compute(product, x, w, bias)
@@ -67,6 +66,7 @@ def depthwise_conv_2d(
 def _without_input_zero_point(build: Builder, node: Node, w: View, bias: View | None) -> View:
     x_zero, w_zero = node.input(0).quantized.zero_point, weight_zero_point(node.input(1))
     by_channel = build.reshape(w, (w.shape[1] * w.shape[2], w.shape[3])).transpose((1, 0))
-    sums = reduce_axes(build, "add", [-1], lambda w: (w_zero - w.cast(INT32)) * x_zero, by_channel)
-    sums = build.reshape(sums, (w.shape[3],))
-    return sums if bias is None else build.apply(lambda b, s: b + s.cast(b.dtype), bias, sums)
+    correction = build.zero_point_correction(by_channel, x_zero, w_zero)
+    if bias is None:
+        return correction
+    return build.apply(lambda b, c: b + c.cast(b.dtype), bias, correction)

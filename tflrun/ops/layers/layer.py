@@ -8,10 +8,10 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Tensor
+from tflrun.ir.quantization import max_magnitude
 from tflrun.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, Array, DType
 from tflrun.ir.view import View
 from tflrun.ops.fused_activation import Activation, clamp_to
-from tflrun.ops.primitives import reach
 from tflrun.ops.quant.fixed_point import INT32_MAX, activation_range, to_output
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 from tflrun.ops.quant.requantize import scale_as_float64, scale_in_fixed_point
@@ -68,7 +68,8 @@ class Layer:
         x_zero, w_zero = self.x.quantized.zero_point, weight_zero_point(self.w)
         dtype = self._accumulator(bias)
         depth = w.size // max(w.shape[self.output_axis], 1)
-        fits = depth * reach(x.dtype, x_zero) * reach(w.dtype, w_zero) <= INT32_MAX
+        largest = max_magnitude(x.dtype, x_zero) * max_magnitude(w.dtype, w_zero)
+        fits = depth * largest <= INT32_MAX
         total = product(x, w, INT32 if fits else dtype, x_zero, w_zero)
         total = self._biased(build.apply(lambda t: t.cast(dtype), total), bias)
         if self.fixed_point:

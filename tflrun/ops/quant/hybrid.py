@@ -84,9 +84,10 @@ def hybrid_product(
 def without_zero_point(build: Builder, total: View, rows: QuantizedRows, matrix: View) -> View:
     """From the products of the rows' stored values with a matrix, those of their centred ones."""
     assert rows.zero_point is not None
-    sums = reduce_axes(build, "add", [-1], lambda w: w.cast(INT32), matrix)
-    sums = build.reshape(sums, (*matrix.shape[:-2], 1, matrix.shape[-2]))
-    return build.apply(lambda t, z, s: t - z * s, total, rows.zero_point, sums)
+    # The zero point is only known at run time, so it multiplies the correction for a 1.
+    unit = build.zero_point_correction(matrix, 1)
+    unit = build.reshape(unit, (*matrix.shape[:-2], 1, matrix.shape[-2]))
+    return build.apply(lambda t, z, c: t + z * c, total, rows.zero_point, unit)
 
 
 def signed_weights(build: Builder, w: View) -> View:

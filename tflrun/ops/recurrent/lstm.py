@@ -8,7 +8,7 @@ from tflrun.ops.recurrent import basic_lstm
 from tflrun.ops.recurrent.cell import Positions
 from tflrun.ops.recurrent.float_cell import FloatCell
 from tflrun.ops.recurrent.integer_cell import IntegerCell
-from tflrun.ops.recurrent.sequence import Operands, both_ways, sources_both_ways
+from tflrun.ops.recurrent.sequence import Operands, bidirectional
 
 _ONE_WAY = Positions(sources={1: 0}, recurrent=5, state=18, norms=20)
 
@@ -33,9 +33,9 @@ def lstm(build: Builder, node: Node, *views: View | None) -> list[View]:
 @in_primitives("BIDIRECTIONAL_SEQUENCE_LSTM", updates=(35, 36, 37, 38))
 def bidirectional_lstm(build: Builder, node: Node, *views: View | None) -> list[View]:
     operands = Operands(node, views)
-    forward, backward = sources_both_ways(operands, 18, auxiliary=39, weights_each_way=4)
-    return both_ways(
-        build,
-        FloatCell(build, operands, Positions(forward, recurrent=5, state=35)).run(),
-        FloatCell(build, operands, Positions(backward, recurrent=22, state=37)).run(backward=True),
-    )
+
+    def run(sources: dict[int, int], backward: bool) -> list[View]:
+        recurrent, state = (22, 37) if backward else (5, 35)
+        return FloatCell(build, operands, Positions(sources, recurrent, state)).run(backward)
+
+    return bidirectional(build, operands, run, backward_weights=18, auxiliary=39, gates=4)

@@ -11,8 +11,7 @@ from tflrun.ops.recurrent.sequence import (
     Operands,
     State,
     Weights,
-    both_ways,
-    sources_both_ways,
+    bidirectional,
     unroll,
 )
 
@@ -25,12 +24,11 @@ def rnn(build: Builder, node: Node, *views: View | None) -> list[View]:
 @in_primitives("BIDIRECTIONAL_SEQUENCE_RNN", updates=(4, 8))
 def bidirectional_rnn(build: Builder, node: Node, *views: View | None) -> list[View]:
     operands = Operands(node, views)
-    forward, backward = sources_both_ways(operands, 5, auxiliary=9, weights_each_way=1)
-    return both_ways(
-        build,
-        _one_way(build, operands, 1, forward),
-        _one_way(build, operands, 5, backward, backward=True),
-    )
+
+    def run(sources: dict[int, int], backward: bool) -> list[View]:
+        return _one_way(build, operands, 5 if backward else 1, sources, backward)
+
+    return bidirectional(build, operands, run, backward_weights=5, auxiliary=9, gates=1)
 
 
 def _one_way(

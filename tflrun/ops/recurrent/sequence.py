@@ -140,23 +140,26 @@ def unroll(
     return [output, *map(build.reshape, state, shapes)]
 
 
-def sources_both_ways(
-    operands: Operands, backward_weights: int, auxiliary: int, weights_each_way: int
-) -> tuple[dict[int, int], dict[int, int]]:
-    """For each direction, the position of each input by that of its weights.
+def bidirectional(
+    build: Builder,
+    operands: Operands,
+    run: Callable[[dict[int, int], bool], list[View]],
+    backward_weights: int,
+    auxiliary: int,
+    gates: int,
+) -> list[View]:
+    """Run a layer forward and backward. Return both outputs, or their merger, then the states.
 
-    An auxiliary input that weights follow feeds both directions; one without is the backward input.
+    `run(sources, backward)` lowers one direction. `sources` maps the position of each set of input
+    weights to the position of the input that they multiply. The `auxiliary` operand is followed by
+    `gates` weights for each direction. If those are absent, it is the backward direction's input.
     """
-    forward, backward = {1: 0}, {backward_weights: 0}
-    if any(operands.get(auxiliary + 1 + i) for i in range(weights_each_way)):
-        forward[auxiliary + 1] = backward[auxiliary + 1 + weights_each_way] = auxiliary
+    forward_sources, backward_sources = {1: 0}, {backward_weights: 0}
+    if any(operands.get(auxiliary + 1 + gate) for gate in range(gates)):
+        forward_sources[auxiliary + 1] = backward_sources[auxiliary + 1 + gates] = auxiliary
     elif operands.get(auxiliary):
-        backward[backward_weights] = auxiliary
-    return forward, backward
-
-
-def both_ways(build: Builder, forward: list[View], backward: list[View]) -> list[View]:
-    """A bidirectional layer's results, from those of `unroll` in each direction."""
+        backward_sources[backward_weights] = auxiliary
+    forward, backward = run(forward_sources, False), run(backward_sources, True)
     outputs = [forward[0], backward[0]]
     if build.node.options["merge_outputs"]:
         outputs = [join(build, outputs, -1)]

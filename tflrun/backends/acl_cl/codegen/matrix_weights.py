@@ -9,6 +9,7 @@ from tflrun.ir.kernel import ACCUMULATOR, Kernel, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.types import INT32, ceil_div, round_up
 from tflrun.ir.view import View
+from tflrun.ir.zero_point import zero_point_correction
 
 
 def packed(w: View) -> View:
@@ -32,9 +33,7 @@ def with_zero_point_paid(kernel: Kernel) -> Kernel:
     core = Gemm(kernel).core
     if not core.x_zero:
         return kernel
-    assert core.w.data is not None
-    sums = core.w.data.sum(axis=(-3, -2, -1), dtype=np.int64) - core.w_zero * core.depth
+    correction = zero_point_correction(core.w, 3, core.x_zero, core.w_zero)
     at = coordinates(kernel.shape)
-    share = View.of((core.x_zero * sums).astype(INT32))[(*at[:-4], at[-1])]
-    corrected = {ACCUMULATOR: accumulator(INT32) - share}
+    corrected = {ACCUMULATOR: accumulator(INT32) + correction[(*at[:-4], at[-1])]}
     return kernel.with_expressions(lambda parts: substitute(parts, corrected))

@@ -6,6 +6,7 @@ Maps that read only constants are run once, when the program is set up.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import INT32, DType, Shape, ceil_div, round_up
 from tflrun.ir.view import View, load, masked
+from tflrun.ir.zero_point import zero_point_correction
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -88,8 +90,9 @@ def as_product(kernel: Kernel, drafts: Drafts, target: Target) -> Kernel:
 
     total, at = accumulator(dot.total), coordinates(kernel.shape)
     if x_zero:
-        shares = _x_zero_shares(w, w_recode, x_zero, w_zero, drafts).broadcast(core.w.shape[:-3])
-        total += shares[(*at[:-4], at[-1])]
+        emit = partial(drafts.map, "sum weights")
+        correction = zero_point_correction(w, 3, x_zero, core.w_zero, emit)
+        total += correction.broadcast(core.w.shape[:-3])[(*at[:-4], at[-1])]
     if w_zero:
         total += _w_zero_shares(x, sliding, w_zero, drafts)[at[:-1]]
     if dot.total.kind == "f" and core.dtype.kind != "f":
@@ -224,19 +227,6 @@ def _packed(
     order = (*range(len(groups)), -7, -3, -6, -5, -4, -2, -1)
     drafts.fill("pack", packed.transpose(order), element)
     return packed
-
-
-def _x_zero_shares(w: View, recode: Recode, x_zero: int, w_zero: int, drafts: Drafts) -> View:
-    """For each output."""
-    window = w.shape[-3:]
-
-    def element(at: Sequence[Index]) -> Expr:
-        def weight(step: Index) -> Expr:
-            return recode(w[(*at, *unravel(step, window))]).cast(INT32) - w_zero
-
-        return reduce("add", math.prod(window), weight) * -x_zero
-
-    return drafts.map("sum weights", w.shape[:-3], element)
 
 
 def _w_zero_shares(x: View, sliding: Sliding, w_zero: int, drafts: Drafts) -> View:
