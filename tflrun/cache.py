@@ -1,7 +1,6 @@
 """Compiled code on disk. The cache only ever saves time: whatever goes wrong with it is a miss."""
 
 import hashlib
-import logging
 import os
 import stat
 import sys
@@ -11,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from tflrun.atomic import DRAFT_SUFFIX, whole_file
+from tflrun.log import warn
 
 _SUFFIX = ".code"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -101,4 +101,4 @@ def _checksum(key: str, content: bytes) -> bytes:
 @cache
 def _note_once(root: Path, reason: str | None) -> None:
     advice = "so kernels will be compiled again; TFLRUN_CACHE_DIR moves it"
-    logging.getLogger("tflrun").warning("cannot write the cache %s (%s), %s", root, reason, advice)
+    warn(f"cannot write the cache {root} ({reason}), {advice}")

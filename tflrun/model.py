@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,13 +21,12 @@ from tflrun.forking import postponing_forks, run_lock
 from tflrun.ir.graph import Module, Signature
 from tflrun.ir.types import Array
 from tflrun.loader import Source, read_module
+from tflrun.log import warn
 from tflrun.ops import operations
 from tflrun.runtime.auto import choose_start
 from tflrun.runtime.executor import Executor
 from tflrun.runtime.nnfw import overrides_from_environment, start_from_environment
 from tflrun.runtime.ports import Outputs, Port, bind, ports
-
-_log = logging.getLogger("tflrun")
 
 
 class Model:
@@ -163,7 +161,7 @@ class Model:
         for (backend, reason), ops in by_cause.items():
             kinds = sorted(set(ops))
             shown = ", ".join(kinds) if len(kinds) <= 4 else f"{len(ops)} operators"
-            _log.warning("%s fell back to %s (%s)", shown, backend, reason)
+            warn(f"{shown} fell back to {backend} ({reason})")
 
 
 @postponing_forks()

@@ -38,7 +38,7 @@ class Command:
 
     def run(self, values: Mapping[str, Any]) -> int:
         try:
-            with showing_notes(values["debug"]):
+            with showing_notes():
                 status: int = call(self._function, values) or 0
                 sys.stdout.flush()
                 return status

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -21,12 +20,12 @@ from tflrun.io.samples import Block, open_samples
 from tflrun.io.source import Origin
 from tflrun.io.target import targets
 from tflrun.io.writing import ARRAY_SUFFIXES, check_destination
+from tflrun.log import note
 from tflrun.model import Model
 from tflrun.streaming import batches as streaming
 from tflrun.streaming.batches import Deliver, Finished
 from tflrun.streaming.threads import reading_ahead, writing_behind
 
-_log = logging.getLogger("tflrun")
 _STANDARD_OUTPUT = Path("-")
 
 
@@ -71,7 +70,7 @@ def run_stream(
     seconds = time.perf_counter() - start
     if as_json and shown.output:
         emit_json({"samples": written, "seconds": seconds, "output": shown.output})
-    _log.info("%s in %s", counted(written, "sample"), duration(seconds * 1000))
+    note(f"{counted(written, 'sample')} in {duration(seconds * 1000)}")
 
 
 def _engine(
@@ -144,7 +143,7 @@ def _saving(file: Lines | Stacks, path: Path) -> Iterator[None]:
         file.close()
         if stopped_early and file.count:
             kept = counted(file.count, "sample")
-            _log.info("stopped early; %s has the results of the first %s", path, kept)
+            note(f"stopped early; {path} has the results of the first {kept}")
 
 
 @contextmanager

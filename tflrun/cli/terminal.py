@@ -6,7 +6,6 @@ Text may come from a downloaded model, so none is read as markup and no control 
 from __future__ import annotations
 
 import json
-import logging
 import math
 import os
 import shutil
@@ -19,6 +18,8 @@ from dataclasses import fields, is_dataclass
 from typing import Any, TextIO
 
 import numpy as np
+
+from tflrun.log import Level, listening, warn
 
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 _GAP = "  "
@@ -80,36 +81,24 @@ def to_json(value: Any) -> str:
 
 
 @contextmanager
-def showing_notes(debug: bool = False) -> Iterator[None]:
-    """Sends the log and Python's warnings to standard error, each distinct message once."""
-    logger, handler = logging.getLogger("tflrun"), _Notes()
-    level = logger.level
-    logger.setLevel(logging.DEBUG if debug else logging.INFO)
-    logger.addHandler(handler)
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
-            yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+def showing_notes() -> Iterator[None]:
+    """Print notes and warnings, Python's too, on standard error, each distinct message once."""
+    shown: set[str] = set()
 
+    def show(message: str, level: Level) -> None:
+        if message not in shown:
+            shown.add(message)
+            complain(message, level)
 
-class _Notes(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if message not in self._shown:
-            self._shown.add(message)
-            complain(message, "warning" if record.levelno >= logging.WARNING else "note")
+    with listening(show), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        yield
 
 
 def _write(line: str, stream: TextIO) -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    print(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    # One write, so that two threads' lines cannot mix.
+    stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
 
 
 def _styled(text: str, style: str | None, stream: TextIO) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import logging
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from tflrun.errors import BackendError, Error, InputError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.types import Array
 from tflrun.loader import Source
+from tflrun.log import warn
 from tflrun.model import Model, load
 
 Details = dict[str, Any]
@@ -59,7 +59,7 @@ class Interpreter:
         if experimental_preserve_all_tensors:  # fused operators leave nothing to keep
             options.update(backend="reference", op_backends=None)
         if experimental_delegates:
-            logging.getLogger("tflrun").warning("delegates are ignored: choose with backend=")
+            warn("delegates are ignored: choose with backend=")
         with _raising(ValueError):
             if not (source := model_path or model_content) or (model_path and model_content):
                 raise InputError("give either model_path or model_content")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,8 +11,8 @@ from typing import Any
 
 from tflrun.devtools.benchmark import Latency
 from tflrun.errors import InputError
+from tflrun.log import warn
 
-_log = logging.getLogger("tflrun")
 _CONDITIONS = ("model", "devices", "precision", "threads", "input_shapes")
 
 
@@ -58,5 +57,5 @@ class Baseline:
         today = json.loads(json.dumps({key: report[key] for key in self.conditions}))
         differences = {key: then for key, then in self.conditions.items() if then != today[key]}
         for key, then in differences.items():
-            _log.warning("the baseline's %s: %s, but today's: %s", key, then, today[key])
+            warn(f"the baseline's {key}: {then}, but today's: {today[key]}")
         return Verdict(change <= margin + noise, self.p50, change, margin, noise, differences)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import logging
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -11,10 +10,10 @@ from pathlib import PurePath
 from typing import Generic, NamedTuple, TypeVar
 
 from tflrun.errors import InputError
+from tflrun.log import note, warn
 from tflrun.runtime.ports import Port, position_of
 
 T = TypeVar("T")
-_log = logging.getLogger("tflrun")
 
 
 class Argument(NamedTuple):
@@ -53,7 +52,7 @@ class Binding(Generic[T]):
             if unknown and len(places) - len(unknown) < len(self.ports):
                 raise InputError(f"{file} holds {_names(unknown)}: no such input. {self._needs()}")
             if unknown:
-                _log.info("ignoring %s in %s", _names(unknown), file)
+                note(f"ignoring {_names(unknown)} in {file}")
             for key, position in places.items():
                 if position is not None:
                     self._put(position, described[key])
@@ -70,7 +69,7 @@ class Binding(Generic[T]):
             namesake = position_of(PurePath(file).stem, self.ports)
             if namesake not in (None, position):
                 name = self.ports[position].name
-                _log.warning("%s goes to input %r by position; bind it with NAME=FILE", file, name)
+                warn(f"{file} goes to input {name!r} by position; bind it with NAME=FILE")
         if complete and (missing := [self.ports[p].name for p in left[len(self._waiting) :]]):
             example = " ".join(shlex.quote(f"{name}=FILE") for name in missing)
             example = "FILE" if len(self.ports) == 1 else example
@@ -84,7 +83,7 @@ class Binding(Generic[T]):
         if len(self.ports) > 1:
             for position, port in enumerate(self.ports):
                 file = self.bound[position][0] if position in self.bound else "random values"
-                _log.info("input %d %r (%s) takes %s", position, port.name, port, file)
+                note(f"input {position} {port.name!r} ({port}) takes {file}")
 
     def _position(self, name: str) -> int | None:
         position = position_of(name, self.ports)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import itertools
-import logging
 import os
 import re
 from collections import deque
@@ -23,12 +22,12 @@ from tflrun.io.inputs import add_file, parse_arguments
 from tflrun.io.source import Origin, Source, blaming, check_size
 from tflrun.io.target import Target
 from tflrun.ir.types import Array, ceil_div, round_up
+from tflrun.log import note
 
 T = TypeVar("T")
 R = TypeVar("R")
 _Stack = Array | Sequence[Array]
 _Sample = tuple[Origin, list[Array]]
-_log = logging.getLogger("tflrun")
 
 # Enough that handing a block between threads costs little, and little beside the process itself.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 16384
@@ -115,7 +114,7 @@ def _expanded(argument: Argument) -> list[Argument]:
         paths = [os.path.join(path, entry) for entry in entries if entry.lower().endswith(SUFFIXES)]
         if others := sorted(entry for entry in entries if not entry.lower().endswith(SUFFIXES)):
             more = f" and {len(others) - 1} more" if others[1:] else ""
-            _log.info("skipping %s%s in %s: not of a known kind", others[0], more, path)
+            note(f"skipping {others[0]}{more} in {path}: not of a known kind")
     elif not os.path.exists(path) and re.search(r"[*?[]", path):
         paths = [match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)]
     else:

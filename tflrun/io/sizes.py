@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 import shlex
@@ -12,9 +11,8 @@ from dataclasses import replace
 from tflrun.errors import InputError
 from tflrun.ir.types import Shape
 from tflrun.limits import check_limit
+from tflrun.log import log
 from tflrun.runtime.ports import Port, position_of
-
-_log = logging.getLogger("tflrun")
 
 
 def sized(ports: Sequence[Port], arguments: Sequence[str]) -> list[Port]:
@@ -51,10 +49,9 @@ def note_assumed_shape(port: Port) -> None:
     assumed = ", ".join(f"axis {axis} is {port.shape[axis]}" for axis in free) or "it is a scalar"
     pattern = ",".join("N" if extent < 0 else str(extent) for extent in port.shape_signature)
     option = shlex.quote(f"{port.name}={pattern or 'N,N,...'}")
-    _log.log(
-        logging.INFO if has_only_free_batch(port) else logging.WARNING,
-        "input %r is %s: assumed that %s; choose with --shape %s",
-        *(port.name, port, assumed, option),
+    log(
+        f"input {port.name!r} is {port}: assumed that {assumed}; choose with --shape {option}",
+        "note" if has_only_free_batch(port) else "warning",
     )
 
 

@@ -13,10 +13,10 @@ from tflrun.io.quantization import quantization_of
 from tflrun.io.sizes import sized
 from tflrun.ir.types import Array
 from tflrun.loader.metadata import Metadata, TensorMetadata, read_metadata
+from tflrun.log import log
 from tflrun.model import Model
 from tflrun.runtime.ports import Port
 
-_log = logging.getLogger("tflrun")
 _CHANNEL_COUNTS = (1, 3, 4)
 _SMALLEST_SIDE = 4  # of what is taken for a picture
 RAW_TYPES = (
@@ -70,7 +70,10 @@ class Target:
         """Once, however many samples it holds for. `once_for` names a message that varies."""
         if (key := once_for or message) not in self._noted:
             self._noted.add(key)
-            _log.log(level, "input %r: %s", self.port.name, message)
+            log(
+                f"input {self.port.name!r}: {message}",
+                "note" if level == logging.INFO else "warning",
+            )
 
     @property
     def nbytes(self) -> int:

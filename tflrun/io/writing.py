@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,8 +13,8 @@ import numpy as np
 from tflrun.atomic import whole_file
 from tflrun.errors import InputError
 from tflrun.ir.types import STRING, Array
+from tflrun.log import warn
 
-_log = logging.getLogger("tflrun")
 ARRAY_SUFFIXES = (".npz", ".npy")
 _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
@@ -108,5 +107,5 @@ def _storable(array: Array) -> Array:
     if array.dtype != STRING:
         return array
     if array.ndim and any(item.endswith(b"\0") for item in array.flat):
-        _log.warning("some strings end in NUL bytes, which a NumPy file drops; --json keeps them")
+        warn("some strings end in NUL bytes, which a NumPy file drops; --json keeps them")
     return array.astype(np.bytes_)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +15,10 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Module
 from tflrun.limits import check_limit
 from tflrun.loader.flatbuffer import Table
+from tflrun.log import warn
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
-
-_log = logging.getLogger("tflrun")
 
 
 class _Model(IntEnum):
@@ -112,7 +110,7 @@ def read_metadata(module: Module, subgraph: int = 0) -> Metadata:
             license=model.text(_Model.LICENSE),
         )
     except ModelError as error:
-        _log.warning("ignoring the model's metadata: %s", error)
+        warn(f"ignoring the model's metadata: {error}")
         return blank
 
 
@@ -164,7 +162,7 @@ def _calibration(options: Table, tensor: Table) -> ScoreCalibration | None:
     if files and transformation < len(_TRANSFORMATIONS):
         return ScoreCalibration(files[0], _TRANSFORMATIONS[transformation], options.real(1))
     cause = f"transformation {transformation} is unknown" if files else "it names no file"
-    _log.warning("ignoring the model's score calibration: %s", cause)
+    warn(f"ignoring the model's score calibration: {cause}")
     return None
 
 

@@ -5,16 +5,14 @@ A model runs without them, so a damaged one is only a warning.
 
 from __future__ import annotations
 
-import logging
-
 from tflrun.errors import Error
 from tflrun.ir.graph import Module
 from tflrun.loader.metadata import TensorMetadata, attached_file, attached_files
+from tflrun.log import warn
 from tflrun.postprocess.calibration import Calibration, parse_calibration
 from tflrun.postprocess.label_documents import NoLabels
 from tflrun.postprocess.labels import Labels, parse_labels
 
-_log = logging.getLogger("tflrun")
 # Ultralytics' exporters attach one of these. It describes the whole model, not one output.
 _EXPORT_FILES = ("metadata.json", "metadata.yaml", "temp_meta.txt", "meta.txt")
 
@@ -26,7 +24,7 @@ def output_labels(module: Module, about: TensorMetadata) -> Labels | None:
     try:
         return parse_labels(attached_file(module, about.label_file), repr(about.label_file))
     except Error as error:
-        _log.warning("ignoring the model's labels: %s", error)
+        warn(f"ignoring the model's labels: {error}")
         return None
 
 
@@ -39,7 +37,7 @@ def model_labels(module: Module) -> Labels | None:
         except NoLabels:
             continue  # other tools attach files of these names too
         except Error as error:
-            _log.warning("ignoring the model's labels in %r: %s", name, error)
+            warn(f"ignoring the model's labels in {name!r}: {error}")
     return None
 
 
@@ -49,5 +47,5 @@ def output_calibration(module: Module, about: TensorMetadata) -> Calibration | N
     try:
         return parse_calibration(attached_file(module, options.file), options)
     except Error as error:
-        _log.warning("ignoring the model's score calibration in %r: %s", options.file, error)
+        warn(f"ignoring the model's score calibration in {options.file!r}: {error}")
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,11 +14,11 @@ from tflrun.io.target import Target, metadata_of
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ir.types import Array
 from tflrun.loader.metadata import TensorMetadata
+from tflrun.log import note, warn
 from tflrun.model import Model
 from tflrun.postprocess.attachments import model_labels, output_calibration, output_labels
 from tflrun.postprocess.labels import Labels
 
-_log = logging.getLogger("tflrun")
 _SMALLEST_MASK = 8  # pixels a side
 _PASS_THROUGH = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "CAST")
 _DETECTOR = "TFLite_Detection_PostProcess"
@@ -133,7 +132,7 @@ class Reader:
                 if self._names(position, real.shape[-1]) or wanted:
                     findings.top[position] = self._guesses(position, stored, real)
         if (self._given or self._top) and not (findings.top or findings.masks or self._detector):
-            _log.warning("no output holds scores, detections or a mask for --top or --labels")
+            warn("no output holds scores, detections or a mask for --top or --labels")
         return findings
 
     def _names(self, position: int, classes: int | None) -> dict[int, str]:
@@ -152,7 +151,7 @@ class Reader:
             own = self._own[position]
             return own.by_class(classes) if own else {}
         except InputError as error:
-            _log.warning("ignoring the model's labels: %s", str(error).partition(". ")[0])
+            warn(f"ignoring the model's labels: {str(error).partition('. ')[0]}")
             return {}
 
     def _given_fits(self, classes: int) -> bool:
@@ -170,9 +169,9 @@ class Reader:
             classes = np.arange(scores.shape[-1])
             if not calibration.fits(len(classes)):
                 cause = f"it does not have a line for each of {len(classes)} classes"
-                _log.warning("ignoring the model's score calibration in %r: %s", file, cause)
+                warn(f"ignoring the model's score calibration in {file!r}: {cause}")
                 return scores
-        _log.info("scores are calibrated by the model's %r; the output's values are not", file)
+        note(f"scores are calibrated by the model's {file!r}; the output's values are not")
         return calibration.apply(scores, classes)
 
     def _guesses(self, position: int, stored: Array, real: Array) -> list[Guess]:

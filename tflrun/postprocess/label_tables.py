@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import csv
 import io
-import logging
 import re
 from collections.abc import Iterable, Sequence
 
 from tflrun.errors import InputError
+from tflrun.log import note
 
-_log = logging.getLogger("tflrun")
 Row = list[str]
 
 # Column titles in lower case without punctuation, the most telling first.
@@ -76,7 +75,7 @@ def _split_header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
         if known > 1 or (known and full):
             return row, body
         if len(body) > 1 and any(map(_counts, zip(*body, strict=True))):
-            _log.info("taking %r for the header of the labels", ", ".join(filter(None, row)))
+            note(f"taking {', '.join(filter(None, row))!r} for the header of the labels")
             return (row if row[-1] else None), body  # a row that stops short is only a title
     if rows[0] == ["", "0"]:  # how pandas heads a series with no name
         return ["", ""], rows[1:]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,10 +15,10 @@ from tflrun.errors import Error, InputError, ModelError
 from tflrun.io.samples import Block
 from tflrun.io.source import Origin
 from tflrun.ir.types import Array
+from tflrun.log import warn
 from tflrun.model import Model
 from tflrun.ops import operation_of
 
-_log = logging.getLogger("tflrun")
 # Finished results wait for others, since each delivery wakes a thread.
 _LONGEST_HOLD = 0.2  # seconds
 _MOST_HELD_BYTES = 2 << 20
@@ -53,7 +52,7 @@ def allowed_batch(model: Model, batch: int) -> int:
     fixed = [port for port in model.inputs if port.shape_signature[:1] not in [(-1,), (batch,)]]
     if fixed or keeps_state(model):
         why = f"input {fixed[0].name!r} is fixed at {fixed[0]}" if fixed else "it may keep state"
-        _log.warning("running one sample at a time, since %s", why)
+        warn(f"running one sample at a time, since {why}")
         return 1
     return batch
 
@@ -140,7 +139,7 @@ class Runner:
                 if self._fixed:
                     raise
                 if not self._trusted:
-                    _log.warning("running one sample at a time, since %s", error)
+                    warn(f"running one sample at a time, since {error}")
                     self._batch = 1
             if not started:
                 return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import threading
 import time
 import uuid
@@ -11,18 +10,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from logging.handlers import BufferingHandler
 from typing import Any
 
 from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from tflrun.errors import BackendError, Error
 from tflrun.io.samples import Block, in_order
+from tflrun.log import Level, listening, log, warn
 from tflrun.model import load
 from tflrun.plugins import load_plugin
 from tflrun.streaming.batches import Deliver, Finished, Runner
 
-_log = logging.getLogger("tflrun")
 _CONNECT_SECONDS = 10
 _NO_WORKER_SECONDS = 60
 _BLOCKS_PER_WORKER = 3  # in flight: one running, and the next already there
@@ -42,7 +40,7 @@ class Job:
 @dataclass(frozen=True)
 class _Reply:
     finished: list[Finished]
-    notes: list[tuple[int, str]]
+    notes: list[tuple[str, Level]]
     error: Error | None
 
 
@@ -59,8 +57,8 @@ def run_on_cluster(address: str, job: Job, blocks: Iterable[Block], deliver: Del
             submit = lambda block: client.submit(_run, name, _Parcel(block), pure=False)  # noqa: E731
             for future in in_order(submit, blocks, ahead):
                 reply = _wait_for(future, client)
-                for level, message in reply.notes:
-                    _log.log(level, "%s", message)
+                for message, level in reply.notes:
+                    log(message, level)
                 for finished in reply.finished:
                     deliver(finished)
                 if reply.error:
@@ -93,18 +91,15 @@ class _Resident(WorkerPlugin):
 
     def run(self, block: Block) -> _Reply:
         finished: list[Finished] = []
-        notes, failure = BufferingHandler(1000), None
-        with self._turn:
-            _log.addHandler(notes)
+        notes, failure = list[tuple[str, Level]](), None
+        with self._turn, listening(lambda message, level: notes.append((message, level))):
             try:
                 self._runner = self._runner or self._load()
                 self._runner.run([block], finished.append)
             except Error as error:
                 failure = error
-            finally:
-                _log.removeHandler(notes)
         plain = [part._replace(outputs=list(map(list, part.outputs))) for part in finished]
-        return _Reply(plain, [(note.levelno, note.getMessage()) for note in notes.buffer], failure)
+        return _Reply(plain, notes, failure)
 
     def _load(self) -> Runner:
         job = self._job
@@ -133,6 +128,6 @@ def _wait_for(future: Any, client: Client) -> _Reply:
                     f"the cluster has had no worker for {_NO_WORKER_SECONDS} s"
                 ) from None
             else:
-                _log.warning("waiting for a worker to join the cluster")
+                warn("waiting for a worker to join the cluster")
         except (CancelledError, OSError) as error:
             raise BackendError(f"lost the Dask scheduler: {error}") from error

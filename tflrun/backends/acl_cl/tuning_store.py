@@ -1,7 +1,6 @@
 """The tilings that `tflrun tune` found best, in one JSON file for each device."""
 
 import json
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,6 +9,7 @@ from tflrun.atomic import whole_file
 from tflrun.backends.acl_cl.codegen.task import Tiling
 from tflrun.cache import cache_root
 from tflrun.errors import InputError
+from tflrun.log import warn
 
 _FORMAT = 1
 
@@ -45,5 +45,5 @@ class TuningStore:
             return {}
         except (OSError, ValueError, TypeError, KeyError, RecursionError):
             pass
-        logging.getLogger("tflrun").warning("ignoring the unreadable tuning file %s", self.path)
+        warn(f"ignoring the unreadable tuning file {self.path}")
         return {}

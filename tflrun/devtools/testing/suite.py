@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from tflrun.devtools.testing.workers import Lost, run_isolated
 from tflrun.devtools.tolerance import Mismatch, check_outputs
 from tflrun.errors import Error, InputError
 from tflrun.ir.graph import Graph, Module
+from tflrun.log import listening, warn
 from tflrun.model import Model, load
 from tflrun.plugins import load_plugin
 
@@ -61,17 +61,13 @@ class Checker:
         load(empty, **{**self.keywords, **changes})
 
     def __call__(self, name: str) -> Result:
-        logger = logging.getLogger("tflrun")
-        level = logger.level
-        logger.setLevel(logging.ERROR)  # fallbacks are in the result
         try:
-            return self.check(name)
+            with listening(lambda message, level: None):  # the result lists the fallbacks
+                return self.check(name)
         except Error as error:
             return Result(name, "failed", str(error))
         except Exception as error:
             return Result(name, "failed", f"unexpected {type(error).__name__}: {error}")
-        finally:
-            logger.setLevel(level)
 
     def check(self, name: str) -> Result:
         case = read_case(self.root / name)
@@ -168,10 +164,8 @@ def _as_listed(result: Result, line: Line) -> Result:
     """Judge a result by its line of the list."""
     if result.status == "passed" and result.fallbacks and line.mark != "fallback":
         if line.mark == "xfail":
-            advice = (
-                "%s: xfail also hides wrong values. To allow only a fallback, write `fallback:`"
-            )
-            logging.getLogger("tflrun").warning(advice, line.place)
+            advice = "To allow only a fallback, write `fallback:`"
+            warn(f"{line.place}: xfail also hides wrong values. {advice}")
         notes = [
             f"{p.op} (operator {p.index}) fell back to {p.backend}: {p.reason}"
             for p in result.fallbacks

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -19,6 +18,7 @@ from tflrun.backends.acl_cl.schedule import Wave, chains
 from tflrun.backends.base import Program, Timing, Value
 from tflrun.errors import BackendError
 from tflrun.ir.kernel import Segment
+from tflrun.log import warn
 
 
 class DeviceProgram(Program):
@@ -124,9 +124,9 @@ class DeviceProgram(Program):
 
     def _leave_residence(self) -> None:
         """The inputs are still in place, so the run can be repeated."""
-        logging.getLogger("tflrun").warning(
-            "%s did not run a chain's work-groups together; launching its layers one by one",
-            self._device.name,
+        warn(
+            f"{self._device.name} did not run a chain's work-groups together;"
+            " launching its layers one by one"
         )
         self._clear_barrier()
         self._bind(resident=False)
