@@ -1,7 +1,5 @@
 """Runs sketches on the host as it is, and with its features masked."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.backends.cpu import targets
@@ -21,12 +19,12 @@ def run(target):
     """
 
     def check(sketch, threads=1, cache_bytes=1 << 20, **how):
-        backend = CpuBackend(replace(target, cache_bytes=cache_bytes), threads)
+        backend = CpuBackend(target._replace(cache_bytes=cache_bytes), threads)
         program = backend.compile(sketch.segment(backend))
         sketch.check(program, **how)
         if target is targets.RUNNABLE["host"]:
             targets.compile_for(
-                replace(targets.FOREIGN["neon-dot"], cache_bytes=cache_bytes), sketch
+                targets.FOREIGN["neon-dot"]._replace(cache_bytes=cache_bytes), sketch
             )
         return [timing.label for timing in program.profile(list(sketch.arrays.values()))[1]]
 

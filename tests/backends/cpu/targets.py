@@ -1,7 +1,6 @@
 """The processors that tests compile for, and those of them that this one can stand in for."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 
 from llvmlite import binding as llvm
@@ -9,6 +8,7 @@ from llvmlite import binding as llvm
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.codegen import compile_segment
 from tflrun.backends.cpu.fingerprint import fingerprint
+from tflrun.backends.cpu.host import host_target
 from tflrun.backends.cpu.llvm import jit
 from tflrun.backends.cpu.llvm.routine import element_of
 from tflrun.backends.cpu.microkernels import dots
@@ -34,17 +34,17 @@ def _runnable(host):
     if host.is_avx:
         found["plain"] = Target.of(host.triple, "x86-64", [])
     if host.byte_dot:
-        found["no-dots"] = replace(host, byte_dot=False, amx=False)
+        found["no-dots"] = host._replace(byte_dot=False, amx=False)
     elif host.family != "plain":
-        found["portable-dots"] = replace(host, byte_dot=True)
+        found["portable-dots"] = host._replace(byte_dot=True)
     if host.amx:
-        found["no-amx"] = replace(host, amx=False)
+        found["no-amx"] = host._replace(amx=False)
     elif host.family == "avx512":
-        found["portable-amx"] = replace(host, byte_dot=True, amx=True)
+        found["portable-amx"] = host._replace(byte_dot=True, amx=True)
     return found
 
 
-RUNNABLE = _runnable(jit.host_target())
+RUNNABLE = _runnable(host_target())
 
 
 def runnable(name, monkeypatch):

@@ -29,7 +29,8 @@ def heavy_window(sketch, channels=3, dtype="float32"):
 def test_every_access_states_byte_alignment(target, monkeypatch):
     # Printing the parsed module shows the alignment that LLVM assumes where none was stated.
     monkeypatch.setattr(jit, "assemble", lambda source, _: str(llvm.parse_assembly(source)))
-    listing = compile_for(target, sketched(heavy_window, *SKETCHES.values()))
+    monkeypatch.setattr(jit, "link", lambda listings, _: "".join(listings).encode())
+    listing = compile_for(target, sketched(heavy_window, *SKETCHES.values())).decode()
     accesses = [line for line in listing.splitlines() if ACCESS.search(line)]
     kinds = ["= load", "store", "masked.load", "masked.gather", "masked.scatter"]
     assert [kind for kind in kinds if kind not in "".join(accesses)] == []

@@ -13,9 +13,10 @@ from tests.backends.cpu.sketches import requantized
 from tests.models import Net
 from tests.segments import Sketch
 from tflrun.backends.cpu import codegen as compiler
+from tflrun.backends.cpu import host
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.fingerprint import fingerprint
-from tflrun.backends.cpu.llvm.jit import host_target
+from tflrun.backends.cpu.host import host_target
 from tflrun.backends.cpu.runtime import pages
 
 
@@ -58,9 +59,10 @@ def test_releasing_pages_loses_nothing(access, tmp_path):
 
 
 def test_without_llvmlite_the_reference_runs_with_one_note(monkeypatch, caplog):
+    monkeypatch.setattr(host, "host_target", host_target.__wrapped__)
     monkeypatch.setitem(sys.modules, "llvmlite", None)
-    monkeypatch.delitem(sys.modules, "tflrun.backends.cpu.llvm.jit")
-    monkeypatch.delattr("tflrun.backends.cpu.llvm.jit")
+    monkeypatch.delitem(sys.modules, "tflrun.backends.cpu.llvm.jit", raising=False)
+    monkeypatch.delattr("tflrun.backends.cpu.llvm.jit", raising=False)
     net = Net()
     model = tflrun.load(net.model(net.op("NEG", net.op("ABS", net.input((2,))))), backend="cpu")
     with caplog.at_level(logging.WARNING, "tflrun"):

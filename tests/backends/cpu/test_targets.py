@@ -31,8 +31,9 @@ def test_integer_products_use_the_best_instructions(name, instructions, monkeypa
         return jit.machine_for(target).emit_assembly(llvm.parse_assembly(source))
 
     monkeypatch.setattr(jit, "assemble", listing)
+    monkeypatch.setattr(jit, "link", lambda listings, _: "".join(listings).encode())
     sketch = sketched(SKETCHES["deep int8 layer"], SKETCHES["uint8 convolution"])
-    code = compile_for(FOREIGN[name], sketch)
+    code = compile_for(FOREIGN[name], sketch).decode()
     assert [instruction for instruction in instructions if instruction not in code] == []
 
 

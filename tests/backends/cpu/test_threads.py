@@ -12,7 +12,7 @@ import pytest
 
 from tests.backends.cpu.sketches import inverted_residual, sketched
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.llvm.jit import host_target
+from tflrun.backends.cpu.host import host_target
 from tflrun.backends.cpu.runtime.cores import usable_cores
 
 
@@ -98,4 +98,4 @@ def test_the_default_count(files, expected, tmp_path, monkeypatch):
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
-    assert usable_cores(tmp_path) == expected
+    assert usable_cores(str(tmp_path)) == expected

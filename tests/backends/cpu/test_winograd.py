@@ -12,7 +12,7 @@ from tests.segments import Sketch
 from tflrun.backends.cpu import codegen as compiler
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.executable import Variant
-from tflrun.backends.cpu.llvm.jit import host_target
+from tflrun.backends.cpu.host import host_target
 from tflrun.backends.reference import KernelInterpreter
 from tflrun.cli import main
 from tflrun.ir.sliding import Sliding

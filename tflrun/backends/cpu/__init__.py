@@ -1,18 +1,19 @@
-"""The host's vector units and threads: each segment is compiled to native code with llvmlite."""
+"""The CPU backend: compiles each segment to native code with LLVM, and runs it on a thread pool."""
 
-from tflrun.backends.base import Backend, Settings
-from tflrun.backends.cpu.runtime.cores import usable_cores
-from tflrun.errors import BackendError
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tflrun.backends.base import Backend, Settings
 
 _MOST_THREADS = 256
 
 
 def open_backend(settings: Settings) -> Backend:
-    try:
-        from tflrun.backends.cpu.llvm import jit
-    except (ImportError, OSError) as error:
-        raise BackendError(f"llvmlite cannot be imported: {error}".partition("\n")[0]) from error
     from tflrun.backends.cpu.backend import CpuBackend
+    from tflrun.backends.cpu.host import host_target
+    from tflrun.backends.cpu.runtime.cores import usable_cores
 
     threads = min(settings.threads or usable_cores(), _MOST_THREADS)
-    return CpuBackend(jit.host_target(), threads, settings.winograd)
+    return CpuBackend(host_target(), threads, settings.winograd)

@@ -5,7 +5,6 @@ import functools
 from tflrun.backends.base import Backend, Program
 from tflrun.backends.cpu.executable import Blueprint, Variant
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
-from tflrun.backends.cpu.llvm import jit
 from tflrun.backends.cpu.runtime.program import CpuProgram
 from tflrun.backends.cpu.target import Target
 from tflrun.cache import DiskCache, cache_key
@@ -36,7 +35,7 @@ class CpuBackend(Backend):
         variant = variant or self._first_variant
         digest, buffers = fingerprint(segment)
         options = repr((self.target, self.threads, variant.name))
-        key = cache_key(digest, options, compiler_digest(), jit.VERSION)
+        key = cache_key(digest, options, compiler_digest())
         if (stored := self._cache.get(key)) is not None:
             blueprint = Blueprint.from_bytes(stored)
         else:

@@ -1,23 +1,20 @@
-"""LLVM, through llvmlite: IR to object code, and object code to addresses."""
+"""Wraps llvmlite: compiles IR to object code, and loads object code where tflrun cannot."""
 
-import ctypes
-import functools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import llvmlite
 from llvmlite import binding as llvm
 
+from tflrun.backends.cpu.llvm.elf import link_image
+from tflrun.backends.cpu.runtime.library import FORBIDDEN, pack_objects
 from tflrun.backends.cpu.target import Target
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
-
-VERSION: str = llvmlite.__version__
 
 _switching = threading.Lock()
 
@@ -25,28 +22,23 @@ llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
 
-@functools.cache
-def host_target() -> Target:
+def describe_host() -> list[str]:
+    """Return llvmlite's version, then the host's triple, its processor and each of its features."""
     triple = llvm.get_process_triple()
     try:
         features = llvm.get_host_cpu_features().flatten().split(",")
     except RuntimeError:
         features = []
     if sys.platform == "darwin" and triple.startswith(("arm64", "aarch64")):
-        features.append("+dotprod")  # every Apple processor has it, and LLVM lists none
-    target = Target.of(triple, llvm.get_host_cpu_name(), [name for name in features if name])
-    return replace(target, amx=target.amx and _amx_permitted())
-
-
-def _amx_permitted() -> bool:
-    """Linux kills a process that uses AMX without having asked. Its forks inherit the answer."""
-    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
-    linux = sys.platform == "linux"
-    return linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+        features.append("+dotprod")  # every Apple processor has it, but LLVM lists no features
+    return [llvmlite.__version__, triple, llvm.get_host_cpu_name(), *filter(None, features)]
 
 
 def assemble(source: str, target: Target) -> bytes:
-    """Only the code generator runs: the IR arrives vectorized, with its invariants hoisted."""
+    """Compile a module to an object file.
+
+    Only the code generator runs: the IR arrives vectorized, with its invariants hoisted.
+    """
     try:
         with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
             module.verify()
@@ -55,6 +47,11 @@ def assemble(source: str, target: Target) -> bytes:
                 return bytes(machine.emit_object(module))
     except RuntimeError as error:
         raise BackendError(f"LLVM could not compile a kernel: {error}") from error
+
+
+def link(objects: Sequence[bytes], target: Target) -> bytes:
+    """Combine object files into the stored form that `Library` loads."""
+    return link_image(objects) if target.is_prelinked else pack_objects(objects)
 
 
 @contextmanager
@@ -72,32 +69,30 @@ def _without_strength_reduction() -> Iterator[None]:
 
 
 def machine_for(target: Target) -> Any:
-    """With the code model for a JIT, whose constants may land far from its code."""
+    """Create a target machine whose code suits the loader that will get it."""
+    create = llvm.Target.from_triple(target.triple).create_target_machine
+    features = ",".join(target.features)
+    if target.is_prelinked:
+        return create(target.processor, features, reloc="pic", codemodel="small")
+    # MCJIT may put constants far from the code, which the JIT's code model allows for.
     reloc = "static" if target.is_x86 else "default"
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.processor, ",".join(target.features), reloc=reloc, jit=True
-    )
+    return create(target.processor, features, reloc=reloc, jit=True)
 
 
-class Library:
-    """Object code in executable memory, for as long as this object lives."""
+class Engine:
+    """Object files that MCJIT has linked, and keeps in memory for as long as this object lives."""
 
-    def __init__(self, code: bytes) -> None:
+    def __init__(self, objects: Sequence[bytes], target: Target) -> None:
         try:
             llvm.check_jit_execution()
         except OSError as error:
-            raise BackendError("this system does not let a process run code it made") from error
-        self._engine = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), machine_for(host_target())
-        )
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            raise BackendError(FORBIDDEN) from error
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine_for(target))
+        for each in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(each))
         self._engine.finalize_object()
-        # Freeing takes llvmlite's lock, which a fork must not catch held.
+        # Freeing takes llvmlite's lock, which must not be held during a fork.
         weakref.finalize(self, postponing_forks()(self._engine.close)).atexit = False
 
     def address(self, name: str) -> int:
         return int(self._engine.get_function_address(name))
-
-    def keep_forever(self) -> None:
-        """For code that threads may still be in while the interpreter shuts down."""
-        self._engine.detach()

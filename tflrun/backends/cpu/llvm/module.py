@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tflrun.backends.cpu.executable import routine_name
-from tflrun.backends.cpu.llvm import jit
+from tflrun.backends.cpu.host import import_jit
 from tflrun.backends.cpu.llvm.routine import PARAMETERS
 from tflrun.backends.cpu.target import Target
 
@@ -19,4 +19,7 @@ def module_source(bodies: Sequence[str], declarations: Sequence[str], target: Ta
 
 
 def compile_functions(bodies: Sequence[str], declarations: Sequence[str], target: Target) -> bytes:
-    return jit.assemble(module_source(bodies, declarations, target), target)
+    jit = import_jit()
+    return bytes(
+        jit.link([jit.assemble(module_source(bodies, declarations, target), target)], target)
+    )

@@ -11,10 +11,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from ctypes import c_int, c_int64, c_size_t, c_void_p
-from pathlib import Path
 from typing import Any
 
-from tflrun.backends.cpu.llvm import jit
+from tflrun.backends.cpu.host import host_target, import_jit
+from tflrun.backends.cpu.runtime.library import Library
 from tflrun.cache import DiskCache, cache_key
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
@@ -68,18 +68,20 @@ def run_steps(threads: int, cells: int, first: int, end: int) -> None:
 @postponing_forks()
 def _dispatcher() -> tuple[Callable[..., None], int]:
     """The function `run` of pool.ll, and the address of `serve`."""
-    target = jit.host_target()
+    target = host_target()
     pause = ""
     if target.family == "neon":
         pause = "call void @llvm.aarch64.isb(i32 15)"
     elif target.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
-    source = Path(__file__).with_suffix(".ll").read_text().replace("  PAUSE", pause)
-    cache, key = DiskCache("cpu"), cache_key(source, repr(target), jit.VERSION)
+    with open(os.path.join(os.path.dirname(__file__), "pool.ll"), "rb") as file:
+        source = file.read().decode().replace("  PAUSE", pause)
+    cache, key = DiskCache("cpu"), cache_key(source, repr(target), "library 1")
     code = cache.get(key)
     if code is None:
-        cache.put(key, code := jit.assemble(source, target))
-    library = jit.Library(code)
+        jit = import_jit()
+        cache.put(key, code := jit.link([jit.assemble(source, target)], target))
+    library = Library(code)
     run, serve = library.address("run"), library.address("serve")
     library.keep_forever()
     return ctypes.CFUNCTYPE(None, *[c_void_p] * 4)(run), serve

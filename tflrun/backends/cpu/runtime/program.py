@@ -23,8 +23,8 @@ from tflrun.backends.cpu.executable import (
     Variant,
     routine_name,
 )
-from tflrun.backends.cpu.llvm.jit import Library
 from tflrun.backends.cpu.runtime import pages
+from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.pool import run_steps
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment

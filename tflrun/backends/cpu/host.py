@@ -1,0 +1,76 @@
+"""Describes the processor that this process runs on.
+
+Only LLVM knows its own names for the processor and its features, and importing llvmlite takes
+longer than most models run. So LLVM's answer is kept in the disk cache.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from importlib.util import find_spec
+from types import ModuleType
+
+from tflrun.backends.cpu.target import Target
+from tflrun.cache import DiskCache, cache_key
+from tflrun.errors import BackendError
+
+_CPUINFO_FIELDS = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")
+
+
+def import_jit() -> ModuleType:
+    """Import the module that wraps llvmlite, or raise a BackendError that says why it failed."""
+    try:
+        from tflrun.backends.cpu.llvm import jit
+    except (ImportError, OSError) as error:
+        raise BackendError(f"llvmlite cannot be imported: {error}".partition("\n")[0]) from error
+    return jit
+
+
+@functools.cache
+def host_target() -> Target:
+    """Return the target for this process."""
+    cache, key = DiskCache("cpu"), _host_key()
+    stored = cache.get(key) if key else None
+    if stored is None:
+        stored = "\n".join(import_jit().describe_host()).encode()
+        if key:
+            cache.put(key, stored)
+    version, triple, processor, *features = stored.decode().split("\n")
+    target = Target.of(triple, processor, features)
+    amx = target.amx and _request_amx()
+    return target._replace(amx=amx, cache_bytes=_l2_bytes() or target.cache_bytes, llvmlite=version)
+
+
+def _host_key() -> str | None:
+    """Identify the processor and the installed llvmlite, or return None if that is not cheap."""
+    try:
+        # An emulator such as Valgrind hides features from CPUID, which NumPy has asked, but not
+        # from /proc/cpuinfo.
+        from numpy._core._multiarray_umath import __cpu_features__
+
+        with open("/proc/cpuinfo", "rb", buffering=0) as file:
+            first_core = file.read(1 << 13).partition(b"\n\n")[0]
+        spec = find_spec("llvmlite")
+        if not (spec and spec.origin and b"\nflags" in first_core):
+            return None
+        installed = spec.origin, os.stat(spec.origin).st_ctime_ns
+    except (ImportError, OSError, ValueError):
+        return None
+    fields = [line for line in first_core.splitlines() if line.startswith(_CPUINFO_FIELDS)]
+    return cache_key("host", repr((fields, __cpu_features__, installed)))
+
+
+def _request_amx() -> bool:
+    """Ask Linux for AMX. It kills a process that has not asked; forks inherit the permission."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    linux = sys.platform == "linux"
+    return linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
+def _l2_bytes() -> int | None:
+    try:
+        with open("/sys/devices/system/cpu/cpu0/cache/index2/size", "rb") as file:
+            return min(max(int(file.read().strip().removesuffix(b"K")) << 10, 1 << 18), 1 << 21)
+    except (OSError, ValueError):
+        return None
