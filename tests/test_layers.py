@@ -15,7 +15,7 @@ LAYERS = """errors log limits atomic forking cache plugins ir ops loader backend
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",
-    "logging": ("log.py", "io/"),
+    "logging": "log.py",
     "typer": "cli/",
     "rich": "cli/",
     "flatbuffers": "loader/",
@@ -57,6 +57,18 @@ def test_imports_run_one_way(edges):
         and layer(f"{name}.".split(".")[1]) > layer(file.split("/")[0].removesuffix(".py"))
     ]
     assert upward == []
+
+
+def test_decoders_know_nothing_of_models_and_fitting_never_calls_back(edges):
+    def reached(folder):
+        return {
+            ".".join(n.split(".")[1:3]) for f, n in edges if f.startswith(folder) and "tflrun" in n
+        }
+
+    assert {
+        name for name in reached("io/decode/") if name.startswith(("io.", "runtime", "model"))
+    } == {"io.decode"}
+    assert not reached("io/fit/") & {"io.inputs", "io.samples", "io.binding", "model.Model"}
 
 
 def test_every_part_is_a_layer():

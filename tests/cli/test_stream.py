@@ -69,7 +69,7 @@ def test_every_source_gives_results_in_order(given, batch, shell):
 
 @pytest.mark.parametrize("given", ["x.npy", "x.bin", "x.npz", "cut.npy"])
 def test_large_samples_which_are_mapped_where_they_can_be(given, shell, rng, monkeypatch):
-    monkeypatch.setattr("tflrun.io.arrays._LEAST_MAPPED", 1)
+    monkeypatch.setattr("tflrun.io.decode.arrays._LEAST_MAPPED", 1)
     samples = rng.standard_normal((9, 1, 20_001), "float32")
     np.save("x.npy", samples)
     np.savez("x.npz", samples)

@@ -26,10 +26,10 @@ with atheris.instrument_imports(include=["tflrun.io", "PIL", "zipfile"]):
     from PIL import Image
 
     import tflrun
-    from tflrun.io import pictures, sounds  # noqa: F401  (the product imports them late)
-    from tflrun.io.inputs import read_inputs
+    from tflrun.io.fit import pictures, raw, sounds  # noqa: F401  (the product imports them late)
+    from tflrun.io.fit.target import FitOptions
+    from tflrun.io.inputs import read_inputs, targets_of
     from tflrun.io.samples import open_samples
-    from tflrun.io.target import Reading, targets
     from tflrun.postprocess.labels import parse_labels
 
     Image.init()
@@ -41,7 +41,12 @@ MOST_INPUT_BYTES = 1 << 22
 MOST_BYTES = 2 << 30  # of address space, so that an allocation far past that limit fails
 MOST_BLOCKS = 20
 PICTURE = (1, 4, 5, 3)
-READINGS = [Reading(), Reading("nchw"), Reading(mean=(1, 2, 3), std=(2,)), Reading(rate=8000)]
+OPTIONS = [
+    FitOptions(),
+    FitOptions("nchw"),
+    FitOptions(mean=(1, 2, 3), std=(2,)),
+    FitOptions(rate=8000),
+]
 EXTENTS = [0, 1, 2, 3, -1, True, 2**16, 2**31, 2**62, 2**63, 2**70]
 KINDS = ["?", "u1", "i1", ">i2", "i4", "i8", "u8", "f2", "f4", ">f8", "g", "c8", "c16", "G", "S2"]
 KINDS += ["U1", ">U2", "U0", "S999999999", "V4", "M8[s]", "m8", "O", "T", "2f4", [("a", "f4")], []]
@@ -73,11 +78,13 @@ def read(model, way, content):
         content = saved(lambda file: zipped(file, content))
     path = FOLDER / ("x.bin" if way & 16 else "x.npy")
     path.write_bytes(content)
-    reading = READINGS[way & 3]
+    options = OPTIONS[way & 3]
     if not way & 4:
-        return read_inputs(model, [str(path)], reading)
+        return read_inputs(targets_of(model, options), [str(path)])[0]
     with contextlib.ExitStack() as closing:
-        samples = open_samples(targets(model, reading), [str(path)], 3 if way & 8 else 1, closing)
+        samples = open_samples(
+            targets_of(model, options), [str(path)], 3 if way & 8 else 1, closing
+        )
         return [block.columns[0][0, ...] for block in islice(samples.blocks, MOST_BLOCKS)]
 
 

@@ -6,8 +6,8 @@ import pytest
 import tflrun
 from test_models.metadata import feature, with_metadata
 from tests.models import Net
-from tflrun.io.inputs import read_inputs
-from tflrun.io.target import Reading
+from tflrun.io.fit.target import FitOptions
+from tflrun.io.inputs import read_inputs, targets_of
 
 
 @pytest.fixture(autouse=True)
@@ -34,11 +34,11 @@ def taking():
 def read():
     """What a model's only input gets from a file, or from an array saved as one."""
 
-    def read(model, given, **reading):
+    def read(model, given, **options):
         if not isinstance(given, str):
             np.save("given.npy", given)
             given = "given.npy"
-        (array,) = read_inputs(model, [given], Reading(**reading))
+        (array,), _ = read_inputs(targets_of(model, FitOptions(**options)), [given])
         assert array.dtype == model.inputs[0].dtype
         return array
 

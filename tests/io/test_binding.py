@@ -4,10 +4,15 @@ import pytest
 import tflrun
 from tests.models import Net
 from tflrun import InputError
-from tflrun.io.inputs import read_inputs
+from tflrun.io.fit.target import FitOptions
+from tflrun.io.inputs import read_inputs, targets_of
 from tflrun.io.random import random_inputs
 
 A, B = np.float32([1]), np.float32([2])
+
+
+def read(model, arguments, spare=None):
+    return read_inputs(targets_of(model, FitOptions()), arguments, spare)[0]
 
 
 @pytest.fixture
@@ -43,13 +48,13 @@ def model():
     ],
 )
 def test_every_way_to_bind_agrees_and_is_shown(arguments, model, caplog):
-    assert model.run(*read_inputs(model, arguments.split()))["y"].tolist() == [-1]
+    assert model.run(*read(model, arguments.split()))["y"].tolist() == [-1]
     assert "input 0 'b' (float32[1]) takes" in caplog.text
     assert "WARNING" not in caplog.text
 
 
 def test_a_file_named_after_another_input_gets_a_warning(model, caplog):
-    read_inputs(model, ["a.npy", "b.npy"])
+    read(model, ["a.npy", "b.npy"])
     assert "a.npy goes to input 'b' by position" in caplog.text
 
 
@@ -69,13 +74,12 @@ def test_a_file_named_after_another_input_gets_a_warning(model, caplog):
 )
 def test_a_binding_that_cannot_be_made(arguments, message, model):
     with pytest.raises(InputError, match=message):
-        read_inputs(model, arguments.split())
+        read(model, arguments.split())
 
 
 def test_random_values_fill_the_rest_and_follow_the_seed(model):
     first, again, other = (
-        read_inputs(model, ["a=a.npy"], spare=random_inputs(model.inputs, seed))
-        for seed in (1, 1, 2)
+        read(model, ["a=a.npy"], spare=random_inputs(model.inputs, seed)) for seed in (1, 1, 2)
     )
     assert first[1] == other[1] == A
     assert first[0] == again[0] != other[0]

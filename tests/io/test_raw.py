@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tflrun import InputError
+from tflrun.io.fit.target import FitOptions
+from tflrun.io.inputs import targets_of
 from tflrun.io.samples import open_samples
-from tflrun.io.target import Reading, targets
 
 SHAPE = (1, 16, 16, 3)
 NOISE = np.random.default_rng(0).random((8, *SHAPE))
@@ -37,7 +38,7 @@ FLOATS = {
 def streamed(model, array, **reading):
     array.tofile("x.bin")
     with ExitStack() as stack:
-        samples = open_samples(targets(model, Reading(**reading)), ["x.bin"], 1, stack)
+        samples = open_samples(targets_of(model, FitOptions(**reading)), ["x.bin"], 1, stack)
         return np.concatenate([block.columns[0] for block in samples.blocks])
 
 

@@ -8,8 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from test_models.metadata import sound
 from tflrun import InputError
+from tflrun.io.fit.target import FitOptions
+from tflrun.io.inputs import targets_of
 from tflrun.io.samples import open_samples
-from tflrun.io.target import Reading, targets
 
 WAVE = np.array([0, 0.5, -0.5, -1, 0.25, 0.75])
 
@@ -71,7 +72,7 @@ def test_integer_inputs(listening, read):
 
 def test_a_stream_is_cut_into_windows(listening):
     with ExitStack() as stack:
-        samples = open_samples(targets(listening(4), Reading()), [wav()], 1, stack)
+        samples = open_samples(targets_of(listening(4), FitOptions()), [wav()], 1, stack)
         (block,) = samples.blocks
     assert samples.total == 2
     assert_array_equal(block.columns[0].ravel(), [*WAVE, 0, 0])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tflrun import InputError
-from tflrun.io.growing import Lines, Stacks
-from tflrun.io.writing import replacing, write_arrays
+from tflrun.io.write.files import replacing, write_arrays
+from tflrun.io.write.streams import ArraysFile, LinesFile
 
 
 def test_an_npz_keeps_order_and_names_and_needs_no_pickle():
@@ -53,7 +53,7 @@ def test_a_full_disk_keeps_the_results_before_it(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (11 * size, limits[1]))
     try:
-        with closing(Stacks(Path("y.npy"), ["y"])) as stacks:
+        with closing(ArraysFile(Path("y.npy"), ["y"])) as stacks:
             stacks.extend(samples[:10])
             with pytest.raises(InputError, match=r"cannot write y\.npy"):
                 stacks.extend(samples[10:])
@@ -74,7 +74,7 @@ def test_a_destination_that_cannot_work(name, message):
 
 def test_stacks_keep_the_samples_before_a_change_of_shape():
     samples = [[np.int8(n), np.ones(1 + n // 3)] for n in range(5)]
-    with closing(Stacks(Path("y.npz"), ["n", "ones"])) as stacks:
+    with closing(ArraysFile(Path("y.npz"), ["n", "ones"])) as stacks:
         stacks.extend(samples[:2])
         assert not os.listdir()
         with pytest.raises(InputError, match="change shape at sample 3"):
@@ -86,6 +86,6 @@ def test_stacks_keep_the_samples_before_a_change_of_shape():
 
 def test_a_stream_with_no_results_leaves_the_old_file():
     Path("y.npy").write_text("old")
-    Stacks(Path("y.npy"), ["y"]).close()
-    Lines(Path("y.npy")).close()
+    ArraysFile(Path("y.npy"), ["y"]).close()
+    LinesFile(Path("y.npy")).close()
     assert Path("y.npy").read_text() == "old"

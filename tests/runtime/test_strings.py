@@ -8,8 +8,9 @@ from tests.models import Net, litert
 from tflrun.devtools.testing.cases import read_case, write_case
 from tflrun.devtools.testing.record import record
 from tflrun.devtools.tolerance import Tolerance, mismatch
-from tflrun.io.inputs import read_inputs
-from tflrun.io.writing import write_arrays
+from tflrun.io.fit.target import FitOptions
+from tflrun.io.inputs import read_inputs, targets_of
+from tflrun.io.write.files import write_arrays
 from tflrun.ops.custom import _copied
 
 TEXT = b"a\0b\0\0"
@@ -53,7 +54,8 @@ def test_litert_keeps_them_too():
 def test_files_keep_them_or_say_that_they_cannot(tmp_path, caplog):
     path = tmp_path / "x.npy"
     write_arrays(path, {"y": np.array(TEXT, object)})
-    assert read_inputs(tflrun.load(identity()), [str(path)])[0].item() == TEXT
+    (array,), _ = read_inputs(targets_of(tflrun.load(identity()), FitOptions()), [str(path)])
+    assert array.item() == TEXT
     assert not caplog.text
     write_arrays(path, {"y": np.array([TEXT], object)})
     assert "end in NUL bytes" in caplog.text

@@ -10,11 +10,11 @@ from tflrun.backends.table import ROWS
 from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.waiting import working
 from tflrun.errors import InputError
-from tflrun.io.inputs import read_sources
+from tflrun.io.fit.source import Source
+from tflrun.io.fit.target import FitOptions, Target
+from tflrun.io.inputs import read_inputs, targets_of
 from tflrun.io.random import random_inputs
-from tflrun.io.sizes import sized
-from tflrun.io.source import Source
-from tflrun.io.target import Reading
+from tflrun.io.shapes import sized
 from tflrun.ir.types import Array
 from tflrun.plugins import load_plugin
 from tflrun.runtime.ports import Port
@@ -122,11 +122,11 @@ class InputOptions:
         int | None, Option(min=1, metavar="HZ", help="The model takes a waveform at this rate.")
     ] = None
 
-    @property
-    def reading(self) -> Reading:
+    def targets(self, model: tflrun.Model) -> list[Target]:
         mean, std = _numbers(self.mean, "mean"), _numbers(self.std, "std")
-        shapes = tuple(self.shape or ())
-        return Reading(self.layout.lower(), mean, std, self.rate, self.alpha, self.dtype, shapes)
+        layout, shapes = self.layout.lower(), tuple(self.shape or ())
+        options = FitOptions(layout, mean, std, self.rate, self.alpha, self.dtype, shapes)
+        return targets_of(model, options)
 
     def ports(self, model: tflrun.Model) -> list[Port]:
         """The model's inputs, sized by --shape."""
@@ -141,7 +141,7 @@ class InputOptions:
     ) -> tuple[list[Array], list[Source]]:
         made_up = self.random or (random_by_default and not self.files)
         spare = random_inputs(self.ports(model), self.seed) if made_up else None
-        return read_sources(model, self.files or (), self.reading, spare)
+        return read_inputs(self.targets(model), self.files or (), spare)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from tflrun.errors import InputError
 from tflrun.io.inputs import read_inputs
 from tflrun.io.random import random_inputs
 from tflrun.io.samples import open_samples
-from tflrun.io.target import targets
 from tflrun.ir.types import Array
 from tflrun.streaming.batches import keeps_state
 
@@ -51,7 +50,7 @@ class StepOptions:
             return [inputs.arrays(model)] * steps
         draw = draw or partial(random_inputs, inputs.ports(model))
         drawn = [draw(inputs.seed + step) for step in range(steps)]
-        first = read_inputs(model, inputs.files or (), inputs.reading, drawn[0])
+        first, _ = read_inputs(inputs.targets(model), inputs.files or (), drawn[0])
         given = {i: array for i, array in enumerate(first) if array is not drawn[0][i]}
         return [[given.get(i, array) for i, array in enumerate(arrays)] for arrays in drawn]
 
@@ -59,6 +58,6 @@ class StepOptions:
         if inputs.random or not inputs.files:
             raise InputError("--stream takes every input from --input")
         with ExitStack() as closing:
-            samples = open_samples(targets(model, inputs.reading), inputs.files, 1, closing)
+            samples = open_samples(inputs.targets(model), inputs.files, 1, closing)
             rows = (row for block in samples.blocks for row in zip(*block.columns, strict=True))
             return [[np.array(array) for array in row] for row in islice(rows, self.steps)]

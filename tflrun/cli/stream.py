@@ -15,11 +15,10 @@ from tflrun.cli.results import OutputOptions, Results
 from tflrun.cli.terminal import emit_json, say, to_json
 from tflrun.cli.units import counted, duration
 from tflrun.errors import InputError
-from tflrun.io.growing import Lines, Stacks
+from tflrun.io.fit.source import Origin
 from tflrun.io.samples import Block, open_samples
-from tflrun.io.source import Origin
-from tflrun.io.target import targets
-from tflrun.io.writing import ARRAY_SUFFIXES, check_destination
+from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination
+from tflrun.io.write.streams import ArraysFile, LinesFile
 from tflrun.log import note
 from tflrun.model import Model
 from tflrun.streaming import batches as streaming
@@ -61,7 +60,7 @@ def run_stream(
 
     start = time.perf_counter()
     with ExitStack() as stack:
-        samples = open_samples(targets(model, inputs.reading), inputs.files or (), batch, stack)
+        samples = open_samples(inputs.targets(model), inputs.files or (), batch, stack)
         sink = stack.enter_context(_sink(model, results, shown.output, as_json))
         to_terminal = shown.output in (None, _STANDARD_OUTPUT) and sys.stdout.isatty()
         advance = stack.enter_context(_progress(path.name, samples.total, to_terminal))
@@ -126,15 +125,15 @@ def _sink(model: Model, results: Results, output: Path | None, as_json: bool) ->
     elif output == _STANDARD_OUTPUT:
         yield lambda finished: print(*records(finished), sep="\n", flush=True)
     elif output.suffix.lower() == ".jsonl":
-        with _saving(lines := Lines(output), output):
+        with _saving(lines := LinesFile(output), output):
             yield lambda finished: lines.extend(records(finished))
     else:
-        with _saving(stacks := Stacks(output, [port.name for port in model.outputs]), output):
+        with _saving(stacks := ArraysFile(output, [port.name for port in model.outputs]), output):
             yield lambda finished: stacks.extend(list(map(results.arrays, finished.outputs)))
 
 
 @contextmanager
-def _saving(file: Lines | Stacks, path: Path) -> Iterator[None]:
+def _saving(file: LinesFile | ArraysFile, path: Path) -> Iterator[None]:
     stopped_early = True
     try:
         yield

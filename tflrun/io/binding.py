@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import glob
 import os
-import shlex
 from collections.abc import Mapping, Sequence
-from pathlib import PurePath
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias
 
 from tflrun.errors import InputError
+from tflrun.io.decode.files import STANDARD_INPUT, Decoded, display_name
 from tflrun.log import note, warn
 from tflrun.runtime.ports import Port, position_of
 
-T = TypeVar("T")
+Named: TypeAlias = tuple[str, Decoded]  # a file or an archive's member, with its name for messages
 
 
 class Argument(NamedTuple):
@@ -23,98 +21,119 @@ class Argument(NamedTuple):
     path: str
 
 
-class Binding(Generic[T]):
-    """Things for a model's inputs, each with a description of where it came from."""
+def parse_arguments(texts: Sequence[str]) -> list[Argument]:
+    arguments = list(map(_parse_argument, texts))
+    if sum(argument.path == STANDARD_INPUT for argument in arguments) > 1:
+        raise InputError("standard input can be read only once: pipe an .npz for several inputs")
+    return arguments
 
-    def __init__(self, ports: Sequence[Port]) -> None:
-        self.ports = ports
-        self.bound: dict[int, tuple[str, T]] = {}
-        self._waiting: list[tuple[str, T]] = []
 
-    def add(self, argument: Argument, file: str, contents: Mapping[str, T]) -> None:
-        """`contents` are an archive's members by name, or else one thing under the empty name."""
-        described = {key: (f"{file}[{key}]" if key else file, it) for key, it in contents.items()}
-        places = {key: self._position(key) for key in contents if key}
-        if argument.name is not None:
-            position = self._position(argument.name)
+def bind(
+    files: Sequence[tuple[Argument, Mapping[str, Decoded]]],
+    ports: Sequence[Port],
+    complete: bool,
+    quiet: bool,
+) -> dict[int, Named]:
+    """Assign the files' contents to inputs, by position.
+
+    Contents with a name are assigned first. The others then take the remaining inputs in order.
+    """
+    bound: dict[int, Named] = {}
+    unnamed: list[Named] = []
+    for argument, contents in files:
+        file = display_name(argument.path)
+        for key, position in _match(argument.name, file, list(contents), ports).items():
+            entry = f"{file}[{key}]" if key else file, contents[key]
             if position is None:
-                raise InputError(f"there is no input {argument.name!r}. {self._needs()}")
-            keys = [key for key in places if places[key] == position] or list(contents)
-            if len(keys) > 1:
-                raise InputError(f"{file} holds {_names(keys)}, and none is {argument.name!r}")
-            self._put(position, described[keys[0]])
-        elif len(contents) == 1 and (
-            not places or _is_positional(*places) or None in places.values()
-        ):
-            self._waiting += described.values()
-        else:
-            unknown = [key for key, position in places.items() if position is None]
-            if unknown and len(places) - len(unknown) < len(self.ports):
-                raise InputError(f"{file} holds {_names(unknown)}: no such input. {self._needs()}")
-            if unknown:
-                note(f"ignoring {_names(unknown)} in {file}")
-            for key, position in places.items():
-                if position is not None:
-                    self._put(position, described[key])
-
-    def finish(self, complete: bool = True) -> dict[int, tuple[str, T]]:
-        """What has no name takes the inputs that are left, in order."""
-        left = [position for position in range(len(self.ports)) if position not in self.bound]
-        if len(self._waiting) > len(left):
-            count = len(self.bound) + len(self._waiting)
-            advice = "\nTo run on each file in turn, add --stream" if len(self.ports) == 1 else ""
-            raise InputError(f"too many inputs are given: {count}. {self._needs()}{advice}")
-        for position, (file, thing) in zip(left, self._waiting, strict=False):
-            self.bound[position] = file, thing
-            namesake = position_of(PurePath(file).stem, self.ports)
-            if namesake not in (None, position):
-                name = self.ports[position].name
-                warn(f"{file} goes to input {name!r} by position; bind it with NAME=FILE")
-        if complete and (missing := [self.ports[p].name for p in left[len(self._waiting) :]]):
-            example = " ".join(shlex.quote(f"{name}=FILE") for name in missing)
-            example = "FILE" if len(self.ports) == 1 else example
-            raise InputError(
-                f"nothing is given for {_names(missing)}. {self._needs()}\n"
-                f"Add --input {example}, or --random to make values up"
-            )
-        return self.bound
-
-    def show(self) -> None:
-        if len(self.ports) > 1:
-            for position, port in enumerate(self.ports):
-                file = self.bound[position][0] if position in self.bound else "random values"
-                note(f"input {position} {port.name!r} ({port}) takes {file}")
-
-    def _position(self, name: str) -> int | None:
-        position = position_of(name, self.ports)
-        if position is None and _is_positional(name):
-            position = int(name.removeprefix("arr_"))
-        return position if position is not None and position < len(self.ports) else None
-
-    def _put(self, position: int, entry: tuple[str, T]) -> None:
-        if position in self.bound:
-            name, first = self.ports[position].name, self.bound[position][0]
-            raise InputError(f"input {name!r} is given twice: {first} and {entry[0]}")
-        self.bound[position] = entry
-
-    def _needs(self) -> str:
-        lines = [f"  {i}  {port.name}  {port}" for i, port in enumerate(self.ports)]
-        return "\n".join(["The model takes:", *lines]) if lines else "The model takes no inputs"
+                unnamed.append(entry)
+            elif position in bound:
+                name, first = ports[position].name, bound[position][0]
+                raise InputError(f"input {name!r} is given twice: {first} and {entry[0]}")
+            else:
+                bound[position] = entry
+    left = [position for position in range(len(ports)) if position not in bound]
+    if len(unnamed) > len(left):
+        count = len(bound) + len(unnamed)
+        advice = "\nTo run on each file in turn, add --stream" if len(ports) == 1 else ""
+        raise InputError(f"too many inputs are given: {count}. {_describe(ports)}{advice}")
+    for position, entry in zip(left, unnamed, strict=False):
+        bound[position] = entry
+        stem = os.path.splitext(os.path.basename(entry[0]))[0]
+        if position_of(stem, ports) not in (None, position):
+            name = ports[position].name
+            warn(f"{entry[0]} goes to input {name!r} by position; bind it with NAME=FILE")
+    if complete and (missing := [ports[position].name for position in left[len(unnamed) :]]):
+        raise InputError(_advice_for_missing(missing, ports))
+    if files and len(ports) > 1 and not quiet:
+        for position, port in enumerate(ports):
+            file = bound[position][0] if position in bound else "random values"
+            note(f"input {position} {port.name!r} ({port}) takes {file}")
+    return dict(sorted(bound.items()))
 
 
-def parse_argument(text: str) -> Argument:
-    """Either side may hold an equals sign of its own, so what exists on disk decides."""
+def _match(
+    name: str | None, file: str, keys: Sequence[str], ports: Sequence[Port]
+) -> Mapping[str, int | None]:
+    """Map the keys of a file's contents to inputs. None stands for the next free input.
+
+    `name` is the argument's. Only an archive's members have keys that are not empty.
+    """
+    positions = {key: _position(key, ports) for key in keys if key}
+    if name is not None:
+        if (position := _position(name, ports)) is None:
+            raise InputError(f"there is no input {name!r}. {_describe(ports)}")
+        chosen = [key for key in positions if positions[key] == position] or keys
+        if len(chosen) > 1:
+            raise InputError(f"{file} holds {_names(chosen)}, and none is {name!r}")
+        return {chosen[0]: position}
+    if len(keys) == 1 and (positions.get(keys[0]) is None or _is_positional(keys[0])):
+        return {keys[0]: None}
+    if unknown := [key for key, position in positions.items() if position is None]:
+        if len(positions) - len(unknown) < len(ports):
+            raise InputError(f"{file} holds {_names(unknown)}: no such input. {_describe(ports)}")
+        note(f"ignoring {_names(unknown)} in {file}")
+    return {key: position for key, position in positions.items() if position is not None}
+
+
+def _position(name: str, ports: Sequence[Port]) -> int | None:
+    position = position_of(name, ports)
+    if position is None and _is_positional(name):
+        position = int(name.removeprefix("arr_"))
+    return position if position is not None and position < len(ports) else None
+
+
+def _parse_argument(text: str) -> Argument:
+    """Split NAME=FILE. Either side may contain an equals sign, so what exists on disk decides."""
+    if "=" not in text:
+        return Argument(None, text)
+    import glob
+
     splits = [Argument(text[:at], text[at + 1 :]) for at, c in enumerate(text) if c == "="]
     # The shell expands ~ only at the start of a word.
     splits = [Argument(name, os.path.expanduser(path)) for name, path in splits]
     for argument in [Argument(None, text), *splits]:
         if os.path.exists(argument.path) or next(glob.iglob(argument.path), None):
             return argument
-    return splits[0] if splits else Argument(None, text)
+    return splits[0]
+
+
+def _advice_for_missing(missing: Sequence[str], ports: Sequence[Port]) -> str:
+    import shlex
+
+    example = "FILE" if len(ports) == 1 else shlex.join(f"{name}=FILE" for name in missing)
+    return (
+        f"nothing is given for {_names(missing)}. {_describe(ports)}\n"
+        f"Add --input {example}, or --random to use random values"
+    )
+
+
+def _describe(ports: Sequence[Port]) -> str:
+    lines = [f"  {i}  {port.name}  {port}" for i, port in enumerate(ports)]
+    return "\n".join(["The model takes:", *lines]) if lines else "The model takes no inputs"
 
 
 def _is_positional(name: str) -> bool:
-    """As a case folder numbers its arrays, or as `numpy.savez` does."""
+    """Say whether a name is only a position: "0" as in a case folder, or numpy.savez's "arr_0"."""
     digits = name.removeprefix("arr_")
     return digits.isdecimal() and len(digits) < 10
 

@@ -1,4 +1,4 @@
-"""From the files that a user names to the arrays for one run."""
+"""Takes the files that a user names through decoding, binding and fitting."""
 
 from __future__ import annotations
 
@@ -6,63 +6,85 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from tflrun.errors import InputError
-from tflrun.io.binding import Argument, Binding, parse_argument
-from tflrun.io.files import STANDARD_INPUT, open_sources, shown
-from tflrun.io.sizes import note_assumed_shape
-from tflrun.io.source import Source, blaming
-from tflrun.io.target import Reading, Target, targets
+from tflrun.io.binding import Argument, bind, parse_arguments
+from tflrun.io.decode.arrays import Npy, Raw
+from tflrun.io.decode.files import Decoded, decode
+from tflrun.io.decode.reading import naming_errors
+from tflrun.io.fit.arrays import ArraySource
+from tflrun.io.fit.source import Source
+from tflrun.io.fit.target import FitOptions, Target
+from tflrun.io.metadata import has_metadata, metadata_of
+from tflrun.io.shapes import note_assumed_shape, sized
 from tflrun.ir.types import Array
 from tflrun.model import Model
 
 
+def targets_of(model: Model, options: FitOptions) -> list[Target]:
+    """Describe each of the model's inputs, with the options that apply to it."""
+    options.check()
+    ports = sized(model.inputs, options.shapes)
+    metadata = metadata_of(model).inputs if has_metadata(model) else [None] * len(ports)
+    targets = [Target(port, options, about) for port, about in zip(ports, metadata, strict=True)]
+    if not options.normalizes:
+        return targets
+    real = [target for target in targets if target.holds_reals]
+    if not real:
+        raise InputError("--mean and --std do not apply: no input is float or quantized")
+    # If the model takes a picture, its other inputs are not pixels.
+    pixels = [target for target in real if target.picture_axes] or real
+    plain = options._replace(mean=(), std=())
+    return [t if t in pixels else Target(t.port, plain, t.metadata) for t in targets]
+
+
+def open_sources(
+    targets: Sequence[Target],
+    arguments: Sequence[Argument],
+    closing: ExitStack,
+    complete: bool = True,
+    quiet: bool = False,
+) -> dict[int, Source]:
+    """Open a source for each input that has a file, by position. No values are read yet.
+
+    With `complete`, every input must have one. With `quiet`, the binding is not logged.
+    """
+    decoded = [(argument, decode(argument.path, closing)) for argument in arguments]
+    bound = bind(decoded, [target.port for target in targets], complete, quiet)
+    return {at: _source(name, targets[at], content) for at, (name, content) in bound.items()}
+
+
 def read_inputs(
-    model: Model,
-    arguments: Sequence[str],
-    reading: Reading | None = None,
-    spare: Sequence[Array] | None = None,
-) -> list[Array]:
-    """The arrays for one run, from `[NAME=]FILE` arguments. `spare` fills the inputs left over."""
-    return read_sources(model, arguments, reading, spare)[0]
-
-
-def read_sources(
-    model: Model,
-    arguments: Sequence[str],
-    reading: Reading | None = None,
-    spare: Sequence[Array] | None = None,
+    targets: Sequence[Target], arguments: Sequence[str], spare: Sequence[Array] | None = None
 ) -> tuple[list[Array], list[Source]]:
-    """As `read_inputs`, and also what was read, for whoever wants the picture itself."""
-    wanted = targets(model, reading or Reading())
-    binding: Binding[Source] = Binding(model.inputs)
+    """Read one run's arrays from `[NAME=]FILE` arguments. Return them with their sources.
+
+    `spare` has an array for each input, which is used where no file is given.
+    """
+    arrays = dict(enumerate(spare or ()))
     with ExitStack() as closing:
-        for argument in parse_arguments(arguments):
-            add_file(binding, argument, closing)
-        bound = binding.finish(complete=spare is None)
-        if arguments:
-            binding.show()
-        for position in range(len(wanted)):
-            if position not in bound:
-                note_assumed_shape(wanted[position].port)
-        arrays = dict(enumerate(spare or ())) | read_bound(bound, wanted)
-    return [arrays[i] for i in range(len(wanted))], [source for _, source in bound.values()]
+        sources = open_sources(targets, parse_arguments(arguments), closing, spare is None)
+        for position, target in enumerate(targets):
+            if source := sources.get(position):
+                with naming_errors(source.name):
+                    arrays[position] = source.read()
+            else:
+                note_assumed_shape(target.port)
+    return [arrays[position] for position in range(len(targets))], list(sources.values())
 
 
-def parse_arguments(arguments: Sequence[str]) -> list[Argument]:
-    parsed = [parse_argument(text) for text in arguments]
-    if sum(argument.path == STANDARD_INPUT for argument in parsed) > 1:
-        raise InputError("standard input can be read only once: pipe an .npz for several inputs")
-    return parsed
+def _source(name: str, target: Target, content: Decoded) -> Source:
+    """Pair a decoded file with its input. Only the code for that kind of file is imported."""
+    if isinstance(content, Npy):
+        return ArraySource(name, target, content)
+    if isinstance(content, Raw):
+        from tflrun.io.fit.raw import RawSource
 
+        return RawSource(name, target, content)
+    from tflrun.io.decode.sounds import Sound
 
-def add_file(binding: Binding[Source], argument: Argument, closing: ExitStack) -> None:
-    with blaming(shown(argument.path)):
-        sources = open_sources(argument.path, closing)
-    binding.add(argument, shown(argument.path), sources)
+    if isinstance(content, Sound):
+        from tflrun.io.fit.sounds import SoundSource
 
+        return SoundSource(name, target, content)
+    from tflrun.io.fit.pictures import PictureSource
 
-def read_bound(bound: dict[int, tuple[str, Source]], wanted: Sequence[Target]) -> dict[int, Array]:
-    arrays = {}
-    for position, (file, source) in sorted(bound.items()):
-        with blaming(file):
-            arrays[position] = source.read(wanted[position])
-    return arrays
+    return PictureSource(name, target, content)

@@ -1,4 +1,4 @@
-"""Seeded inputs, for when any will do."""
+"""Generates seeded random inputs."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tflrun.runtime.ports import Port
 
 
 def random_inputs(ports: Sequence[Port], seed: int = 0) -> list[Array]:
-    """Floats lie in [-1, 1) and quantized values span their type. Other integers are 0 or 1."""
+    """Draw floats from [-1, 1), quantized values from their type, other integers 0 or 1."""
     generator = np.random.default_rng(seed)
     return [np.asarray(_draw(port, generator), port.dtype) for port in ports]
 

@@ -1,4 +1,4 @@
-"""The samples of a stream, a block at a time: from one file for each input, or lists of files."""
+"""Reads a stream's samples in blocks, from one file for each input or from lists of files."""
 
 from __future__ import annotations
 
@@ -16,30 +16,33 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from tflrun.errors import InputError
-from tflrun.io.binding import Argument, Binding
-from tflrun.io.files import STANDARD_INPUT, SUFFIXES
-from tflrun.io.inputs import add_file, parse_arguments
-from tflrun.io.source import Origin, Source, blaming, check_size
-from tflrun.io.target import Target
+from tflrun.io.binding import Argument, parse_arguments
+from tflrun.io.decode.files import STANDARD_INPUT, SUFFIXES
+from tflrun.io.decode.reading import check_size, naming_errors
+from tflrun.io.fit.source import Chunk, Origin, Source
+from tflrun.io.fit.target import Target
+from tflrun.io.inputs import open_sources
 from tflrun.ir.types import Array, ceil_div, round_up
 from tflrun.log import note
 
 T = TypeVar("T")
 R = TypeVar("R")
-_Stack = Array | Sequence[Array]
 _Sample = tuple[Origin, list[Array]]
 
-# Enough that handing a block between threads costs little, and little beside the process itself.
+# A block is large enough to hide the cost of passing it between threads, yet takes little memory.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 16384
 _MOST_DECODERS = 4
 _SERIES_SUFFIXES = (".wav", ".gif", ".tif", ".tiff")  # such files often hold several samples
 
 
 class Block(NamedTuple):
-    """The samples from `start` on: `columns[input][sample]`. An array's have no `origins`."""
+    """Consecutive samples from number `start` on, as `columns[input][sample]`.
+
+    `origins` is empty if the samples are the rows of an array.
+    """
 
     start: int
-    columns: Sequence[Array | Sequence[Array]]
+    columns: Sequence[Chunk]
     origins: Sequence[Origin] = ()
 
     @property
@@ -53,22 +56,22 @@ class Samples(NamedTuple):
 
 
 def open_samples(
-    wanted: Sequence[Target], arguments: Sequence[str], batch: int, closing: ExitStack
+    targets: Sequence[Target], arguments: Sequence[str], batch: int, closing: ExitStack
 ) -> Samples:
-    """Blocks hold a multiple of `batch` samples, but for the last."""
-    if not wanted:
+    """Open a stream. Every block but the last holds a multiple of `batch` samples."""
+    if not targets:
         raise InputError("the model has no inputs, so there is nothing to stream")
-    wanted = [_single(target, batch) for target in wanted]
-    with blaming(f"--batch {batch}"):
-        check_size(batch * sum(target.nbytes for target in wanted))
+    targets = [_unbatched(target, batch) for target in targets]
+    with naming_errors(f"--batch {batch}"):
+        check_size(batch * sum(target.nbytes for target in targets))
     parsed = parse_arguments(arguments)
-    lists = [_expanded(argument) for argument in parsed]
+    lists = [_expand(argument) for argument in parsed]
     unnamed = [argument.name is None for argument in parsed]
-    if sum(unnamed) > len(wanted):  # the shell has expanded a wildcard
+    if sum(unnamed) > len(targets):  # the shell has expanded a wildcard
         merged = [file for files in itertools.compress(lists, unnamed) for file in files]
         lists = [merged, *(files for files in lists if files[0].name is not None)]
     elif lists == [[argument] for argument in parsed]:
-        return _along_arrays(wanted, parsed, batch, closing)
+        return _from_one_file_each(targets, parsed, batch, closing)
     total = max(map(len, lists))
     if any(len(files) not in (1, total) for files in lists):
         counts = " and ".join(str(len(files)) for files in lists)
@@ -76,15 +79,15 @@ def open_samples(
     if any(files[0].path == STANDARD_INPUT for files in lists):
         raise InputError("standard input cannot be streamed beside a list of files")
     rows = ([files[i % len(files)] for files in lists] for i in range(total))
-    blocks = _from_files(wanted, rows, batch, lists.index(max(lists, key=len)))
+    blocks = _from_lists(targets, rows, batch, lists.index(max(lists, key=len)))
     series = any(file.path.lower().endswith(_SERIES_SUFFIXES) for files in lists for file in files)
     return Samples(None if series else total, blocks)
 
 
-def in_order(submit: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
-    """What `submit` returns for each item, started `ahead` of its turn.
+def submit_ahead(submit: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterator[R]:
+    """Yield `submit(item)` for each item in order, keeping `ahead` more items submitted.
 
-    If the items fail, those already started are still given.
+    If `items` raises an input error, those already submitted are yielded first.
     """
     started: deque[R] = deque()
     try:
@@ -98,16 +101,17 @@ def in_order(submit: Callable[[T], R], items: Iterable[T], ahead: int) -> Iterat
     yield from started
 
 
-def _single(target: Target, batch: int) -> Target:
-    """An input whose first axis is fixed at the batch, as one sample of that batch."""
+def _unbatched(target: Target, batch: int) -> Target:
+    """If the input's first axis is fixed at `batch`, return a target for one sample of it."""
     port = target.port
     if batch == 1 or port.shape_signature[:1] != (batch,):
         return target
     shape, free = (1, *port.shape[1:]), (1, *port.shape_signature[1:])
-    return replace(target, port=replace(port, shape=shape, shape_signature=free))
+    return Target(replace(port, shape=shape, shape_signature=free), target.options, target.metadata)
 
 
-def _expanded(argument: Argument) -> list[Argument]:
+def _expand(argument: Argument) -> list[Argument]:
+    """List the files in a folder, or those that a wildcard matches."""
     name, path = argument
     if os.path.isdir(path):
         entries = [entry for entry in os.listdir(path) if not entry.startswith(".")]
@@ -121,70 +125,52 @@ def _expanded(argument: Argument) -> list[Argument]:
         return [argument]
     if not paths:
         raise InputError(f"{path}: there are no input files ({', '.join(SUFFIXES)})")
-    return [Argument(name, path) for path in sorted(paths, key=_naturally)]
+    return [Argument(name, path) for path in sorted(paths, key=_natural_order)]
 
 
-def _naturally(path: str) -> tuple[list[int | str], str]:
-    """frame2 comes before frame10."""
+def _natural_order(path: str) -> tuple[list[int | str], str]:
+    """Return a sort key by which frame2 comes before frame10."""
     parts = re.split(r"(\d+)", path)
     return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
 
 
-def _along_arrays(
-    wanted: Sequence[Target], arguments: Sequence[Argument], batch: int, closing: ExitStack
+def _from_one_file_each(
+    targets: Sequence[Target], arguments: Sequence[Argument], batch: int, closing: ExitStack
 ) -> Samples:
-    binding: Binding[Source] = Binding([target.port for target in wanted])
-    for argument in arguments:
-        add_file(binding, argument, closing)
-    bound = [(*entry, wanted[position]) for position, entry in sorted(binding.finish().items())]
-    binding.show()
-    counts = []
-    for file, source, target in bound:
-        with blaming(file):
-            counts.append(source.count(target))
+    sources = list(open_sources(targets, arguments, closing).values())
+    counts = list(map(_count, sources))
     if len(set(counts) - {None}) > 1:
-        listed = ", ".join(f"{entry[0]} has {n}" for entry, n in zip(bound, counts, strict=True))
-        raise InputError(f"the inputs must have the same number of samples, but {listed}")
+        raise _unequal_lengths(sources)
     if 0 in counts:
-        raise InputError(f"{bound[counts.index(0)][0]} holds no samples")
-    each = sum(source.sample_bytes(target) for _, source, target in bound)
-    # A pipe may be fed as things happen, so no sample of it waits for the next.
+        raise InputError(f"{sources[counts.index(0)].name} holds no samples")
+    each = sum(source.sample_bytes() for source in sources)
+    # A pipe may be fed in real time, so none of its samples waits for a block to fill.
     live = not all(os.path.isfile(argument.path) for argument in arguments)
     size = round_up(1 if live else min(ceil_div(_BLOCK_BYTES, each or 1), _BLOCK_SAMPLES), batch)
-    total = next((count for count in counts if count), None)
-    blocks = _zipped([_stacks(*entry, size) for entry in bound])
-    if series := next((entry for entry in bound if entry[1].is_series), None):
-        blocks = (_with_origins(block, *series[1:]) for block in blocks)
-    return Samples(total, blocks)
+    return Samples(next(filter(None, counts), None), _blocks(sources, size))
 
 
-def _with_origins(block: Block, source: Source, target: Target) -> Block:
-    numbers = range(block.start, block.start + block.size)
-    return block._replace(origins=[source.origin(target, number) for number in numbers])
-
-
-def _stacks(file: str, source: Source, target: Target, size: int) -> Iterator[_Stack]:
-    with blaming(file):
-        yield from source.stacks(target, size)
-
-
-def _zipped(columns: Sequence[Iterator[_Stack]]) -> Iterator[Block]:
-    start = 0
-    for stacks in itertools.zip_longest(*columns, fillvalue=np.empty(0)):
-        if len({len(stack) for stack in stacks}) > 1:
+def _blocks(sources: Sequence[Source], size: int) -> Iterator[Block]:
+    series = next((source for source in sources if source.is_series), None)
+    columns, start = [_chunks(source, size) for source in sources], 0
+    for chunks in itertools.zip_longest(*columns, fillvalue=np.empty(0)):
+        if len({len(chunk) for chunk in chunks}) > 1:
             for column in columns:
-                next(column, None)  # one that was cut short says so, by name
+                next(column, None)  # a truncated file raises here, with a better message
             raise InputError("the inputs have different numbers of samples")
-        yield Block(start, stacks)
-        start += len(stacks[0])
+        numbers = range(start, start + len(chunks[0]))
+        yield Block(start, chunks, list(map(series.origin, numbers)) if series else ())
+        start = numbers.stop
 
 
-def _from_files(
-    wanted: Sequence[Target], rows: Iterable[Sequence[Argument]], batch: int, naming: int
+def _from_lists(
+    targets: Sequence[Target], rows: Iterable[Sequence[Argument]], batch: int, naming: int
 ) -> Iterator[Block]:
+    """Decode rows of files on a pool of threads. File `naming` of a row names its samples."""
+
     def start(numbered: tuple[int, Sequence[Argument]]) -> Iterator[_Sample]:
         """Decode the first sample in the pool. Further ones are decoded as they are taken."""
-        samples = _samples_in(wanted, numbered[1], naming, show_binding=not numbered[0])
+        samples = _samples_in(targets, numbered[1], naming, quiet=numbered[0] > 0)
         return itertools.chain([next(samples)], samples)
 
     def block() -> Block:
@@ -193,7 +179,7 @@ def _from_files(
 
     decoders, group, done = min(os.cpu_count() or 1, _MOST_DECODERS), list[_Sample](), 0
     with ThreadPoolExecutor(decoders) as pool:
-        futures = in_order(lambda row: pool.submit(start, row), enumerate(rows), decoders)
+        futures = submit_ahead(lambda row: pool.submit(start, row), enumerate(rows), decoders)
         try:
             for sample in itertools.chain.from_iterable(future.result() for future in futures):
                 group.append(sample)
@@ -203,7 +189,7 @@ def _from_files(
         except InputError as error:
             if group:
                 yield block()
-            if "add --stream" in str(error):  # which the user has done
+            if "add --stream" in str(error):  # that advice alone would puzzle a user who did
                 raise InputError(
                     f"{error}, and give it alone: a listed array is one sample"
                 ) from error
@@ -213,34 +199,40 @@ def _from_files(
 
 
 def _samples_in(
-    wanted: Sequence[Target], files: Sequence[Argument], naming: int, show_binding: bool
+    targets: Sequence[Target], files: Sequence[Argument], naming: int, quiet: bool
 ) -> Iterator[_Sample]:
-    """The samples of one file for each input: one for each window of a sound or frame of a picture.
+    """Yield the samples of one row of files: one for each window of a sound or frame of a picture.
 
-    Beside such a series, a file with a single sample serves every sample.
+    Beside such a series, a file with a single sample is repeated.
     """
-    binding: Binding[Source] = Binding([target.port for target in wanted])
     with ExitStack() as closing:
-        for argument in files:
-            add_file(binding, argument, closing)
-        bound = [(*entry, wanted[position]) for position, entry in sorted(binding.finish().items())]
+        sources = list(open_sources(targets, files, closing, quiet=quiet).values())
+        counts = {source: _count(source) or 1 for source in sources if source.is_series}
+        if len(set(counts.values()) - {1}) > 1:
+            raise _unequal_lengths(counts)
         columns: list[Iterator[Array]] = []
-        series: list[tuple[int, str, Source, Target]] = []
-        for file, source, target in bound:
-            with blaming(file):
-                count = (source.is_series and source.count(target)) or 1
-                if count > 1:
-                    columns.append(stack[0] for stack in _stacks(file, source, target, 1))
-                else:
-                    columns.append(itertools.repeat(source.read(target)))
-            if source.is_series:
-                series.append((count, file, source, target))
-        if len({count for count, *_ in series} - {1}) > 1:
-            listed = ", ".join(f"{file} has {count}" for count, file, *_ in series)
-            raise InputError(f"the inputs must have the same number of samples, but {listed}")
-        if show_binding:
-            binding.show()
-        count, _, source, target = max(series, key=lambda entry: entry[0], default=(1, *bound[0]))
-        for number in range(count):
-            origin = source.origin(target, number)._replace(file=files[naming].path)
+        for source in sources:
+            if counts.get(source, 1) > 1:
+                columns.append(chunk[0] for chunk in _chunks(source, 1))
+            else:
+                with naming_errors(source.name):
+                    columns.append(itertools.repeat(source.read()))
+        longest = max(counts, key=counts.__getitem__, default=sources[0])
+        for number in range(counts.get(longest, 1)):
+            origin = longest.origin(number)._replace(file=files[naming].path)
             yield origin, [next(column) for column in columns]
+
+
+def _count(source: Source) -> int | None:
+    with naming_errors(source.name):
+        return source.count()
+
+
+def _chunks(source: Source, size: int) -> Iterator[Chunk]:
+    with naming_errors(source.name):
+        yield from source.chunks(size)
+
+
+def _unequal_lengths(sources: Iterable[Source]) -> InputError:
+    listed = ", ".join(f"{source.name} has {source.count()}" for source in sources)
+    return InputError(f"the inputs must have the same number of samples, but {listed}")

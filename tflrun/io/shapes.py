@@ -1,77 +1,113 @@
-"""Fits an array's axes to an input, or says why not. No element ever changes neighbours."""
+"""`--shape`: gives sizes to inputs' free axes, and reports the sizes that had to be assumed."""
 
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
 
 from tflrun.errors import InputError
-from tflrun.io.target import Target
-from tflrun.ir.types import Array, Shape
+from tflrun.ir.types import Shape
+from tflrun.limits import check_limit
+from tflrun.log import log
+from tflrun.runtime.ports import Port, position_of
 
 
-def fit_shape(samples: Array, target: Target, streaming: bool = False) -> Array:
-    """A view of a stack of samples, each in the input's shape."""
-    if not target.port.has_rank:
-        return samples
-    found, wanted = samples.shape[1:], target.port.shape_signature
-    transposing = takes_transposed(target)
-    stored = to_nchw(wanted) if transposing else wanted
-    for shape, change in _readings(found, stored, channels_last=not transposing):
-        if _fits(shape, stored):
-            if change and not streaming:
-                target.note(f"{change}: {list(found)} is now {list(shape)}")
-            samples = samples.reshape(len(samples), *shape)
-            return samples.transpose(0, 1, 3, 4, 2) if transposing else samples
-    subject = "each sample along the first axis" if streaming else "the array"
-    remedy = _remedy(found, wanted, transposing, streaming)
-    raise InputError(f"{target}, but {subject} has shape {list(found)}. {remedy}")
+def sized(ports: Sequence[Port], arguments: Sequence[str]) -> list[Port]:
+    """Return the ports, with the shapes that `[NAME=]1,320,320,3` arguments give them."""
+    shapes: dict[int, Shape] = {}
+    unnamed = []
+    for argument in arguments:
+        name, equals, text = argument.rpartition("=")
+        if not equals:
+            unnamed.append(_parse(text))
+        elif (position := _position(name, ports)) in shapes:
+            raise InputError(f"--shape is given twice for input {ports[position].name!r}")
+        else:
+            shapes[position] = _parse(text)
+    others = [position for position in range(len(ports)) if position not in shapes]
+    shapes |= _assign(unnamed, others, ports)
+    return [_fixed(port, shapes[i]) if i in shapes else port for i, port in enumerate(ports)]
 
 
-def takes_transposed(target: Target) -> bool:
-    """Whether arrays come as NCHW for an input that is not so itself."""
-    four_axes = len(target.port.shape) == 4
-    return target.reading.layout == "nchw" and four_axes and target.picture_axes != "nchw"
+def is_resizable(port: Port) -> bool:
+    return not port.has_rank or -1 in port.shape_signature
 
 
-def to_nchw(shape: Shape) -> Shape:
-    return shape[0], shape[3], shape[1], shape[2]
+def has_only_free_batch(port: Port) -> bool:
+    first, others = port.shape_signature[:1], port.shape_signature[1:]
+    return first == (-1,) and bool(others) and -1 not in others
 
 
-def _readings(found: Shape, wanted: Shape, channels_last: bool = True) -> list[tuple[Shape, str]]:
-    """The shapes that an array may stand for, which differ only by outer axes of 1."""
-    readings = [(found, ""), ((1, *found), "added the batch axis")]
-    if found[:1] == (1,):
-        readings.append((found[1:], "dropped the first axis"))
-    if channels_last and len(wanted) == 4 and len(found) in (2, 3):
-        readings.append(((1, *found, 1)[-4:], "added the channel axis"))
-    return readings
+def note_assumed_shape(port: Port) -> None:
+    """Warn that free axes take the model's placeholder sizes. A free batch gets only a note."""
+    if not is_resizable(port):
+        return
+    import shlex
 
-
-def _fits(shape: Shape, wanted: Shape) -> bool:
-    return len(shape) == len(wanted) and all(
-        w in (-1, n) for n, w in zip(shape, wanted, strict=True)
+    free = [axis for axis, extent in enumerate(port.shape_signature) if extent < 0]
+    assumed = ", ".join(f"axis {axis} is {port.shape[axis]}" for axis in free) or "it is a scalar"
+    pattern = ",".join("N" if extent < 0 else str(extent) for extent in port.shape_signature)
+    option = shlex.quote(f"{port.name}={pattern or 'N,N,...'}")
+    log(
+        f"input {port.name!r} is {port}: assumed that {assumed}; choose with --shape {option}",
+        "note" if has_only_free_batch(port) else "warning",
     )
 
 
-def _remedy(found: Shape, wanted: Shape, transposing: bool, streaming: bool) -> str:
-    def could_be(shape: Shape, other: Shape) -> bool:
-        return any(_fits(reading, other) for reading, _ in _readings(shape, other))
+def _parse(text: str) -> Shape:
+    """Parse a shape as typed or as tflrun or Python prints it: 1,3 or 1x3, [1, 3] or (1, 3)."""
+    inner = text.strip().strip("[]()").strip().removesuffix(",")
+    parts = [part.strip() for part in re.split("[,x]", inner)] if inner else []
+    if not all(re.fullmatch("0*[1-9][0-9]{0,17}", part) for part in parts):
+        raise InputError(f"--shape takes sizes from 1 up, such as 1,320,320,3, not {text!r}")
+    return tuple(map(int, parts))
 
-    if transposing and could_be(found, wanted):
-        return "That is NHWC already: leave out --layout nchw"
-    if len(wanted) == 4:
-        if not transposing and could_be(found, to_nchw(wanted)):
-            return "That looks like NCHW: add --layout nchw"
-        if could_be(found, (wanted[0], *wanted[2:], wanted[1])) and wanted[1] in (1, 3, 4):
-            return "The model itself takes NCHW: transpose the array"
-        if not (transposing or streaming) and found and could_be(found[1:], to_nchw(wanted)):
-            return f"To run on each of these {found[0]} NCHW samples, add --stream --layout nchw"
-    stored = to_nchw(wanted) if transposing else wanted
-    if not streaming and found and could_be(found[1:], stored):
-        return f"To run on each of these {found[0]} samples, add --stream"
-    if streaming and any(could_be((count, *found), stored) for count in stored[:2]):
-        grouped = f", or add --batch {stored[0]} if it has that batch" if stored[0] > 1 else ""
-        return f"If the file is one sample, leave out --stream{grouped}"
-    if math.prod(found) == abs(math.prod(wanted)):
-        return "Only the count of values matches: reshape or transpose the array as it was meant"
-    return "Resize the array to fit"
+
+def _position(name: str, ports: Sequence[Port]) -> int:
+    position = position_of(name, ports)
+    if position is None and name in map(str, range(len(ports))):
+        position = int(name)
+    if position is None:
+        raise InputError(f"--shape: there is no input {name!r}. The model takes: {_listed(ports)}")
+    return position
+
+
+def _assign(shapes: Sequence[Shape], among: list[int], ports: Sequence[Port]) -> dict[int, Shape]:
+    """Assign shapes without a name to inputs in order. A single one sizes every input it fits."""
+    if not shapes:
+        return {}
+    resizable = [position for position in among if is_resizable(ports[position])]
+    for positions in (resizable, among):
+        if len(positions) == len(shapes):
+            return dict(zip(positions, shapes, strict=True))
+    fitting = [position for position in resizable if _fits(ports[position], shapes[0])]
+    if len(shapes) > 1 or not fitting:
+        raise InputError(
+            "--shape does not match the inputs: write it as NAME=SHAPE."
+            f" The model takes: {_listed(ports)}"
+        )
+    return dict.fromkeys(fitting, shapes[0])
+
+
+def _fixed(port: Port, shape: Shape) -> Port:
+    if not _fits(port, shape):
+        raise InputError(
+            f"input {port.name!r} is {port}, which --shape {list(shape)} does not fit."
+            " Give every axis; only those marked ? can change"
+        )
+    check_limit("rank", len(shape), "--shape has {} axes", InputError)
+    size = math.prod(shape) * port.dtype.itemsize
+    check_limit("input_bytes", size, "--shape makes an input of {} bytes", InputError)
+    return replace(port, shape=shape, shape_signature=shape, has_rank=True)
+
+
+def _fits(port: Port, shape: Shape) -> bool:
+    pairs = zip(shape, port.shape_signature, strict=False)
+    same_rank = len(shape) == len(port.shape)
+    return not port.has_rank or (same_rank and all(wanted in (-1, n) for n, wanted in pairs))
+
+
+def _listed(ports: Sequence[Port]) -> str:
+    return ", ".join(f"{port.name!r} ({port})" for port in ports) or "no inputs"

@@ -1,4 +1,4 @@
-"""What a model says about itself: a second flatbuffer, and files in a ZIP appended to the first."""
+"""Reads a model's metadata: a flatbuffer inside the model, and files in a ZIP appended to it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tflrun.errors import ModelError
-from tflrun.ir.graph import Module
 from tflrun.limits import check_limit
 from tflrun.loader.flatbuffer import Table
 from tflrun.log import warn
@@ -58,7 +57,7 @@ class ScoreCalibration:
 
 @dataclass(frozen=True)
 class TensorMetadata:
-    """A picture's pixels, from 0 to 255, are to become (pixel - mean) / std."""
+    """One input or output. A picture's pixels are normalized as (pixel - mean) / std."""
 
     name: str = ""
     description: str = ""
@@ -67,7 +66,7 @@ class TensorMetadata:
     std: tuple[float, ...] = ()
     sample_rate: int = 0
     channels: int = 0
-    # Which of left, top, right and bottom each number of a box is, as a share of the picture.
+    # Which of left, top, right and bottom each number of a box is, as a fraction of the picture.
     box_edges: tuple[int, ...] = ()
     label_file: str = ""
     calibration: ScoreCalibration | None = None
@@ -75,7 +74,7 @@ class TensorMetadata:
 
 @dataclass(frozen=True)
 class Metadata:
-    """`inputs` and `outputs` have an entry for each of the subgraph's, if only an empty one."""
+    """`inputs` and `outputs` have an entry, possibly empty, for each of the subgraph's."""
 
     inputs: tuple[TensorMetadata, ...]
     outputs: tuple[TensorMetadata, ...]
@@ -86,11 +85,11 @@ class Metadata:
     license: str = ""
 
 
-def read_metadata(module: Module, subgraph: int = 0) -> Metadata:
-    """A model runs without its metadata, so damage to that is only a warning."""
-    graph = module.graphs[subgraph]
-    blank = Metadata(_tensors([], len(graph.inputs)), _tensors([], len(graph.outputs)))
-    content = module.metadata.get("TFLITE_METADATA")
+def read_metadata(
+    content: memoryview | None, input_count: int, output_count: int, subgraph: int = 0
+) -> Metadata:
+    """Parse the flatbuffer TFLITE_METADATA. A model runs without it, so damage is a warning."""
+    blank = Metadata(_tensors([], input_count), _tensors([], output_count))
     if content is None:
         return blank
     try:
@@ -101,8 +100,8 @@ def read_metadata(module: Module, subgraph: int = 0) -> Metadata:
             for field in (_INPUTS, _OUTPUTS)
         )
         return Metadata(
-            _tensors(inputs, len(graph.inputs)),
-            _tensors(outputs, len(graph.outputs)),
+            _tensors(inputs, input_count),
+            _tensors(outputs, output_count),
             name=model.text(_Model.NAME),
             description=model.text(_Model.DESCRIPTION),
             version=model.text(_Model.VERSION),
@@ -114,16 +113,16 @@ def read_metadata(module: Module, subgraph: int = 0) -> Metadata:
         return blank
 
 
-def attached_files(module: Module) -> list[str]:
+def attached_files(model_file: memoryview) -> list[str]:
     try:
-        with _archive(module) as archive:
+        with _archive(model_file) as archive:
             return archive.namelist()
     except ModelError:
         return []
 
 
-def attached_file(module: Module, name: str) -> bytes:
-    with _archive(module) as archive, archive.open(name) as file:
+def attached_file(model_file: memoryview, name: str) -> bytes:
+    with _archive(model_file) as archive, archive.open(name) as file:
         size = archive.getinfo(name).file_size
         check_limit("attachment_bytes", size, "one unpacks to {} bytes")
         return file.read(size)
@@ -178,17 +177,17 @@ def _content(kind: int, properties: Table) -> dict[str, Any]:
 
 
 @contextmanager
-def _archive(module: Module) -> Iterator[ZipFile]:
+def _archive(model_file: memoryview) -> Iterator[ZipFile]:
     from zipfile import ZipFile  # late: most runs read no attachment
 
     try:
-        with ZipFile(_InPlace(module.content)) as archive:
+        with ZipFile(_MemoryFile(model_file)) as archive:
             yield archive
-    except Exception as error:  # zipfile and its codecs have no common error
+    except Exception as error:  # zipfile and its codecs have no common exception
         raise ModelError(f"cannot read the files attached to the model: {error}") from error
 
 
-class _InPlace(io.RawIOBase):
+class _MemoryFile(io.RawIOBase):
     """A file over memory. BytesIO would copy the whole model."""
 
     def __init__(self, content: memoryview) -> None:

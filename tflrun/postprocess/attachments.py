@@ -22,7 +22,7 @@ def output_labels(module: Module, about: TensorMetadata) -> Labels | None:
     if not about.label_file or about.label_file in _EXPORT_FILES:
         return None
     try:
-        return parse_labels(attached_file(module, about.label_file), repr(about.label_file))
+        return parse_labels(attached_file(module.content, about.label_file), repr(about.label_file))
     except Error as error:
         warn(f"ignoring the model's labels: {error}")
         return None
@@ -30,10 +30,12 @@ def output_labels(module: Module, about: TensorMetadata) -> Labels | None:
 
 def model_labels(module: Module) -> Labels | None:
     """Read the class names that an exporter attached to the model as a whole."""
-    attached = attached_files(module)
+    attached = attached_files(module.content)
     for name in (name for name in _EXPORT_FILES if name in attached):
         try:
-            return parse_labels(attached_file(module, name), repr(name), documents_only=True)
+            return parse_labels(
+                attached_file(module.content, name), repr(name), documents_only=True
+            )
         except NoLabels:
             continue  # other tools attach files of these names too
         except Error as error:
@@ -45,7 +47,7 @@ def output_calibration(module: Module, about: TensorMetadata) -> Calibration | N
     if not (options := about.calibration):
         return None
     try:
-        return parse_calibration(attached_file(module, options.file), options)
+        return parse_calibration(attached_file(module.content, options.file), options)
     except Error as error:
         warn(f"ignoring the model's score calibration in {options.file!r}: {error}")
         return None

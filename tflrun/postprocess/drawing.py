@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tflrun.errors import InputError
-from tflrun.io.pictures import on_white
-from tflrun.io.writing import replacing
+from tflrun.io.fit.pictures import on_white
+from tflrun.io.write.files import replacing
 from tflrun.postprocess.findings import Detection, Findings, Mask
 
 Colour = tuple[int, int, int]

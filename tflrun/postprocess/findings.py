@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tflrun.errors import InputError
+from tflrun.io.fit.target import picture_axes
+from tflrun.io.metadata import metadata_of
 from tflrun.io.quantization import dequantized
-from tflrun.io.target import Target, metadata_of
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ir.types import Array
 from tflrun.loader.metadata import TensorMetadata
@@ -102,7 +103,7 @@ class Reader:
         self._calibrations = [output_calibration(executor.module, a) for a in metadata.outputs]
         self._last_ops = [node.op if node else None for node, _ in producers]
         self._detector = _find_detector(producers, metadata.outputs)
-        self._sees = any(len(Target(port).picture_axes or "") == 4 for port in model.inputs)
+        self._sees = any(len(picture_axes(port) or "") == 4 for port in model.inputs)
         self._named: dict[tuple[int, int | None], dict[int, str]] = {}
         self.detector_outputs: set[int | None] = set()
         if found := self._detector:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tflrun.errors import InputError
-from tflrun.io.source import blaming, read_up_to
+from tflrun.io.decode.reading import naming_errors, read_up_to
 from tflrun.limits import check_limit, limit
 from tflrun.postprocess.label_documents import NoLabels, read_document
 from tflrun.postprocess.label_tables import INDEX_TITLES, NAME_TITLES, read_table, title
@@ -59,7 +59,7 @@ class Labels:
 
 
 def read_labels(path: Path) -> Labels:
-    with blaming(str(path)), open(path, "rb") as file:
+    with naming_errors(str(path)), open(path, "rb") as file:
         content = read_up_to(file, limit("attachment_bytes") + 1)
         check_limit("attachment_bytes", len(content), "it has {} bytes or more", InputError)
         return parse_labels(content, str(path))

@@ -12,8 +12,8 @@ import numpy as np
 
 from tflrun.compiler.graph.calls import callees
 from tflrun.errors import Error, InputError, ModelError
+from tflrun.io.fit.source import Origin
 from tflrun.io.samples import Block
-from tflrun.io.source import Origin
 from tflrun.ir.types import Array
 from tflrun.log import warn
 from tflrun.model import Model

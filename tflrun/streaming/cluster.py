@@ -15,7 +15,7 @@ from typing import Any
 from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from tflrun.errors import BackendError, Error
-from tflrun.io.samples import Block, in_order
+from tflrun.io.samples import Block, submit_ahead
 from tflrun.log import Level, listening, log, warn
 from tflrun.model import load
 from tflrun.plugins import load_plugin
@@ -55,7 +55,7 @@ def run_on_cluster(address: str, job: Job, blocks: Iterable[Block], deliver: Del
             client.register_plugin(_Resident(job), name=name)
             ahead = _BLOCKS_PER_WORKER * max(len(client.nthreads()), 1)
             submit = lambda block: client.submit(_run, name, _Parcel(block), pure=False)  # noqa: E731
-            for future in in_order(submit, blocks, ahead):
+            for future in submit_ahead(submit, blocks, ahead):
                 reply = _wait_for(future, client)
                 for message, level in reply.notes:
                     log(message, level)

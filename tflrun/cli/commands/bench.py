@@ -15,7 +15,7 @@ from tflrun.devtools import benchmark
 from tflrun.devtools.baseline import Baseline, Verdict
 from tflrun.devtools.inspection import devices_used, shape_text
 from tflrun.devtools.profile import ProfiledStep, as_trace, record_runs, summarize
-from tflrun.io.writing import check_destination, replacing
+from tflrun.io.write.files import check_destination, replacing
 
 EXAMPLES = """
 tflrun bench model.tflite

@@ -19,7 +19,7 @@ from tflrun.devtools.comparing.models import compare_models, shared_random_input
 from tflrun.devtools.comparing.watch import Watcher
 from tflrun.devtools.testing.cases import check_vacant, write_case
 from tflrun.errors import InputError
-from tflrun.io.writing import ARRAY_SUFFIXES, check_destination, write_arrays
+from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination, write_arrays
 
 EXAMPLES = """
 tflrun compare model.tflite --backend acl_cl --input x.npy --repro bug

@@ -16,9 +16,9 @@ from tflrun.devtools.dot import to_dot
 from tflrun.devtools.inspection import Operator, PlannedStep, shape_text
 from tflrun.devtools.resizing import resize
 from tflrun.errors import InputError
-from tflrun.io.sizes import note_assumed_shape, sized
-from tflrun.io.target import metadata_of
-from tflrun.io.writing import replacing
+from tflrun.io.metadata import metadata_of
+from tflrun.io.shapes import note_assumed_shape, sized
+from tflrun.io.write.files import replacing
 from tflrun.loader.metadata import TensorMetadata, attached_files
 from tflrun.model import Model
 from tflrun.runtime.ports import Port
@@ -78,7 +78,7 @@ def _report(path: Path, model: Model) -> dict[str, Any]:
         "bytes": len(module.content),
         "description": module.description,
         "metadata": {key: v for key, v in vars(metadata).items() if v and isinstance(v, str)},
-        "attached_files": attached_files(module),
+        "attached_files": attached_files(module.content),
         "inputs": list(map(_port_data, model.inputs, metadata.inputs)),
         "outputs": list(map(_port_data, model.outputs, metadata.outputs)),
         "signatures": [

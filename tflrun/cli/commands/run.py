@@ -10,8 +10,8 @@ from tflrun.cli.terminal import emit_json, say
 from tflrun.cli.waiting import working
 from tflrun.devtools.expect import check_expected, read_expected
 from tflrun.errors import InputError
-from tflrun.io.source import Source
-from tflrun.io.writing import ARRAY_SUFFIXES, check_destination, write_arrays
+from tflrun.io.fit.source import Source
+from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination, write_arrays
 from tflrun.postprocess.findings import Findings
 
 EXAMPLES = """
@@ -74,10 +74,10 @@ def command(
 
 
 def _draw(path: Path, sources: Sequence[Source], findings: Findings) -> None:
-    from tflrun.io.pictures import Picture
+    from tflrun.io.fit.pictures import PictureSource
     from tflrun.postprocess.drawing import draw
 
-    pictures = [source for source in sources if isinstance(source, Picture)]
+    pictures = [source for source in sources if isinstance(source, PictureSource)]
     if not pictures:
         raise InputError("--draw needs a picture as the input, to draw over")
-    draw(path, pictures[0].image, findings)
+    draw(path, pictures[0].picture.first, findings)

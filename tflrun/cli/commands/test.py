@@ -23,7 +23,7 @@ from tflrun.devtools.testing import reports
 from tflrun.devtools.testing.suite import Checker, Result, choose, run_cases, tally
 from tflrun.devtools.testing.update import Updater
 from tflrun.errors import InputError
-from tflrun.io.writing import check_destination, replacing
+from tflrun.io.write.files import check_destination, replacing
 
 EXAMPLES = """
 tflrun test cases

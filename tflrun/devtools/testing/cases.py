@@ -16,7 +16,7 @@ import numpy as np
 
 from tflrun.devtools.tolerance import Tolerance
 from tflrun.errors import InputError
-from tflrun.io.writing import replacing, save_arrays
+from tflrun.io.write.files import replacing, save_arrays
 from tflrun.ir.types import STRING, Array
 
 FORMAT_VERSION = 1

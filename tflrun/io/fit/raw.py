@@ -1,70 +1,69 @@
-"""Raw files: little-endian elements with no header, as nnfw's and TFLite's tools write them."""
+"""Fits a raw file to an input, which supplies the shape and type that the file does not record."""
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Iterator
-from typing import IO
 
 import numpy as np
 
 from tflrun.errors import InputError
-from tflrun.io.arrays import read_rows
-from tflrun.io.conversion import from_array
-from tflrun.io.shapes import fit_shape, takes_transposed, to_nchw
-from tflrun.io.sizes import has_only_free_batch, is_resizable, note_assumed_shape
-from tflrun.io.source import Source, bytes_left, seekable
-from tflrun.io.target import Target
+from tflrun.io.decode.arrays import Raw
+from tflrun.io.fit.axes import fit_axes, needs_transpose, to_nchw
+from tflrun.io.fit.source import Source
+from tflrun.io.fit.target import Target
+from tflrun.io.fit.values import from_array
+from tflrun.io.shapes import has_only_free_batch, is_resizable, note_assumed_shape
 from tflrun.ir.types import BOOL, STRING, UINT8, Array, DType, Shape
 
-_FEWEST_JUDGED, _MOST_JUDGED = 8, 1 << 14  # nonzero values
+_FEWEST_JUDGED, _MOST_JUDGED = 8, 1 << 14  # nonzero values that the type check looks at
 
 
-class Raw(Source):
-    """Its elements have the type that --dtype gives, or else the input's."""
+class RawSource(Source):
+    """The elements are little-endian, of the type that --dtype gives or else of the input's."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._type_checked = file, False
+    def __init__(self, name: str, target: Target, raw: Raw) -> None:
+        super().__init__(name, target)
+        self._raw, self._type_checked = raw, False
 
-    def read(self, target: Target) -> Array:
-        file, shape = seekable(self._file), list(_stored_shape(target, target.port.shape))
-        dtype, free = _raw_type(target), _stored_shape(target, target.port.shape_signature)
-        size = bytes_left(file)
+    def read(self) -> Array:
+        target, size = self.target, self._raw.size()
+        shape, dtype = list(_stored_shape(target, target.port.shape)), _raw_type(target)
+        free = _stored_shape(target, target.port.shape_signature)
         if free.count(-1) == 1 and (step := -math.prod(free) * dtype.itemsize):
             shape[free.index(-1)] = size // step or 1
         if size != math.prod(shape) * dtype.itemsize:
             raise InputError(_wrong_size(size, target))
-        return self._fitted(next(read_rows(file, dtype, tuple(shape), 1, 1)), target)[0, ...]
+        return self._fit(next(self._raw.rows(dtype, tuple(shape), 1, 1)))[0, ...]
 
-    def count(self, target: Target) -> int | None:
-        if not self._file.seekable():
-            return None
-        size, each = bytes_left(self._file), self.sample_bytes(target)
-        if not each or size % each:
-            raise InputError(_wrong_size(size, target))
-        return size // each
-
-    def sample_bytes(self, target: Target) -> int:
-        return math.prod(target.port.shape) * _raw_type(target).itemsize
-
-    def stacks(self, target: Target, size: int) -> Iterator[Array]:
+    def chunks(self, size: int) -> Iterator[Array]:
+        target = self.target
         if not has_only_free_batch(target.port):  # a stream's sample is a batch of one
             note_assumed_shape(target.port)
         shape = _stored_shape(target, target.port.shape)
-        for part in read_rows(self._file, _raw_type(target), shape, size, self.count(target)):
-            yield self._fitted(part, target)
+        yield from map(self._fit, self._raw.rows(_raw_type(target), shape, size, self.count()))
 
-    def _fitted(self, samples: Array, target: Target) -> Array:
+    def count(self) -> int | None:
+        if self._raw.is_pipe:
+            return None
+        size, each = self._raw.size(), self.sample_bytes()
+        if not each or size % each:
+            raise InputError(_wrong_size(size, self.target))
+        return size // each
+
+    def sample_bytes(self) -> int:
+        return math.prod(self.target.port.shape) * _raw_type(self.target).itemsize
+
+    def _fit(self, samples: Array) -> Array:
         if samples.dtype == BOOL:
             samples = samples.view(np.uint8) != 0
-        elif not (self._type_checked or target.reading.dtype):
-            self._check_type(samples, target)
-        return from_array(fit_shape(samples, target), target)
+        elif not (self._type_checked or self.target.options.dtype):
+            self._check_type(samples, self.target)
+        return from_array(fit_axes(samples, self.target), self.target)
 
     def _check_type(self, samples: Array, target: Target) -> None:
-        """Say so if the bytes seem to be of another type than the input's."""
-        dtype, normalizes = samples.dtype, target.reading.normalizes
+        """Warn or raise if the bytes seem to be of another type than the input's."""
+        dtype, normalizes = samples.dtype, target.options.normalizes
         remedy = f"If they are 8-bit pixels, add --dtype uint8; if not, --dtype {dtype}"
         with np.errstate(invalid="ignore"):
             nonzero = samples[samples != 0]
@@ -75,13 +74,13 @@ class Raw(Source):
             message = f"the raw bytes do not look like {dtype} values. {remedy}"
             if normalizes:
                 raise InputError(message)
-            target.note(message, logging.WARNING)
+            target.note(message, "warning")
         elif normalizes and dtype != UINT8:
-            target.note(f"normalizing the raw bytes as {dtype} values. {remedy}", logging.WARNING)
+            target.note(f"normalizing the raw bytes as {dtype} values. {remedy}", "warning")
 
 
 def _is_implausible(floats: Array) -> bool:
-    """Whether nonzero floats look like bytes of another type.
+    """Say whether nonzero floats look like bytes of another type.
 
     A float's top byte holds its exponent, so pixels or integers read as floats are mostly huge, NaN
     or tiny. Mid-grey pixels give ordinary magnitudes, but their top and bottom bytes are alike,
@@ -102,13 +101,13 @@ def _is_implausible(floats: Array) -> bool:
 
 
 def _stored_shape(target: Target, shape: Shape) -> Shape:
-    return to_nchw(shape) if takes_transposed(target) else shape
+    return to_nchw(shape) if needs_transpose(target) else shape
 
 
 def _raw_type(target: Target) -> DType:
     if target.port.dtype == STRING:
         raise InputError(f"{target}, which raw bytes cannot fill: save the strings as .npy")
-    return np.dtype(target.reading.dtype or target.port.dtype).newbyteorder("<")
+    return np.dtype(target.options.dtype or target.port.dtype).newbyteorder("<")
 
 
 def _wrong_size(size: int, target: Target) -> str:
@@ -117,9 +116,9 @@ def _wrong_size(size: int, target: Target) -> str:
     remedy = "A raw file must hold exactly the input's bytes"
     if size and each and size % each == 0:
         remedy = f"If it holds {size // each} samples, add --stream"
-    if not target.reading.dtype and count and size % count == 0:
+    if not target.options.dtype and count and size % count == 0:
         remedy += "; if it holds another type, name it with --dtype"
     if is_resizable(target.port):
         remedy += f". That is for the shape {list(target.port.shape)}: give another with --shape"
-    taken = f"{each} bytes as {dtype.name}" if target.reading.dtype else f"{each} bytes"
+    taken = f"{each} bytes as {dtype.name}" if target.options.dtype else f"{each} bytes"
     return f"{target}, which takes {taken}, but the file has {size}. {remedy}"

@@ -1,24 +1,23 @@
-"""Converts values to an input's type where only one reading is possible, and refuses otherwise."""
+"""Converts values to an input's type. A conversion that could mean two things is refused."""
 
 from __future__ import annotations
 
-import logging
 import sys
 
 import numpy as np
 
 from tflrun.errors import InputError
+from tflrun.io.fit.target import Target
 from tflrun.io.quantization import quantization_of, quantized, real_range
-from tflrun.io.target import Target
 from tflrun.ir.types import INT8, STRING, UINT8, Array
 
-_MUCH_CLIPPED = 0.01
+_MUCH_CLIPPED = 0.01  # the fraction of clipped values that gets a warning
 # An int8 input with one of these real ranges was calibrated on pixels spread evenly over it.
 _PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255))
 
 
 def from_array(array: Array, target: Target) -> Array:
-    """The array keeps its order in memory, so that a transposed one is still read in place."""
+    """Convert an array of any type. It keeps its strides, so a transposed view is not copied."""
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     found, wanted = array.dtype, target.port.dtype
@@ -26,7 +25,7 @@ def from_array(array: Array, target: Target) -> Array:
         return _as_utf8(array).astype(STRING)
     if found.kind not in "biufc" or wanted == STRING or found.kind == "c" != wanted.kind:
         raise InputError(f"{target}, but the array holds {found}, which cannot be converted")
-    if target.reading.normalizes:
+    if target.options.normalizes:
         return from_pixels(array, target)
     if found.kind == "f" and target.holds_reals:
         _warn_of_raw_pixels(array, target)
@@ -38,16 +37,17 @@ def from_array(array: Array, target: Target) -> Array:
         how = "quantized" if quantization_of(target.port) else "converted"
         converted = from_reals(array, target)
     else:
-        how, converted = "converted", _exactly(array, target)
+        how, converted = "converted", _cast_exactly(array, target)
     target.note(f"{how} {found} to {wanted}")
     return converted
 
 
 def from_pixels(pixels: Array, target: Target) -> Array:
-    """From values between 0 and 255."""
-    if target.holds_reals and (real := target.normalized(pixels)) is not None:
-        if not target.reading.normalizes:
-            mean, std = _listed(target.metadata.mean), _listed(target.metadata.std)
+    """Convert pixel values, which run from 0 to 255."""
+    if target.holds_reals and (target.mean or target.std):
+        real = _normalized(pixels, target)
+        if not target.options.normalizes:
+            mean, std = _listed(target.mean), _listed(target.std)
             target.note(f"normalized as the model's metadata says: mean {mean}, std {std}")
         return from_reals(real, target)
     dtype = target.port.dtype
@@ -66,6 +66,7 @@ def from_pixels(pixels: Array, target: Target) -> Array:
 
 
 def from_reals(real: Array, target: Target) -> Array:
+    """Convert real values to the input's float type, or quantize them."""
     port = target.port
     if (quantization := quantization_of(port)) is None:
         with np.errstate(all="ignore"):
@@ -82,8 +83,29 @@ def from_reals(real: Array, target: Target) -> Array:
             f"{clipped:.0%} of the values were clipped: it holds {low:.4g} to {high:.4g},"
             f" but they run from {real.min():.4g} to {real.max():.4g}"
         )
-        target.note(message, logging.WARNING, once_for="clipping")
+        target.note(message, "warning", key="clipping")
     return stored
+
+
+def _normalized(pixels: Array, target: Target) -> Array:
+    """Compute (pixels - mean) / std. The pixels are already in the input's order of axes."""
+    axes = target.picture_axes or "c"
+    trailing = len(axes.partition("c")[2])
+    channels = pixels.shape[-1 - trailing] if "c" in axes and pixels.ndim else 1
+    if not {len(target.mean), len(target.std)} <= {0, 1, channels}:
+        raise InputError(
+            f"{target}, so --mean and --std each take one number"
+            + (f", or {channels}" if channels > 1 else "")
+        )
+    mean, std = (
+        np.array(numbers, np.float32).reshape((-1, *[1] * trailing) if numbers[1:] else ())
+        for numbers in (target.mean or (0,), target.std or (1,))
+    )
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            return np.asarray((pixels.astype(np.float32) - mean) / std)
+    except FloatingPointError:
+        raise InputError(f"{target}, but some normalized values are too large") from None
 
 
 def _as_utf8(text: Array) -> Array:
@@ -96,7 +118,7 @@ def _as_utf8(text: Array) -> Array:
     return np.char.encode(text)
 
 
-def _exactly(array: Array, target: Target) -> Array:
+def _cast_exactly(array: Array, target: Target) -> Array:
     found, wanted = array.dtype, target.port.dtype
     if {found, wanted} == {INT8, UINT8}:
         shift = "subtract 128" if wanted == INT8 else "add 128"
@@ -133,14 +155,14 @@ def _may_be_pixels(integers: Array, target: Target) -> bool:
 
 
 def _warn_of_raw_pixels(array: Array, target: Target) -> None:
-    """Floats are taken as they are, but these would be far outside what the model has seen."""
-    mean, std = target.metadata.mean, target.metadata.std
+    """Warn if floats look like raw pixels while the metadata asks for normalized ones."""
+    mean, std = target.mean, target.std
     if std and min(std) > 16 and array.min(initial=0) >= 0 and array.max(initial=0) > 32:
         message = (
             "the values look like raw pixels, and are used as they are. To normalize them as the"
             f" model's metadata says, add --mean {_listed(mean)} --std {_listed(std)}"
         )
-        target.note(message, logging.WARNING)
+        target.note(message, "warning")
 
 
 def _listed(numbers: tuple[float, ...]) -> str:

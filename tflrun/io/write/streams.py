@@ -1,4 +1,4 @@
-"""Files that grow as a stream's results arrive, and appear whole when it ends, however it ends."""
+"""Files that collect a stream's results. Each is complete and valid even if the stream fails."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from typing import IO
 from numpy.lib import format as npy
 
 from tflrun.errors import InputError
-from tflrun.io.writing import array_files, replacing, writing
+from tflrun.io.write.files import array_files, naming_write_errors, replacing
 from tflrun.ir.types import STRING, Array
 
 _LINES_AT_ONCE = 256
-_LEAST_ALONE = 1 << 16  # bytes of an array that is written as it lies, not joined with others
+_LEAST_ALONE = 1 << 16  # bytes; smaller arrays are joined, to save system calls
 
 
 class _Growing(ABC):
-    """`count` results are in it. With none, whatever is at the path stays."""
+    """A file of `count` results, which replaces `path` when closed unless it is empty."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._closing, self.count = path, ExitStack(), 0
@@ -40,49 +40,49 @@ class _Growing(ABC):
     def _finish(self) -> None: ...
 
 
-class Lines(_Growing):
+class LinesFile(_Growing):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._tail = _Tail(self._file)
+        self._appender = _Appender(self._file)
 
     def extend(self, lines: Iterator[str]) -> None:
         while some := list(islice(lines, _LINES_AT_ONCE)):
-            with writing(self._path):
-                self._tail.write("".join(f"{line}\n" for line in some).encode())
-            self._tail.commit()
+            with naming_write_errors(self._path):
+                self._appender.write("".join(f"{line}\n" for line in some).encode())
+            self._appender.commit()
             self.count += len(some)
 
     def _finish(self) -> None:
-        self._tail.rewind()
+        self._appender.rewind()
 
 
-class Stacks(_Growing):
+class ArraysFile(_Growing):
     """An .npy or .npz whose arrays grow along a new first axis.
 
-    Those of an .npz wait in nameless files beside it, since /tmp may be memory.
+    An .npz's arrays are kept in temporary files in the same folder, since /tmp may be in memory.
     """
 
     def __init__(self, path: Path, names: Sequence[str]) -> None:
         super().__init__(path)
         self._names, self._archived = names, path.suffix.lower() != ".npy"
-        self._tails: list[_Tail] = []
+        self._appenders: list[_Appender] = []
         self._first: Sequence[Array] = ()
 
     def extend(self, samples: Sequence[Sequence[Array]]) -> None:
-        """Each sample has an array for each name."""
-        with writing(self._path):
-            if not self._tails:
+        """Append samples, each with an array for each name."""
+        with naming_write_errors(self._path):
+            if not self._appenders:
                 self._begin(samples[0])
             columns, alike = list(zip(*samples, strict=True)), len(samples)
             for column, first in zip(columns, self._first, strict=True):
                 shapes = [array.shape for array in column[:alike]]
                 if shapes.count(first.shape) < alike:
                     alike = next(i for i, shape in enumerate(shapes) if shape != first.shape)
-            for tail, column in zip(self._tails, columns, strict=True):
+            for appender, column in zip(self._appenders, columns, strict=True):
                 for piece in _pieces(column[:alike]):
-                    tail.write(piece)
-        for tail in self._tails:
-            tail.commit()
+                    appender.write(piece)
+        for appender in self._appenders:
+            appender.commit()
         self.count += alike
         if alike < len(samples):
             raise InputError(
@@ -98,29 +98,29 @@ class Stacks(_Growing):
             file: IO[bytes] = self._file
             if self._archived:
                 file = self._closing.enter_context(TemporaryFile(dir=self._path.parent))  # noqa: SIM115
-            self._tails.append(_Tail(file))
-            self._tails[-1].write(self._header(array))
+            self._appenders.append(_Appender(file))
+            self._appenders[-1].write(self._header(array))
 
     def _finish(self) -> None:
-        for tail, first in zip(self._tails, self._first, strict=True):
-            tail.rewind()
-            tail.write(self._header(first))
+        for appender, first in zip(self._appenders, self._first, strict=True):
+            appender.rewind()
+            appender.write(self._header(first))
         if self._archived:
             members = array_files(self._file, self._path, self._names)
-            for member, tail in zip(members, self._tails, strict=True):
-                tail.rewind()
-                shutil.copyfileobj(tail.file, member, 1 << 20)
+            for member, appender in zip(members, self._appenders, strict=True):
+                appender.rewind()
+                shutil.copyfileobj(appender.file, member, 1 << 20)
 
     def _header(self, sample: Array) -> bytes:
-        """NumPy pads it to one length, whatever the count."""
+        """Build the .npy header. NumPy pads it to a fixed length, so it can be rewritten."""
         header, shape = io.BytesIO(), (self.count, *sample.shape)
         fields = {"descr": sample.dtype.str, "fortran_order": False, "shape": shape}
         npy.write_array_header_1_0(header, fields)
         return header.getvalue()
 
 
-class _Tail:
-    """Only what was committed counts, and nothing is buffered: a full disk spoils no result."""
+class _Appender:
+    """Appends unbuffered. `rewind` drops what follows the last commit, as after a full disk."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self.file, self._size = file, 0

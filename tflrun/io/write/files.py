@@ -1,4 +1,4 @@
-"""Writes files whole or not at all."""
+"""Writes files atomically: whole or not at all."""
 
 from __future__ import annotations
 
@@ -21,26 +21,29 @@ _DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended well."""
-    with writing(path), _piped(path) if _is_stream(path) else whole_file(path) as file:
+    """Yield a file that replaces `path` if the block ends without an exception."""
+    with (
+        naming_write_errors(path),
+        _spooled(path) if _is_stream(path) else whole_file(path) as file,
+    ):
         yield file
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """An .npz of the arrays in order under their names, or an .npy of the only one."""
+    """Write an .npz with the arrays in order under their names, or an .npy with the only one."""
     check_destination(path, ARRAY_SUFFIXES, len(arrays))
     with replacing(path) as file:
         save_arrays(file, path, arrays)
 
 
 def save_arrays(file: IO[bytes], path: Path, arrays: Mapping[str, Array]) -> None:
-    """Into a file that is to become `path`."""
+    """Write arrays to an open file, in the format of `path`'s suffix."""
     for member, array in zip(array_files(file, path, list(arrays)), arrays.values(), strict=True):
         np.save(member, _storable(array), allow_pickle=False)
 
 
 def check_destination(path: Path, suffixes: Sequence[str] = (), arrays: int = 1) -> None:
-    """Refuses what could not be written, before any work goes into it."""
+    """Refuse a path that cannot be written, so that no work is wasted on it."""
     suffix = path.suffix.lower()
     if suffixes and suffix not in suffixes:
         raise InputError(f"cannot write {path}: its name must end in {' or '.join(suffixes)}")
@@ -53,7 +56,7 @@ def check_destination(path: Path, suffixes: Sequence[str] = (), arrays: int = 1)
 
 
 def array_files(file: IO[bytes], path: Path, names: Sequence[str]) -> Iterator[IO[bytes]]:
-    """Where to write each array in turn."""
+    """Yield the file for each array in turn: an archive's member, or the .npy itself."""
     if path.suffix.lower() == ".npy":
         yield file
         return
@@ -66,12 +69,13 @@ def array_files(file: IO[bytes], path: Path, names: Sequence[str]) -> Iterator[I
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe, a device, or a name for an open file such as /dev/stdout: none may be replaced."""
+    """Say whether the path is a pipe, a device or an open file, which must not be replaced."""
     return path.exists() and (not path.is_file() or path.absolute().parent in _DEVICE_FOLDERS)
 
 
 @contextmanager
-def _piped(path: Path) -> Iterator[BinaryIO]:
+def _spooled(path: Path) -> Iterator[BinaryIO]:
+    """Yield a temporary file, which can seek, and then copy it to the stream."""
     import shutil
     from tempfile import TemporaryFile
 
@@ -83,7 +87,7 @@ def _piped(path: Path) -> Iterator[BinaryIO]:
 
 
 def _member_names(names: Sequence[str]) -> list[str]:
-    """Names come from the model: none may lead outside the folder that someone unzips into."""
+    """Make the model's names distinct, and unable to lead out of a folder when unzipped."""
     safe: dict[str, None] = {}
     for position, name in enumerate(names):
         name = re.sub(r"^/|^\w:(?=/)|(?<![^/])\.\.(?=/)|\\", "_", name[:1000])
@@ -95,7 +99,7 @@ def _member_names(names: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def naming_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -103,7 +107,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _storable(array: Array) -> Array:
-    """Strings as NumPy's own, which need no pickle."""
+    """Convert strings to NumPy's own type, which needs no pickle."""
     if array.dtype != STRING:
         return array
     if array.ndim and any(item.endswith(b"\0") for item in array.flat):

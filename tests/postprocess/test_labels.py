@@ -122,6 +122,7 @@ def test_names_that_look_like_syntax_stay_names(names):
 
 
 def test_a_header_of_unknown_words_is_noted(caplog):
+    caplog.set_level("INFO", "tflrun")
     assert labels("Nr;Art\n1;a\n2;b", 2) == {0: "a", 1: "b"}
     assert "'Nr, Art' for the header" in caplog.text
 

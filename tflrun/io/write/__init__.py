@@ -1,0 +1,1 @@
+"""Writes results: whole files, and files that grow during a stream."""
