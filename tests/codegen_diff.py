@@ -92,15 +92,16 @@ def catch_sources(backend):
     """Returns the set to which the functions of every later compilation are added."""
     found = set()
     if backend == "cpu":
-        from llvmlite import binding
+        from llvmlite.binding import ffi
 
-        parse = binding.parse_assembly
+        # The C function, since tflrun may call it without llvmlite's wrappers.
+        parse = ffi.lib.LLVMPY_ParseAssembly._cfn
 
-        def caught_parse(source, *args):
-            found.update(llvm_bodies(source))
-            return parse(source, *args)
+        def caught_parse(context, source, message):
+            found.update(llvm_bodies(getattr(source, "value", source).decode()))
+            return parse(context, source, message)
 
-        binding.parse_assembly = caught_parse
+        ffi.lib.LLVMPY_ParseAssembly._cfn = caught_parse
     else:
         import pyopencl
 

@@ -24,6 +24,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def verified_llvm_ir():
+    """Has LLVM verify every module, which the product skips to save time."""
+    from tflrun.backends.cpu.llvm import jit
+
+    jit.VERIFY = True
+
+
 @functools.cache
 def _has_opencl():
     import pyopencl

@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from tflrun.backends.cpu.chains import arrange
 from tflrun.backends.cpu.executable import Blueprint, Variant
 from tflrun.backends.cpu.link import Linker
+from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.microkernels.selection import routines_for
 from tflrun.backends.cpu.schedule import alone
@@ -44,13 +45,16 @@ def compile_segment(
 ) -> Blueprint:
     """`buffers` are the segment's, as `fingerprint` orders them."""
     outputs = [view.buffer for view in segment.outputs]
-    drafts = _prepare(segment, target, variant).needed_for(outputs)
-    origins = dict(zip(routines_for(drafts, target), (d.origin for d in drafts), strict=True))
-    setup, routines = _by_when(list(origins), segment)
-    kept = [*outputs, *(buffer for routine in setup for buffer in routine.kernel.writes)]
-    stages = arrange(routines, kept, target, threads)
-    linker = Linker(buffers, len(segment.inputs) + len(outputs), target, threads)
-    return linker.link([alone(routine, threads) for routine in setup], stages, origins)
+    with ModuleBuilder(target, threads) as module:
+        drafts = _prepare(segment, target, variant).needed_for(outputs)
+        origins = dict(
+            zip(routines_for(drafts, target, module), (d.origin for d in drafts), strict=True)
+        )
+        setup, routines = _by_when(list(origins), segment)
+        kept = [*outputs, *(buffer for routine in setup for buffer in routine.kernel.writes)]
+        stages = arrange(routines, kept, target, threads)
+        linker = Linker(buffers, len(segment.inputs) + len(outputs), target, threads, module)
+        return linker.link([alone(routine, threads) for routine in setup], stages, origins)
 
 
 def _prepare(segment: Segment, target: Target, variant: Variant) -> Drafts:

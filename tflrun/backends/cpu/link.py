@@ -15,7 +15,7 @@ from tflrun.backends.cpu.executable import (
     Blueprint,
     Step,
 )
-from tflrun.backends.cpu.llvm.module import compile_functions
+from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, literal
 from tflrun.backends.cpu.runtime.pages import ALIGNMENT
@@ -32,8 +32,15 @@ _Place = tuple[int, int, int]  # a pointer, as the table has it
 class Linker:
     """`buffers` are the segment's, by their cells. The first `ports` are the caller's."""
 
-    def __init__(self, buffers: Sequence[Buffer], ports: int, target: Target, threads: int) -> None:
-        self._target, self._threads = target, threads
+    def __init__(
+        self,
+        buffers: Sequence[Buffer],
+        ports: int,
+        target: Target,
+        threads: int,
+        module: ModuleBuilder,
+    ) -> None:
+        self._target, self._threads, self._module = target, threads, module
         self._first_routine = FIRST_BUFFER + len(buffers)
         self._constants = {b: number for number, b in enumerate(buffers) if b.data is not None}
         self._places: dict[Buffer, _Place] = {
@@ -42,8 +49,6 @@ class Linker:
             if number < ports or buffer.data is not None
         }
         self._places[FLAG_WORDS] = (FLAGS, 0, 0)
-        self._bodies: dict[str, int] = {}
-        self._declarations: dict[str, None] = {}
         self._literals: dict[bytes, int] = {}
         self._table: list[int] = []
 
@@ -59,14 +64,14 @@ class Linker:
         arena_bytes = self._place_in_arena([*setup, *stages])
         steps = [self._step(stage, origins) for stage in (*setup, *stages)]
         return Blueprint(
-            len(self._bodies),
+            len(self._module),
             arena_bytes,
             packed_bytes,
             steps[: len(setup)],
             steps[len(setup) :],
             np.array(self._table, np.int64).tobytes(),
             b"".join(self._literals),
-            compile_functions(list(self._bodies), list(self._declarations), self._target),
+            self._module.finish(),
         )
 
     def _place_in_arena(self, stages: Sequence[Stage]) -> int:
@@ -118,10 +123,7 @@ class Linker:
         return [len(words) + 1, *words]
 
     def _cell(self, body: str, declarations: Iterable[str]) -> int:
-        if body not in self._bodies:
-            self._bodies[body] = len(self._bodies)
-            self._declarations.update(dict.fromkeys(declarations))
-        return self._first_routine + self._bodies[body]
+        return self._first_routine + self._module.add(body, declarations)
 
     def _place_literal(self, buffer: Buffer) -> _Place:
         assert buffer.data is not None

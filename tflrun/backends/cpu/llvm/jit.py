@@ -1,14 +1,17 @@
 """Wraps llvmlite: compiles IR to object code, and loads object code where tflrun cannot."""
 
+import ctypes
+import gc
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import llvmlite
 from llvmlite import binding as llvm
+from llvmlite.binding import ffi
 
 from tflrun.backends.cpu.llvm.elf import link_image
 from tflrun.backends.cpu.runtime.library import FORBIDDEN, pack_objects
@@ -16,7 +19,15 @@ from tflrun.backends.cpu.target import Target
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
 
-_switching = threading.Lock()
+VERIFY = False  # whether LLVM checks each module, which only tests need
+
+_SWITCH_SECONDS = 1e-4
+
+_settings_lock = threading.Lock()
+_compilations: list[None] = []  # an item for each one in progress
+_restore = ExitStack()
+# A target machine takes milliseconds to warm up, and serves one thread at a time.
+_idle_machines: dict[object, list[tuple[Any, str]]] = {}
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -34,19 +45,59 @@ def describe_host() -> list[str]:
     return [llvmlite.__version__, triple, llvm.get_host_cpu_name(), *filter(None, features)]
 
 
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Tune the process for compiling, and restore its settings when the last compilation ends.
+
+    - LLVM's loop strength reduction is off. It would take half the time, and hot loops already
+      step their own pointers. The option is global, and others may use llvmlite too.
+    - The GIL changes hands quickly. A background thread needs it between any two calls into LLVM,
+      and would wait 5 ms each time.
+    - The garbage collector is off. Compiling makes many objects and hardly any cycles.
+    """
+    with _settings_lock:
+        if not _compilations:
+            _restore.callback(llvm.set_option, "tflrun", "-disable-lsr=false")
+            llvm.set_option("tflrun", "-disable-lsr=true")
+            _restore.callback(sys.setswitchinterval, sys.getswitchinterval())
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            if gc.isenabled():
+                _restore.callback(gc.enable)
+                gc.disable()
+        _compilations.append(None)
+    try:
+        yield
+    finally:
+        with _settings_lock:
+            _compilations.pop()
+            if not _compilations:
+                _restore.close()
+
+
 def assemble(source: str, target: Target) -> bytes:
-    """Compile a module to an object file.
+    """Compile a module to an object file. Several threads may do so at once.
 
     Only the code generator runs: the IR arrives vectorized, with its invariants hoisted.
     """
+    idle = _idle_machines.setdefault((target, target.is_prelinked), [])
     try:
-        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
-            module.verify()
-            with machine_for(target) as machine, _without_strength_reduction():
-                module.triple, module.data_layout = machine.triple, str(machine.target_data)
-                return bytes(machine.emit_object(module))
+        machine, header = idle.pop()
+    except IndexError:
+        machine = machine_for(target)
+        header = f'target triple = "{machine.triple}" target datalayout = "{machine.target_data}" '
+    try:
+        with (
+            compiling(),
+            llvm.create_context() as context,
+            _parse(header + source, context) as module,
+        ):
+            if VERIFY:
+                module.verify()
+            return _emit_object(module, machine)
     except RuntimeError as error:
         raise BackendError(f"LLVM could not compile a kernel: {error}") from error
+    finally:
+        idle.append((machine, header))
 
 
 def link(objects: Sequence[bytes], target: Target) -> bytes:
@@ -54,18 +105,33 @@ def link(objects: Sequence[bytes], target: Target) -> bytes:
     return link_image(objects) if target.is_prelinked else pack_objects(objects)
 
 
-@contextmanager
-def _without_strength_reduction() -> Iterator[None]:
-    """That pass takes half the time, and hot loops step their own pointers.
+def _unlocked(name: str) -> Any:
+    """Return one of llvmlite's C functions without the global lock that it wraps each in.
 
-    The switch is the whole process's, so it goes back for whoever else uses llvmlite.
+    LLVM itself lets threads work at once, as long as each has its own context and target machine.
     """
-    with _switching:
-        llvm.set_option("tflrun", "-disable-lsr=true")
-        try:
-            yield
-        finally:
-            llvm.set_option("tflrun", "-disable-lsr=false")
+    function = getattr(ffi.lib, name)
+    return getattr(function, "_cfn", function)
+
+
+def _parse(source: str, context: Any) -> Any:
+    with ffi.OutputString() as message:
+        module = _unlocked("LLVMPY_ParseAssembly")(context, source.encode(), message)
+        if message:
+            raise RuntimeError(str(message))
+    return llvm.ModuleRef(module, context)
+
+
+def _emit_object(module: Any, machine: Any) -> bytes:
+    with ffi.OutputString() as message:
+        buffer = _unlocked("LLVMPY_TargetMachineEmitToMemory")(machine, module, 1, message)
+        if not buffer:
+            raise RuntimeError(str(message))
+    try:
+        start, size = ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer)
+        return ctypes.string_at(start, size)
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
 def machine_for(target: Target) -> Any:

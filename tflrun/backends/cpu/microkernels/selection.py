@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tflrun.backends.cpu.fingerprint import fingerprint
+from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.microkernels.amx import write_amx
 from tflrun.backends.cpu.microkernels.contract import write_contract
@@ -16,7 +17,9 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment
 
 
-def routines_for(drafts: Iterable[Draft], target: Target) -> Iterator[Routine]:
+def routines_for(
+    drafts: Iterable[Draft], target: Target, module: ModuleBuilder
+) -> Iterator[Routine]:
     written: dict[tuple[str, str], tuple[Routine, list[Buffer]]] = {}
     for draft in drafts:
         digest, buffers = fingerprint(Segment((), (), [draft.kernel]))
@@ -26,6 +29,7 @@ def routines_for(drafts: Iterable[Draft], target: Target) -> Iterator[Routine]:
             yield replace(routine, kernel=routine.kernel.with_buffers(instead), pointers=pointers)
         else:
             routine = _write(draft, target)
+            module.add(routine.body, routine.declarations)
             written[digest, draft.label] = routine, buffers
             yield routine
 

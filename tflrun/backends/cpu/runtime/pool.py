@@ -49,7 +49,7 @@ class _Pool(ctypes.Structure):
 
 def run_steps(threads: int, cells: int, first: int, end: int) -> None:
     """Run the steps between two addresses, in one call without the GIL."""
-    run = _dispatcher()[0]
+    run = load_dispatcher()[0]
     if threads == 1:
         run(None, cells, first, end)
         return
@@ -66,7 +66,7 @@ def run_steps(threads: int, cells: int, first: int, end: int) -> None:
 
 @functools.cache
 @postponing_forks()
-def _dispatcher() -> tuple[Callable[..., None], int]:
+def load_dispatcher() -> tuple[Callable[..., None], int]:
     """The function `run` of pool.ll, and the address of `serve`."""
     target = host_target()
     pause = ""
@@ -111,7 +111,7 @@ def _start_pool(threads: int) -> int:
         seat.lock = _python("PyThread_allocate_lock", c_void_p)()
         if not (seat.lock and acquire(seat.lock, 1)):
             break
-        if start(_dispatcher()[1], ctypes.addressof(seat)) == -1:
+        if start(load_dispatcher()[1], ctypes.addressof(seat)) == -1:
             break
     return address
 
