@@ -4,21 +4,24 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
+
+# Not only pathlib.Path, since importing pathlib would slow every start.
+StrPath: TypeAlias = str | os.PathLike[str]
 
 DRAFT_SUFFIX = ".tflrun-draft"
 _OPEN_FILES = "/proc/self/fd"
 
 
 @contextmanager
-def whole_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once the block has ended well.
+def whole_file(path: StrPath, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` if the block ends without an exception.
 
-    Where the system allows, it has no name until then, and so a kill leaves nothing behind.
+    Where the system allows, it has no name until then, so a kill leaves nothing behind.
     """
-    draft = path.parent / f".{os.urandom(6).hex()}{DRAFT_SUFFIX}"
-    nameless = _nameless(path.parent, mode)
+    folder = os.path.dirname(path) or "."
+    draft = os.path.join(folder, f".{os.urandom(6).hex()}{DRAFT_SUFFIX}")
+    nameless = _nameless(folder, mode)
     try:
         with nameless or open(draft, "xb", opener=lambda p, f: os.open(p, f, mode)) as file:
             yield file
@@ -29,10 +32,10 @@ def whole_file(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
         os.replace(draft, path)
     finally:
         with suppress(OSError):
-            draft.unlink()
+            os.unlink(draft)
 
 
-def _nameless(folder: Path, mode: int) -> BinaryIO | None:
+def _nameless(folder: str, mode: int) -> BinaryIO | None:
     if sys.platform == "linux" and os.path.isdir(_OPEN_FILES):
         with suppress(OSError):  # not every file system has them
             return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), "wb")

@@ -103,3 +103,14 @@ def test_a_bad_baseline(bench, content):
     status, _, err = bench([1] * 5, "--baseline", "saved.json")
     assert status == 2
     assert "saved.json" in err
+
+
+def test_a_baseline_records_winograd_and_an_older_one_need_not(shell):
+    bench = "bench digits.tflite --runs 2 --margin 1e9 --json"
+    saved = shell(bench).json
+    Path("new.json").write_text(json.dumps(saved))
+    assert saved.pop("winograd") is True
+    Path("old.json").write_text(json.dumps(saved))
+    for file, differences in [("new.json", {"winograd": True}), ("old.json", {})]:
+        verdict = shell(f"{bench} --no-winograd --baseline {file}").json["baseline"]
+        assert verdict["differences"] == differences

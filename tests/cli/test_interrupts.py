@@ -13,7 +13,7 @@ import tflrun
 CASES = Path(__file__).parents[2] / "test_models" / "cases"
 ENTRIES = {
     "module": ["-m", "tflrun"],
-    "script": ["-c", "import sys; from tflrun.cli import main; sys.exit(main())"],
+    "script": ["-c", "import sys; from tflrun.cli import script; sys.exit(script())"],
 }
 RUN = "digits.tflite -i seven.png -b cpu"
 
@@ -33,7 +33,7 @@ def interrupted(workspace):
         path = os.pathsep.join([str(workspace), str(Path(tflrun.__file__).parents[1])])
         ended = subprocess.run(
             [sys.executable, *ENTRIES[entry], *line.split()],
-            env=os.environ | {"PYTHONPATH": path},
+            env=os.environ | {"PYTHONPATH": path, "TFLRUN_CACHE_DIR": str(workspace / "cache")},
             start_new_session=True,
             capture_output=True,
             text=True,

@@ -1,17 +1,17 @@
-"""The quick reader must agree with typer, or leave the line to it."""
+"""The quick parser must agree with typer, or leave the line to it."""
 
 import shlex
 
 import pytest
 
-from tflrun.cli.command import Command, command_names, spelled_out
-from tflrun.cli.parameters import read_plainly
+from tflrun.cli.command import Command, command_names, normalized
+from tflrun.cli.parameters import parse_quickly
 from tflrun.cli.parser import parse_and_run
 
 
-def plainly(words):
-    name, *rest = spelled_out(words)
-    return read_plainly(Command(name).parameters, rest)
+def quickly(words):
+    name, *rest = normalized(words)
+    return parse_quickly(Command(name).parameters, rest)
 
 
 @pytest.mark.parametrize("name", command_names())
@@ -21,7 +21,7 @@ def test_it_reads_the_examples_as_typer_does(name, monkeypatch, workspace):
     for example in Command(name).examples.strip().splitlines():
         words = shlex.split(example.split(" | ")[0].split(" > ")[0])[1:]
         assert parse_and_run(words) == 0, example
-        if (values := plainly(words)) is not None or name == "run":
+        if (values := quickly(words)) is not None or name == "run":
             assert values == seen[-1], example
 
 
@@ -30,7 +30,7 @@ def test_it_reads_the_examples_as_typer_does(name, monkeypatch, workspace):
     ["m --help", "m --top", "m --top 0", "m --top x", "m --top=1", "m other", "--json", "m -- x"],
 )
 def test_it_leaves_the_rest_to_typer(line):
-    assert plainly(line.split()) is None
+    assert quickly(line.split()) is None
 
 
 def test_typer_runs_what_is_left_to_it(shell):

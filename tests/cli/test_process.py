@@ -55,6 +55,40 @@ def test_an_array_from_a_pipe_runs_with_no_heavy_import(start):
     assert not imported & {"typer", "rich", "PIL", "distributed", "pyopencl", "tflrun.cli.stream"}
 
 
+PLUGIN = "log = open('log.txt', 'w'); log.write('kept'); import sys; sys.log = log"
+
+
+@pytest.mark.parametrize(
+    ("before", "options", "quick"),
+    [
+        ("", "", True),
+        ("", "--plugin plugin.py", False),
+        ("threading.Thread(target=threading.main_thread().join).start()", "", False),
+    ],
+)
+def test_the_executable_skips_teardown_only_where_nothing_is_lost(
+    before, options, quick, workspace
+):
+    Path("plugin.py").write_text(PLUGIN)
+    np.save("wrong.npy", np.zeros((1, 10), "float32"))
+    program = f"""import atexit, sys, threading
+from tflrun.cli import script
+atexit.register(print, "exit handler")
+{before}
+status = script()
+print("returned")
+sys.exit(status)"""
+    line = f"digits.tflite -i seven.npy -b reference -o y.npy --expect wrong.npy {options}"
+    variables = {"PYTHONPATH": str(Path(tflrun.__file__).parents[1]), "PYTHONUNBUFFERED": ""}
+    command = [sys.executable, "-c", program, *line.split()]
+    ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (1, "")
+    assert ended.stdout.endswith("exit handler\n")
+    assert ("returned" not in ended.stdout) == quick
+    assert np.load("y.npy").argmax() == 7
+    assert not options or Path("log.txt").read_text() == "kept"
+
+
 def test_a_live_pipe_gets_each_answer_at_once_and_ctrl_c_ends_it(start, backend):
     with start(f"digits.tflite -i - --stream -o - -b {backend}") as process:
         for number in range(3):
@@ -130,7 +164,7 @@ def test_slow_work_shows_a_spinner_that_reads_no_markup(on_terminal, monkeypatch
     with waiting.working("quick"):
         pass
     assert screen.getvalue() == ""
-    monkeypatch.setattr(waiting, "_PATIENCE", 0)
+    monkeypatch.setattr(waiting, "_DELAY", 0)
     with waiting.working("Loading [bold]m"):
         while "Loading" not in screen.getvalue():
             os.sched_yield()

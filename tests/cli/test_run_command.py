@@ -197,3 +197,18 @@ def test_errors_have_their_status_and_no_traceback(line, status, message, shell)
 
 def test_debug_shows_the_traceback(shell):
     assert "Traceback" in shell("digits.tflite --debug").err
+
+
+@pytest.mark.parametrize("stream", ["", "--stream"])
+@pytest.mark.parametrize("flag", ["--output", "--expect", "--labels", "--draw"])
+def test_an_empty_path_is_an_error(flag, stream, shell):
+    assert shell(f"digits.tflite -i seven.png {flag} '' {stream}").status == 2
+
+
+def test_help_lists_the_options_in_groups(shell):
+    sections = [section.splitlines() for section in shell("run --help").out.split("\n\n")]
+    flags = {lines[0]: " ".join(lines[1:]).split() for lines in sections}
+    assert "--mean" in flags["Inputs:"]
+    assert "--top" in flags["Outputs:"]
+    assert "--strict" in flags["Model and backend:"]
+    assert "--json" in flags["Options:"]

@@ -15,7 +15,7 @@ __all__ = ["main"]
 def main(argv: "Sequence[str] | None" = None) -> int:
     """Run one command line and return its exit status.
 
-    Without `argv`, the command line is the process's own, and `main` takes over its Ctrl-C.
+    Without `argv`, it runs the process's own command line, and takes over the handling of Ctrl-C.
     """
     if argv is not None:
         from tflrun.cli.dispatch import dispatch
@@ -29,10 +29,19 @@ def main(argv: "Sequence[str] | None" = None) -> int:
 
             from tflrun.cli.dispatch import dispatch
 
-            # What imports create lives until exit, so the collector need not search it.
+            # What imports create lives until exit, so the garbage collector need not scan it.
             gc.freeze()
             status = dispatch(sys.argv[1:])
             gc.freeze()
             return status
     except KeyboardInterrupt:
         return 130  # as shells report SIGINT
+
+
+def script() -> int:
+    """The `tflrun` executable. Unlike `main`, it may end the process instead of returning."""
+    status = main()
+    from tflrun.cli.shutdown import exit_quickly
+
+    exit_quickly(status)
+    return status

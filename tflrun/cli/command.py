@@ -1,12 +1,12 @@
-"""Finds a command, runs it, and turns how it ended into an exit status."""
+"""Finds a command, runs it, and turns its result or exception into an exit status."""
 
 from __future__ import annotations
 
 import importlib
 import os
 import sys
-import traceback
 from collections.abc import Mapping, Sequence
+from functools import cache
 from inspect import Parameter
 from typing import Annotated, Any
 
@@ -22,19 +22,22 @@ _DEBUG = Parameter(
     "debug",
     Parameter.KEYWORD_ONLY,
     default=False,
-    annotation=Annotated[bool, Option("--debug", help="Show tracebacks.")],
+    annotation=Annotated[bool, Option("--debug", help="Show the traceback of an error.")],
 )
 
 
 class Command:
-    """Only the command that is asked for is imported, since start-up is much of a short run."""
+    """One subcommand. Only its own module is imported, to keep start-up short."""
 
     def __init__(self, name: str) -> None:
         module = importlib.import_module(f"{commands.__name__}.{name}")
         self._function = module.command
         self.help: str = self._function.__doc__
         self.examples: str = getattr(module, "EXAMPLES", "")
-        self.parameters = [*parameters(self._function), _DEBUG]
+        declared = [*parameters(self._function), (_DEBUG, None)]
+        self.parameters = [parameter for parameter, _ in declared]
+        # In the help, an option stands under the first line of its group's docstring.
+        self.headings = {p.name: group.__doc__.partition(".")[0] for p, group in declared if group}
 
     def run(self, values: Mapping[str, Any]) -> int:
         try:
@@ -45,35 +48,38 @@ class Command:
         except KeyboardInterrupt:
             return _INTERRUPTED
         except BrokenPipeError:
-            # Python flushes once more on its way out, and would report the same pipe.
+            # Python flushes stdout again at exit, and would report the broken pipe there.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return _PIPE_CLOSED
         except Exception as raised:
             if values["debug"]:
+                import traceback
+
                 complain(traceback.format_exc().rstrip(), "debug")
-            error = _explained(raised)
+            error = _as_error(raised)
             complain(str(error))
             return error.exit_status
 
 
+@cache
 def command_names() -> list[str]:
     files = [os.path.splitext(file) for file in os.listdir(commands.__path__[0])]
     names = [name for name, suffix in files if suffix == ".py" and name.isalpha()]
     return sorted(names, key=lambda name: (name != DEFAULT, name))
 
 
-def spelled_out(words: Sequence[str]) -> list[str]:
-    """With the default command named, and `--input a b` as `--input a --input b`."""
-    spelled = [DEFAULT] if words and words[0] not in (*command_names(), *_OWN_OPTIONS) else []
+def normalized(words: Sequence[str]) -> list[str]:
+    """Insert the default command, and rewrite `--input a b` as `--input a --input b`."""
+    expanded = [DEFAULT] if words and words[0] not in (*command_names(), *_OWN_OPTIONS) else []
     for word in words:
         another_file = word == "-" or not (word.startswith("-") or word.lower().endswith(".tflite"))
-        if another_file and spelled[-2:-1] in (["--input"], ["-i"]):
-            spelled.append("--input")
-        spelled.append(word)
-    return spelled
+        if another_file and expanded[-2:-1] in (["--input"], ["-i"]):
+            expanded.append("--input")
+        expanded.append(word)
+    return expanded
 
 
-def _explained(error: Exception) -> Error:
+def _as_error(error: Exception) -> Error:
     if isinstance(error, Error):
         return error
     if isinstance(error, OSError):

@@ -1,10 +1,10 @@
-"""Finds the command that a command line names, and runs it."""
+"""Runs a command line: through the quick parser if that accepts it, and else through typer."""
 
 import os
 from collections.abc import Sequence
 
-from tflrun.cli.command import Command, command_names, spelled_out
-from tflrun.cli.parameters import read_plainly
+from tflrun.cli.command import Command, command_names, normalized
+from tflrun.cli.parameters import parse_quickly
 from tflrun.cli.terminal import complain
 from tflrun.errors import InputError
 
@@ -14,10 +14,10 @@ def dispatch(words: Sequence[str]) -> int:
     if words and (meant := _misspelled(words[0])):
         complain(f"there is no command or file {words[0]!r}; did you mean {meant!r}?")
         return InputError.exit_status
-    name, *rest = spelled_out(words) or [""]
+    name, *rest = normalized(words) or [""]
     if name in command_names():
         command = Command(name)
-        if (values := read_plainly(command.parameters, rest)) is not None:
+        if (values := parse_quickly(command.parameters, rest)) is not None:
             return command.run(values)
     from tflrun.cli.parser import parse_and_run
 

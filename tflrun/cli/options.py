@@ -1,11 +1,9 @@
-"""The options that commands share, each declared once."""
+"""The options that commands share. A group's docstring is its heading in the help."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-import tflrun
 from tflrun.backends.table import ROWS
 from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.waiting import working
@@ -13,10 +11,9 @@ from tflrun.errors import InputError
 from tflrun.io.fit.source import Source
 from tflrun.io.fit.target import FitOptions, Target
 from tflrun.io.inputs import read_inputs, targets_of
-from tflrun.io.random import random_inputs
 from tflrun.io.shapes import sized
 from tflrun.ir.types import Array
-from tflrun.plugins import load_plugin
+from tflrun.model import Model, load
 from tflrun.runtime.ports import Port
 
 
@@ -24,7 +21,8 @@ def _one_of(*choices: str) -> dict[str, Any]:
     return {"metavar": "|".join(choices), "autocompletion": lambda: list(choices)}
 
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A .tflite file.", show_default=False)]
+# The paths of a plain run are strings, since importing pathlib takes several milliseconds.
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A .tflite file.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON value instead of text.")]
 Plugins = Annotated[
     list[str] | None,
@@ -32,34 +30,41 @@ Plugins = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    Option("--shape", metavar="[NAME=]1,320,320,3", help="Size an input's free or unknown axes."),
+    Option("--shape", metavar="[NAME=]1,320,320,3", help="Set an input's free or unknown axes."),
 ]
 
 
-@dataclass(frozen=True)
-class ModelOptions:
-    """How to load a model."""
+class ModelOptions(NamedTuple):
+    """Model and backend."""
 
     backend: Annotated[
-        str, Option("--backend", "-b", help="Where the table starts.", **_one_of("auto", *ROWS))
+        str,
+        Option(
+            "--backend",
+            "-b",
+            help="The preferred backend. An operator that it cannot run falls back to the next.",
+            **_one_of("auto", *ROWS),
+        ),
     ] = "auto"
     op_backend: Annotated[
         list[str] | None,
         Option(metavar="KEY=BACKEND", help="Place operators by type or index: CONV_2D=cpu, 3=cpu."),
     ] = None
     strict: Annotated[bool, Option("--strict", help="Fail instead of falling back.")] = False
-    device: Annotated[str | None, Option(metavar="INDEX|NAME", help="One of `tflrun devices`.")] = (
-        None
-    )
-    threads: Annotated[int | None, Option(metavar="N", help="Threads of the cpu backend.")] = None
-    precision: Annotated[str, Option(help="Of float tensors.", **_one_of("float32", "float16"))] = (
-        "float32"
-    )
+    device: Annotated[
+        str | None, Option(metavar="INDEX|NAME", help="The OpenCL device, from `tflrun devices`.")
+    ] = None
+    threads: Annotated[
+        int | None, Option(metavar="N", help="The number of threads on the cpu backend.")
+    ] = None
+    precision: Annotated[
+        str, Option(help="The precision of float tensors.", **_one_of("float32", "float16"))
+    ] = "float32"
     no_winograd: Annotated[
         bool, Option("--no-winograd", help="Use only direct convolution on the cpu backend.")
     ] = False
     signature: Annotated[
-        str | None, Option(metavar="NAME", help="Run it instead of the first subgraph.")
+        str | None, Option(metavar="NAME", help="Run this signature instead of the first subgraph.")
     ] = None
     plugin: Plugins = None
 
@@ -79,17 +84,18 @@ class ModelOptions:
 
     def load_plugins(self) -> None:
         for name in self.plugin or ():
+            from tflrun.plugins import load_plugin
+
             load_plugin(name)
 
-    def load(self, path: Path, **changes: Any) -> tflrun.Model:
+    def load(self, path: str | os.PathLike[str], **changes: Any) -> Model:
         self.load_plugins()
-        with working(f"Loading {path.name}"):
-            return tflrun.load(path, **{**self.keywords, **changes})
+        with working(f"Loading {os.path.basename(path)}"):
+            return load(path, **{**self.keywords, **changes})
 
 
-@dataclass(frozen=True)
-class InputOptions:
-    """Where a run's arrays come from."""
+class InputOptions(NamedTuple):
+    """Inputs."""
 
     files: Annotated[
         list[str] | None,
@@ -97,74 +103,97 @@ class InputOptions:
             "--input",
             "-i",
             metavar="[NAME=]FILE...",
-            help=".npy, .npz, raw .bin, a picture, a WAV sound, or - for standard input.",
+            help="Read an .npy, .npz, raw .bin, picture or WAV file, or - for standard input.",
         ),
     ] = None
-    random: Annotated[bool, Option("--random", help="Make up the inputs not given.")] = False
-    seed: Annotated[int, Option(min=0, metavar="N", help="Of random inputs.")] = 0
+    random: Annotated[
+        bool, Option("--random", help="Use random values for inputs without a file.")
+    ] = False
+    seed: Annotated[int, Option(min=0, metavar="N", help="The seed of random inputs.")] = 0
     shape: Shapes = None
     layout: Annotated[
-        str, Option(help="The order of the axes of 4-D arrays.", **_one_of("nhwc", "nchw"))
+        str, Option(help="The axis order of 4-D array files.", **_one_of("nhwc", "nchw"))
     ] = "nhwc"
     mean: Annotated[
-        str | None, Option(metavar="M|R,G,B", help="Pixels become (pixel - mean) / std.")
+        str | None, Option(metavar="M|R,G,B", help="Normalize pixels as (pixel - mean) / std.")
     ] = None
-    std: Annotated[str | None, Option(metavar="S|R,G,B", help="See --mean.")] = None
+    std: Annotated[str | None, Option(metavar="S|R,G,B", help="The divisor for --mean.")] = None
     alpha: Annotated[
         int | None,
         Option(metavar="0..255", help="The pixel value of a picture's fourth channel."),
     ] = None
     dtype: Annotated[
         str | None,
-        Option(metavar="TYPE", help="The element type of raw input, if not the model's: uint8."),
+        Option(metavar="TYPE", help="The element type of raw files, if not the input's."),
     ] = None
     rate: Annotated[
-        int | None, Option(min=1, metavar="HZ", help="The model takes a waveform at this rate.")
+        int | None,
+        Option(min=1, metavar="HZ", help="The sample rate of the waveform that the model takes."),
     ] = None
 
-    def targets(self, model: tflrun.Model) -> list[Target]:
+    def targets(self, model: Model) -> list[Target]:
         mean, std = _numbers(self.mean, "mean"), _numbers(self.std, "std")
         layout, shapes = self.layout.lower(), tuple(self.shape or ())
         options = FitOptions(layout, mean, std, self.rate, self.alpha, self.dtype, shapes)
         return targets_of(model, options)
 
-    def ports(self, model: tflrun.Model) -> list[Port]:
-        """The model's inputs, sized by --shape."""
+    def ports(self, model: Model) -> list[Port]:
+        """Return the model's inputs, sized by --shape."""
         return sized(model.inputs, self.shape or ())
 
-    def arrays(self, model: tflrun.Model, random_by_default: bool = False) -> list[Array]:
-        """One for each of the model's inputs, in order."""
+    def arrays(self, model: Model, random_by_default: bool = False) -> list[Array]:
+        """Return an array for each of the model's inputs, in order."""
         return self.read(model, random_by_default)[0]
 
     def read(
-        self, model: tflrun.Model, random_by_default: bool = False
+        self, model: Model, random_by_default: bool = False
     ) -> tuple[list[Array], list[Source]]:
-        made_up = self.random or (random_by_default and not self.files)
-        spare = random_inputs(self.ports(model), self.seed) if made_up else None
+        spare = None
+        if self.random or (random_by_default and not self.files):
+            from tflrun.io.random import random_inputs
+
+            spare = random_inputs(self.ports(model), self.seed)
         return read_inputs(self.targets(model), self.files or (), spare)
 
 
-@dataclass(frozen=True)
-class StreamOptions:
-    """Many runs in a row."""
+class StreamOptions(NamedTuple):
+    """Streams."""
 
     stream: Annotated[
         bool,
-        Option("--stream", help="Run along arrays' first axis, or on a folder or a wildcard."),
+        Option("--stream", help="Run on each row of an array, or each file of a folder or glob."),
     ] = False
     batch: Annotated[
-        int, Option(min=1, metavar="N", help="Samples to a run, where the model allows.")
+        int, Option(min=1, metavar="N", help="Run N samples at once, if the model allows.")
     ] = 1
     reset_each: Annotated[
-        bool, Option("--reset-each", help="Forget the model's state before each sample.")
+        bool, Option("--reset-each", help="Reset the model's state before each sample.")
     ] = False
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spread the stream over a Dask cluster.")
     ] = None
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if not self.stream and (self.batch > 1 or self.reset_each or self.cluster):
             raise InputError("--batch, --reset-each and --cluster go with --stream")
+
+
+class ToleranceOptions(NamedTuple):
+    """Tolerances. They replace the default for each type, or a case's own."""
+
+    rtol: Annotated[
+        float | None, Option(metavar="R", help="The relative error allowed in floats.")
+    ] = None
+    atol: Annotated[
+        float | None,
+        Option(metavar="A", help="The absolute error allowed; in steps, for integers."),
+    ] = None
+
+    def check(self) -> None:
+        if self != (None, None):
+            from tflrun.devtools.tolerance import Tolerance
+
+            Tolerance().overridden(self.rtol, self.atol)
 
 
 def _index_or_name(text: str) -> int | str:
@@ -185,4 +214,6 @@ def _numbers(text: str | None, option: str) -> tuple[float, ...]:
     try:
         return () if text is None else tuple(float(part) for part in text.split(","))
     except ValueError:
-        raise InputError(f"--{option} takes a number, or one a channel, not {text!r}") from None
+        raise InputError(
+            f"--{option} takes a number, or one for each channel, not {text!r}"
+        ) from None

@@ -1,16 +1,16 @@
-"""The commands as typer knows them: help, completion, and errors of usage."""
+"""Builds the commands in typer, for help, completion and usage errors."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, get_args
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from tflrun import __version__
-from tflrun.cli.command import Command, command_names, spelled_out
+from tflrun.cli.command import Command, command_names, normalized
 from tflrun.cli.parameters import Argument, Option
 
 _HELP = """Run, time, debug and regression-test .tflite models on OpenCL and the CPU.
@@ -50,15 +50,40 @@ class _Commands(TyperGroup):
         def run(**values: Any) -> None:
             raise typer.Exit(command.run(values))
 
-        declared = [p.replace(annotation=_for_typer(p.annotation)) for p in command.parameters]
+        declared = [
+            p.replace(kind=p.KEYWORD_ONLY, annotation=_for_typer(p.annotation))
+            for p in command.parameters
+        ]
         run.__annotations__ = {p.name: p.annotation for p in declared}
         run.__signature__ = inspect.Signature(declared)  # type: ignore[attr-defined]
         app = typer.Typer(add_completion=False, **_STYLE)
-        app.command(cmd_name, help=command.help, epilog=_epilog(command.examples))(run)
-        return typer.main.get_command(app)
+        app.command(cmd_name, cls=_Sectioned, help=command.help, epilog=_epilog(command.examples))(
+            run
+        )
+        built: Any = typer.main.get_command(app)
+        built.headings = command.headings
+        return built
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, spelled_out(args))
+        return super().parse_args(ctx, normalized(args))
+
+
+class _Sectioned(TyperCommand):
+    """Lists each group of options under its own heading. Typer's panels need rich markup."""
+
+    headings: Mapping[str, str]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                default = "Arguments" if parameter.param_type_name == "argument" else "Options"
+                heading = self.headings.get(parameter.name or "", default)
+                sections.setdefault(heading, []).append(record)
+        for heading, records in sections.items():
+            if records:
+                with formatter.section(heading):
+                    formatter.write_dl(records)
 
 
 def _for_typer(annotation: Any) -> Any:

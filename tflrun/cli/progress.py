@@ -1,4 +1,4 @@
-"""Transient progress on a terminal. Import it late: rich takes longer to load than many runs."""
+"""Progress bars and spinners. Import this late: rich takes longer to load than many runs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def spinner(description: str) -> Iterator[None]:
 
 @contextmanager
 def bar(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with how many more are done."""
+    """Show a bar, and yield the function that advances it by a count."""
     columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
     with _display(_description(), *columns) as shown:
         task = shown.add_task(printable(description), total=total)

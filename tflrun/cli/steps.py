@@ -1,11 +1,10 @@
-"""The runs that `record` and `compare` make, and the other option that they share."""
+"""The options that `record` and `compare` share: how many runs to make, and on which inputs."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -19,21 +18,22 @@ from tflrun.io.samples import open_samples
 from tflrun.ir.types import Array
 from tflrun.streaming.batches import keeps_state
 
-_STATEFUL_STEPS = 3  # the first starts from nothing; the third sees state that was made from state
+_STATEFUL_STEPS = 3  # the third is the first to read state that was computed from earlier state
 
 Force = Annotated[bool, Option("--force", help="Overwrite a case that is already there.")]
 
 
-@dataclass(frozen=True)
-class StepOptions:
-    """Runs in a row, which keep the model's state."""
+class StepOptions(NamedTuple):
+    """Steps. A step is one run, and the model keeps its state from one to the next."""
 
     steps: Annotated[
         int | None,
-        Option(min=1, metavar="N", help="Runs in a row. Default: 3 if the model keeps state."),
+        Option(
+            min=1, metavar="N", help="Run N times. Default: 3 if the model keeps state, else 1."
+        ),
     ] = None
     stream: Annotated[
-        bool, Option("--stream", help="One run for each sample along an array, or in a folder.")
+        bool, Option("--stream", help="Run on each row of an array, or each file of a folder.")
     ] = False
 
     def arrays(
@@ -42,7 +42,10 @@ class StepOptions:
         inputs: InputOptions,
         draw: Callable[[int], list[Array]] | None = None,
     ) -> list[list[Array]]:
-        """Unless streamed, a file feeds every step. Other inputs take the next seed each time."""
+        """Return each step's inputs.
+
+        Without --stream, a file feeds every step, and a random input gets a new seed in each.
+        """
         if self.stream:
             return self._streamed(model, inputs)
         steps = self.steps or (_STATEFUL_STEPS if keeps_state(model) else 1)

@@ -1,4 +1,4 @@
-"""`--stream`: wires the samples, the runner and the place for results together."""
+"""`--stream`: connects the samples, the runner and the destination of the results."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from tflrun.cli.options import InputOptions, ModelOptions, StreamOptions
-from tflrun.cli.results import OutputOptions, Results
+from tflrun.cli.results import OutputOptions, Presenter
 from tflrun.cli.terminal import emit_json, say, to_json
 from tflrun.cli.units import counted, duration
 from tflrun.errors import InputError
@@ -29,27 +28,28 @@ _STANDARD_OUTPUT = Path("-")
 
 
 def run_stream(
-    path: Path,
+    path: str,
     inputs: InputOptions,
     shown: OutputOptions,
     stream: StreamOptions,
     options: ModelOptions,
     as_json: bool,
 ) -> None:
-    if inputs.random or shown.draw:
+    output = None if shown.output is None else Path(shown.output)
+    if inputs.random or shown.draw is not None:
         raise InputError("--random and --draw are for one run, not for --stream")
-    if as_json and shown.output == _STANDARD_OUTPUT:
+    if as_json and output == _STANDARD_OUTPUT:
         raise InputError("choose --json for one JSON value, or --output - for JSON lines")
     # With a cluster, the model here only describes the inputs and outputs.
     local = ModelOptions("reference", signature=options.signature, plugin=options.plugin)
     model = (local if stream.cluster else options).load(path)
-    if shown.output and shown.output != _STANDARD_OUTPUT:
-        check_destination(shown.output, (*ARRAY_SUFFIXES, ".jsonl"), len(model.outputs))
+    if output and output != _STANDARD_OUTPUT:
+        check_destination(output, (*ARRAY_SUFFIXES, ".jsonl"), len(model.outputs))
     batch = streaming.allowed_batch(model, stream.batch)
-    run = _engine(model, replace(stream, batch=batch), options)
-    # One line for each sample has room for one class.
-    brief = not (as_json or shown.output)
-    results = Results(model, shown, default_top=1 if brief else 5)
+    run = _engine(model, stream._replace(batch=batch), options)
+    # The brief form is one line for each sample, so it shows only the best class.
+    brief = not (as_json or output)
+    presenter = Presenter(model, shown, default_top=1 if brief else 5)
     written = 0
 
     def write(finished: Finished) -> None:
@@ -61,14 +61,14 @@ def run_stream(
     start = time.perf_counter()
     with ExitStack() as stack:
         samples = open_samples(inputs.targets(model), inputs.files or (), batch, stack)
-        sink = stack.enter_context(_sink(model, results, shown.output, as_json))
-        to_terminal = shown.output in (None, _STANDARD_OUTPUT) and sys.stdout.isatty()
-        advance = stack.enter_context(_progress(path.name, samples.total, to_terminal))
+        sink = stack.enter_context(_sink(model, presenter, output, as_json))
+        to_terminal = output in (None, _STANDARD_OUTPUT) and sys.stdout.isatty()
+        advance = stack.enter_context(_progress(Path(path).name, samples.total, to_terminal))
         bursts = stack.enter_context(reading_ahead(samples.blocks))
         run(bursts, stack.enter_context(writing_behind(write)))
     seconds = time.perf_counter() - start
-    if as_json and shown.output:
-        emit_json({"samples": written, "seconds": seconds, "output": shown.output})
+    if as_json and output:
+        emit_json({"samples": written, "seconds": seconds, "output": output})
     note(f"{counted(written, 'sample')} in {duration(seconds * 1000)}")
 
 
@@ -78,11 +78,11 @@ def _engine(
     if stream.cluster is None:
         runner = streaming.Runner(model, stream.batch, stream.reset_each)
 
-        def run_here(bursts: Iterable[Iterable[Block]], deliver: Deliver) -> None:
+        def run_locally(bursts: Iterable[Iterable[Block]], deliver: Deliver) -> None:
             for blocks in bursts:
                 runner.run(blocks, deliver)
 
-        return run_here
+        return run_locally
     if streaming.keeps_state(model) and not stream.reset_each:
         raise InputError(
             "the model may keep state from sample to sample, which workers cannot share:"
@@ -95,28 +95,30 @@ def _engine(
     content, address = bytes(model._executor.module.content), stream.cluster
     job = Job(content, options.keywords, options.plugin or (), stream.batch, stream.reset_each)
 
-    def run_there(bursts: Iterable[Iterable[Block]], deliver: Deliver) -> None:
+    def run_remotely(bursts: Iterable[Iterable[Block]], deliver: Deliver) -> None:
         run_on_cluster(address, job, chain.from_iterable(bursts), deliver)
 
-    return run_there
+    return run_remotely
 
 
 @contextmanager
-def _sink(model: Model, results: Results, output: Path | None, as_json: bool) -> Iterator[Deliver]:
-    """Whatever ends the stream, it keeps what it has been given."""
+def _sink(
+    model: Model, presenter: Presenter, output: Path | None, as_json: bool
+) -> Iterator[Deliver]:
+    """Yield the function that writes results. What it has written stays if the stream fails."""
 
     def records(finished: Finished) -> Iterator[str]:
         for offset, outputs in enumerate(finished.outputs):
             origin = finished.origins[offset]._asdict() if finished.origins else {}
             known = {key: value for key, value in origin.items() if value is not None}
-            data = results.as_data(outputs, results.reader.read(outputs))
+            data = presenter.as_data(outputs, presenter.postprocessor.process(outputs))
             yield to_json({"sample": finished.start + offset, **known, **data})
 
     def print_briefly(finished: Finished) -> None:
         for offset, outputs in enumerate(finished.outputs):
             origin = finished.origins[offset] if finished.origins else Origin()
             name = origin if origin.file else finished.start + offset
-            say(f"{name}  {results.in_brief(outputs, results.reader.read(outputs))}")
+            say(f"{name}  {presenter.in_brief(outputs, presenter.postprocessor.process(outputs))}")
         sys.stdout.flush()
 
     if output is None:
@@ -129,7 +131,7 @@ def _sink(model: Model, results: Results, output: Path | None, as_json: bool) ->
             yield lambda finished: lines.extend(records(finished))
     else:
         with _saving(stacks := ArraysFile(output, [port.name for port in model.outputs]), output):
-            yield lambda finished: stacks.extend(list(map(results.arrays, finished.outputs)))
+            yield lambda finished: stacks.extend(list(map(presenter.arrays, finished.outputs)))
 
 
 @contextmanager

@@ -1,16 +1,13 @@
-"""Everything that reaches the terminal. Results go to standard output, all else to standard error.
+"""Prints results on standard output, and everything else on standard error.
 
-Text may come from a downloaded model, so none is read as markup and no control character gets out.
+Text may come from a downloaded model, so it is never markup, and control characters are escaped.
 """
 
 from __future__ import annotations
 
-import json
 import math
 import os
-import shutil
 import sys
-import unicodedata
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,11 +20,11 @@ from tflrun.log import Level, listening, warn
 
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 _GAP = "  "
-_LONGEST_WORD = 20  # that is never broken to make a table fit
+_LONGEST_WORD = 20  # a longer word may be broken to make a table fit
 
 
 def printable(text: object) -> str:
-    """With control and direction-changing characters spelled out."""
+    """Escape control characters, and those that change the direction of text."""
     text = str(text)
     if text.isprintable():
         return text
@@ -35,12 +32,15 @@ def printable(text: object) -> str:
 
 
 def say(text: object = "", style: str | None = None) -> None:
-    """One line of results. `style` is bold, dim, red, green, yellow or cyan."""
+    """Print one line of results. `style` is bold, dim, red, green, yellow or cyan."""
     _write(_styled(printable(text), style, sys.stdout), sys.stdout)
 
 
 def complain(message: str, kind: str = "error") -> None:
-    """Further lines are indented, so that a name with a line break cannot pose as a message."""
+    """Print an error, warning or note.
+
+    Further lines are indented, so that a name with a line break cannot pose as another message.
+    """
     lines = "\n  ".join(map(printable, message.split("\n")))
     style = {"note": "cyan", "warning": "yellow", "debug": "dim"}.get(kind, "red")
     _write(f"{_styled(kind + ':', style, sys.stderr)} {lines}", sys.stderr)
@@ -52,13 +52,14 @@ def table(
     right: Sequence[int] = (),
     indent: int = 0,
 ) -> None:
-    """Aligned columns. Those in `right` hold numbers; on a narrow terminal the others wrap."""
+    """Print aligned columns. Those in `right` align right; the others wrap to fit a terminal."""
     cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    room = shutil.get_terminal_size().columns - indent
-    if sys.stdout.isatty() and not _shrink(widths, cells, right, room):
-        _unaligned(cells, bool(header), indent, room)
-        return
+    if sys.stdout.isatty():
+        room = _terminal_width() - indent
+        if not _shrink(widths, cells, right, room):
+            _unaligned(cells, bool(header), indent, room)
+            return
     for number, row in enumerate(cells):
         wrapped = [_wrap(cell, width) for cell, width in zip(row, widths, strict=True)]
         for line in range(max(map(len, wrapped))):
@@ -72,11 +73,13 @@ def table(
 
 
 def emit_json(value: Any) -> None:
-    """One line of strict JSON. Takes dataclasses, arrays and paths as well as plain values."""
+    """Print one line of strict JSON. The value may hold records, arrays and paths."""
     print(to_json(value))
 
 
 def to_json(value: Any) -> str:
+    import json
+
     return json.dumps(_plain(value), allow_nan=False)
 
 
@@ -106,9 +109,17 @@ def _styled(text: str, style: str | None, stream: TextIO) -> str:
     return text if plain or style is None else f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
 
 
+def _terminal_width() -> int:
+    import shutil
+
+    return shutil.get_terminal_size().columns
+
+
 def _width(text: str) -> int:
     if text.isascii():
         return len(text)
+    import unicodedata
+
     spacing = (c for c in text if not unicodedata.combining(c))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
@@ -121,7 +132,7 @@ def _pad(text: str, width: int, right: bool) -> str:
 def _shrink(
     widths: list[int], cells: Sequence[Sequence[str]], fixed: Sequence[int], room: int
 ) -> bool:
-    """Says whether the columns fit now."""
+    """Narrow `widths` in place, widest first. Return whether the columns now fit."""
     words = [" ".join(column).split() for column in zip(*cells, strict=True)]
     least = [min(max(map(_width, column), default=0), _LONGEST_WORD) for column in words]
     while sum(widths) + len(_GAP) * (len(widths) - 1) > room:
@@ -133,7 +144,7 @@ def _shrink(
 
 
 def _unaligned(cells: Sequence[Sequence[str]], has_header: bool, indent: int, room: int) -> None:
-    """Each row as a paragraph, for a terminal with no room for columns."""
+    """Print each row as a paragraph, for a terminal with no room for columns."""
     for number, row in enumerate(cells):
         lines = _wrap(_GAP.join(filter(None, row)), max(room - len(_GAP), 1))
         for later, line in enumerate(lines):
@@ -157,7 +168,7 @@ def _plain(value: Any) -> Any:
         ready = value.dtype.kind in "biu" or (value.dtype.kind == "f" and np.isfinite(value).all())
         return listed if ready else _plain(listed)
     if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)  # "NaN", "Infinity", "-Infinity": JSON has no such numbers
+        return {math.inf: "Infinity", -math.inf: "-Infinity"}.get(value, "NaN")  # JSON has none
     if isinstance(value, complex):
         return _plain([value.real, value.imag])
     if isinstance(value, bytes):
@@ -166,6 +177,8 @@ def _plain(value: Any) -> Any:
         return str(value)
     if is_dataclass(value):
         return {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
+    if hasattr(value, "_asdict"):  # a NamedTuple
+        value = value._asdict()
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats times, sizes, counts and shapes for people."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ def duration(milliseconds: float) -> str:
 
 
 def amount(number: float, unit: str = "") -> str:
-    """Such as "3.47 M" or "14 kB". Prefixes are decimal."""
+    """Format a number with a decimal prefix, as in "3.47 M" or "14 kB"."""
     for prefix in ("", "k", "M", "G", "T"):
         if number < 999.5 or prefix == "T":
             break

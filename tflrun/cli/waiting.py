@@ -1,23 +1,24 @@
-"""Shows that slow work goes on, without loading rich for work that turns out quick."""
+"""Shows a spinner during slow work. Quick work never imports rich."""
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_PATIENCE = 1.0  # seconds of silence before a spinner appears
+_DELAY = 1.0  # seconds before a spinner appears
 
 
 @contextmanager
 def working(description: str) -> Iterator[None]:
-    """A spinner, if standard error is a terminal and the work takes long enough to wonder about."""
+    """Show a spinner if standard error is a terminal and the block takes long."""
     if not sys.stderr.isatty():
         yield
         return
+    import threading
+
     done = threading.Event()
 
     def spin() -> None:
-        if not done.wait(_PATIENCE):
+        if not done.wait(_DELAY):
             from tflrun.cli.progress import spinner
 
             with spinner(description):

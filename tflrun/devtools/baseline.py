@@ -13,24 +13,24 @@ from tflrun.devtools.benchmark import Latency
 from tflrun.errors import InputError
 from tflrun.log import warn
 
-_CONDITIONS = ("model", "devices", "precision", "threads", "input_shapes")
+_CONDITIONS = ("model", "devices", "precision", "winograd", "threads", "input_shapes")
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`change`, `margin` and `noise` are shares of the baseline's median."""
+    """`change`, `margin` and `noise` are fractions of the baseline's median."""
 
     passed: bool
     p50_ms: float
     change: float
     margin: float
     noise: float
-    differences: Mapping[str, Any]  # the baseline's conditions, where they were not today's
+    differences: Mapping[str, Any]  # the baseline's conditions, where they differ from this run's
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """What `tflrun bench --json` printed."""
+    """A saved report of `tflrun bench --json`. An older one may lack some conditions."""
 
     p50: float
     p90: float
@@ -50,7 +50,10 @@ class Baseline:
         return Baseline(p50, p90, {key: saved[key] for key in _CONDITIONS if key in saved})
 
     def judge(self, report: Mapping[str, Any], margin: float) -> Verdict:
-        """The noise is how much slower the baseline often was, or how fast today's can be."""
+        """Pass a report whose median has grown by no more than the margin plus the noise.
+
+        The noise is the baseline's p90 - p50 or the report's p50 - min, whichever is larger.
+        """
         now: Latency = report["latency_ms"]
         noise = max(self.p90 - self.p50, now.p50 - now.min) / self.p50
         change = now.p50 / self.p50 - 1

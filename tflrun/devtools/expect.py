@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from tflrun.devtools.testing.cases import read_npz
 from tflrun.devtools.tolerance import Mismatch, Tolerance, check_outputs
@@ -22,7 +21,7 @@ class Expectation:
     mismatches: Sequence[Mismatch]
 
 
-def read_expected(path: Path, outputs: Sequence[Port]) -> dict[int, Array]:
+def read_expected(path: str, outputs: Sequence[Port]) -> dict[int, Array]:
     """By each output's position. Arrays go by name, by number, or else in stored order."""
     arrays = read_npz(path)
     named = {name: at for name in arrays if (at := position_of(name, outputs)) is not None}

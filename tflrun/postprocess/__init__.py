@@ -1,1 +1,1 @@
-"""Turns a model's outputs into classes, detections and masks."""
+"""Turns a model's outputs into classes, detections and masks. `postprocessor` chooses which."""

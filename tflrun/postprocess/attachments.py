@@ -1,4 +1,4 @@
-"""Labels and score calibration from the files attached to a model.
+"""Reads labels and score calibration from the files attached to a model.
 
 A model runs without them, so a damaged one is only a warning.
 """
@@ -6,7 +6,6 @@ A model runs without them, so a damaged one is only a warning.
 from __future__ import annotations
 
 from tflrun.errors import Error
-from tflrun.ir.graph import Module
 from tflrun.loader.metadata import TensorMetadata, attached_file, attached_files
 from tflrun.log import warn
 from tflrun.postprocess.calibration import Calibration, parse_calibration
@@ -17,25 +16,23 @@ from tflrun.postprocess.labels import Labels, parse_labels
 _EXPORT_FILES = ("metadata.json", "metadata.yaml", "temp_meta.txt", "meta.txt")
 
 
-def output_labels(module: Module, about: TensorMetadata) -> Labels | None:
+def output_labels(content: memoryview, about: TensorMetadata) -> Labels | None:
     """Read the labels that the metadata gives one output."""
     if not about.label_file or about.label_file in _EXPORT_FILES:
         return None
     try:
-        return parse_labels(attached_file(module.content, about.label_file), repr(about.label_file))
+        return parse_labels(attached_file(content, about.label_file), repr(about.label_file))
     except Error as error:
         warn(f"ignoring the model's labels: {error}")
         return None
 
 
-def model_labels(module: Module) -> Labels | None:
+def model_labels(content: memoryview) -> Labels | None:
     """Read the class names that an exporter attached to the model as a whole."""
-    attached = attached_files(module.content)
+    attached = attached_files(content)
     for name in (name for name in _EXPORT_FILES if name in attached):
         try:
-            return parse_labels(
-                attached_file(module.content, name), repr(name), documents_only=True
-            )
+            return parse_labels(attached_file(content, name), repr(name), documents_only=True)
         except NoLabels:
             continue  # other tools attach files of these names too
         except Error as error:
@@ -43,11 +40,11 @@ def model_labels(module: Module) -> Labels | None:
     return None
 
 
-def output_calibration(module: Module, about: TensorMetadata) -> Calibration | None:
+def output_calibration(content: memoryview, about: TensorMetadata) -> Calibration | None:
     if not (options := about.calibration):
         return None
     try:
-        return parse_calibration(attached_file(module.content, options.file), options)
+        return parse_calibration(attached_file(content, options.file), options)
     except Error as error:
         warn(f"ignoring the model's score calibration in {options.file!r}: {error}")
         return None

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import colorsys
-from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from tflrun.errors import InputError
 from tflrun.io.fit.pictures import on_white
-from tflrun.io.write.files import replacing
-from tflrun.postprocess.findings import Detection, Findings, Mask
+from tflrun.io.write.files import replacing, suffix_of
+from tflrun.postprocess.detections import Detection
+from tflrun.postprocess.masks import Mask
+from tflrun.postprocess.postprocessor import Results
 
 Colour = tuple[int, int, int]
 _OPACITY = 140  # of a mask, out of 255
@@ -20,19 +21,19 @@ _LONGEST_CAPTION = 40
 _MOST_IN_LEGEND = 8
 
 
-def draw(path: Path, picture: Image.Image, findings: Findings) -> None:
-    if findings.detections is None and not findings.masks:
+def draw(path: str, picture: Image.Image, results: Results) -> None:
+    if results.detections is None and not results.masks:
         raise InputError("there is nothing for --draw: no output is a detection or a mask")
     canvas = on_white(picture)
     if (zoom := -(-_SMALLEST_CANVAS // max(canvas.size))) > 1:
         canvas = canvas.resize((canvas.width * zoom, canvas.height * zoom))
     pen = _Pen(canvas)
-    for mask in list(findings.masks.values())[:1]:
+    for mask in list(results.masks.values())[:1]:
         pen.mask(mask)
-    for detection in reversed(findings.detections or []):  # the best on top
+    for detection in reversed(results.detections or []):  # the best on top
         pen.box(detection)
     with replacing(path) as file:
-        canvas.save(file, "PNG" if path.suffix.lower() == ".png" else "JPEG", quality=92)
+        canvas.save(file, "PNG" if suffix_of(path) == ".png" else "JPEG", quality=92)
 
 
 class _Pen:
@@ -51,7 +52,7 @@ class _Pen:
         self._caption(text, left, max(top - self._caption_height, 0), colour)
 
     def mask(self, mask: Mask) -> None:
-        """Class 0 is the background, and stays clear."""
+        """Tint each class, except class 0, which is the background."""
         layer = np.zeros((*mask.classes.shape, 4), np.uint8)
         regions = [region for region in mask.regions if region.index]
         for region in regions:
@@ -74,6 +75,6 @@ def _name(label: str | None, index: int) -> str:
 
 
 def _colour(index: int) -> Colour:
-    """Steps of the golden ratio keep the hues of any few classes apart."""
+    """Choose a class's colour. Stepping the hue by the golden ratio keeps classes distinct."""
     red, green, blue = colorsys.hsv_to_rgb((0.33 + index * 0.618034) % 1, 0.7, 1)
     return round(255 * red), round(255 * green), round(255 * blue)

@@ -1,4 +1,4 @@
-"""Class names in JSON, YAML or a Python literal, as training tools export them."""
+"""Reads class names from JSON, YAML or a Python literal, as training tools export them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Class names in a table: CSV with commas, semicolons, tabs or bars, with or without a header."""
+"""Reads class names from CSV with commas, semicolons, tabs or bars, with or without a header."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tflrun.log import note
 
 Row = list[str]
 
-# Column titles in lower case without punctuation, the most telling first.
+# Column titles in lower case without punctuation, in order of preference.
 NAME_TITLES = (
     "displayname classname categoryname name names labelname label labels class classes category"
 ).split()
@@ -85,7 +85,7 @@ def _split_header(rows: list[Row]) -> tuple[Row | None, list[Row]]:
 def _entries(
     header: Row | None, body: list[Row], prose: bool
 ) -> list[tuple[int | None, str]] | None:
-    """`prose` says that a delimiter may be punctuation inside a name."""
+    """Pick the columns of numbers and names. With `prose`, a delimiter may be part of a name."""
     columns = list(zip(*body, strict=True))
     titles = [title(cell) for cell in header or ()]
     numeric = [at for at, column in enumerate(columns) if _mostly(map(class_number, column))]

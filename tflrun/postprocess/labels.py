@@ -1,4 +1,4 @@
-"""Lists of class names, as editors, spreadsheets and model zoos save them."""
+"""Reads lists of class names, as editors, spreadsheets and model zoos save them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import csv
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
+from tflrun.atomic import StrPath
 from tflrun.errors import InputError
 from tflrun.io.decode.reading import naming_errors, read_up_to
 from tflrun.limits import check_limit, limit
@@ -26,8 +26,8 @@ _FENCED = re.compile(r"\A```\w*\n(.*\n)```\s*\Z", re.DOTALL)  # pasted from Mark
 class Labels:
     """The names in a file, in order, and by class number if the file numbers them.
 
-    `alternative` is a second reading, for a model with just that many classes: a first line such as
-    "label" is usually a header, but may be a class.
+    `alternative` is a second way to read the file, used if the model has exactly that many classes:
+    a first line such as "label" is usually a header, but may be a class.
     """
 
     origin: str
@@ -36,13 +36,16 @@ class Labels:
     alternative: tuple[str, ...] = ()
 
     def by_class(self, classes: int | None = None) -> dict[int, str]:
-        """With `classes`, the list must be for just that many: one off would misname them all."""
+        """Map class numbers to names. Raise if the list is not for `classes` classes.
+
+        A list that is one line short or long would misname every class.
+        """
         if self.numbers:
             if classes is None or max(self.numbers) < classes:
                 return self.numbers
             if sorted(self.numbers) == list(range(1, classes + 1)):
                 return {number - 1: name for number, name in self.numbers.items()}
-        # Names such as "5 dollars" only looked numbered.
+        # The lines are used whole, since names such as "5 dollars" only look numbered.
         if classes in (None, len(self.lines)):
             return dict(enumerate(self.lines))
         if self.alternative and not self.numbers and classes == len(self.alternative):
@@ -57,8 +60,14 @@ class Labels:
         }.get(count - (classes or 0), "Give the list that this model was trained with")
         raise InputError(f"{self.origin} names {count} classes, but there are {classes}. {advice}")
 
+    def fits(self, classes: int) -> bool:
+        try:
+            return bool(self.by_class(classes))
+        except InputError:
+            return False
 
-def read_labels(path: Path) -> Labels:
+
+def read_labels(path: StrPath) -> Labels:
     with naming_errors(str(path)), open(path, "rb") as file:
         content = read_up_to(file, limit("attachment_bytes") + 1)
         check_limit("attachment_bytes", len(content), "it has {} bytes or more", InputError)

@@ -31,16 +31,16 @@ def command(
     path: ModelPath,
     inputs: InputOptions,
     options: ModelOptions,
-    seconds: Annotated[float, Option(min=0, metavar="S", help="How long to measure.")] = 2,
+    seconds: Annotated[float, Option(min=0, metavar="S", help="Measure for this long.")] = 2,
     runs: Annotated[
         int | None, Option(min=1, metavar="N", help="Measure this many runs instead.")
     ] = None,
     warmup: Annotated[
-        int | None, Option(min=0, metavar="N", help="Untimed runs after the first.")
+        int | None, Option(min=0, metavar="N", help="The number of untimed runs after the first.")
     ] = None,
     profile: Annotated[bool, Option("--profile", help="Time each step of the plan.")] = False,
     trace: Annotated[
-        Path | None, Option(metavar="FILE", help="Write the steps for ui.perfetto.dev.")
+        Path | None, Option(metavar="FILE", help="Write a trace for ui.perfetto.dev.")
     ] = None,
     baseline: Annotated[
         Path | None, Option(metavar="FILE", help="Fail if slower than this saved --json report.")
@@ -52,7 +52,7 @@ def command(
 ) -> int:
     """Time a model: loading, the first run, latency and memory.
 
-    With no --input, the inputs are random.
+    Without --input, the inputs are random.
     """
     if trace:
         check_destination(trace)
@@ -61,7 +61,7 @@ def command(
     model = options.load(path)
     load_ms = (time.perf_counter() - start) * 1000
     arrays = inputs.arrays(model, random_by_default=True)
-    with working("Building kernels"):
+    with working("Compiling"):
         (first_ms,) = benchmark.time_runs(model, arrays, 0, runs=1)
     # No spinner from here on: its thread would be part of what is measured.
     benchmark.warm_up(model, arrays, seconds, warmup)
@@ -69,9 +69,10 @@ def command(
     latency = benchmark.Latency.of(times)
     report: dict[str, Any] = {
         "tflrun": __version__,
-        "model": path.name,
+        "model": Path(path).name,
         "devices": devices_used(model),
         "precision": options.precision,
+        "winograd": not options.no_winograd,
         "threads": options.threads,
         "input_shapes": [array.shape for array in arrays],
         "load_ms": load_ms,
@@ -125,9 +126,9 @@ def _show(report: dict[str, Any]) -> None:
 
 def _show_verdict(verdict: Verdict) -> None:
     outcome, style = ("No slowdown", "green") if verdict.passed else ("Slowdown", "red")
-    change = f"the median is {verdict.change:+.1%} on the baseline's {duration(verdict.p50_ms)}"
+    change = f"the median is {verdict.change:+.1%} from the baseline's {duration(verdict.p50_ms)}"
     allowed = f"a margin of {verdict.margin:.1%} plus {verdict.noise:.1%} of noise"
-    say(f"{outcome}: {change}; allowed is {allowed}", style)
+    say(f"{outcome}: {change}; the limit is {allowed}", style)
 
 
 def _show_profile(steps: Sequence[ProfiledStep]) -> None:

@@ -1,14 +1,12 @@
 """Compares a backend with the reference, or one model with another."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from tflrun.backends.table import REFERENCE
-from tflrun.cli.checking import ToleranceOptions
 from tflrun.cli.comparisons import show_backend_comparison, show_model_comparison
-from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath
+from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath, ToleranceOptions
 from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.steps import Force, StepOptions
 from tflrun.cli.terminal import complain, emit_json
@@ -35,10 +33,10 @@ def command(
     options: ModelOptions,
     limits: ToleranceOptions,
     other: Annotated[
-        Path | None, Argument(metavar="[OTHER]", help="A quantized or re-exported form of it.")
+        Path | None, Argument(metavar="[OTHER]", help="A quantized or re-exported MODEL.")
     ] = None,
     repro: Annotated[
-        Path | None, Option(metavar="DIR", help="Write the smallest failing piece as a case.")
+        Path | None, Option(metavar="DIR", help="Save the smallest failing piece as a case.")
     ] = None,
     force: Force = False,
     dump: Annotated[
@@ -48,24 +46,25 @@ def command(
         list[str] | None, Option(metavar="NAME|GLOB|INDEX", help="Dump only these tensors.")
     ] = None,
     min_snr: Annotated[
-        float | None, Option(metavar="DB", help="Fail if an output of OTHER is noisier than this.")
+        float | None,
+        Option(metavar="DB", help="Fail if an output's signal-to-noise ratio is lower."),
     ] = None,
     as_json: Json = False,
 ) -> int:
-    """Find the first wrong operator on a backend, or where two models part.
+    """Find the first wrong operator on a backend, or the layer where two models diverge.
 
-    Without --input the inputs are random.
+    Without --input, the inputs are random.
     """
     if tensor and not dump:
         raise InputError("--tensor chooses what --dump FILE saves: give that too")
     if repro and other:
-        raise InputError("--repro is for a backend's fault, so it takes one model")
+        raise InputError("--repro isolates a backend's fault, so it takes only one model")
     if min_snr is not None and not other:
         raise InputError("--min-snr is for two models")
     if repro and not force:
         check_vacant(repro)
     if other and options.backend == "auto":
-        options = replace(options, backend=REFERENCE)
+        options = options._replace(backend=REFERENCE)
     model, second = options.load(path), options.load(other) if other else None
     watcher = Watcher.of(model, limits.rtol, limits.atol)
     wanted = chosen_tensors(watcher, tensor or ())

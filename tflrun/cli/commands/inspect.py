@@ -57,7 +57,7 @@ def command(
     if dot:
         with replacing(dot) as file:
             file.write(to_dot(model).encode())
-    report = _report(path, model)
+    report = _report(Path(path), model)
     if as_json:
         emit_json(report)
         return

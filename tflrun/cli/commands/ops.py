@@ -16,7 +16,7 @@ tflrun ops --plugin my_operators.py --json
 
 def command(
     plugin: Plugins = None,
-    markdown: Annotated[bool, Option("--markdown", help="Print it as a page of docs.")] = False,
+    markdown: Annotated[bool, Option("--markdown", help="Print the table as Markdown.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the operators, and the backends that run each."""
@@ -28,11 +28,11 @@ def command(
         print(as_markdown(), end="")
     else:
         rows = [
-            (entry.op, *("yes" if row in entry.backends else "-" for row in ROWS), entry.note)
+            (entry.op, *("yes" if name in entry.backends else "-" for name in ROWS), entry.note)
             for entry in entries
         ]
         table(rows, ("operator", *ROWS, "note"))
         say(
-            f"{len(entries)} operators. `tflrun inspect MODEL` gives the backend of each use.",
+            f"{len(entries)} operators. `tflrun inspect MODEL` shows where each use runs.",
             "dim",
         )

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from tflrun.backends.table import REFERENCE
-from tflrun.cli.checking import ToleranceOptions
-from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath
+from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath, ToleranceOptions
 from tflrun.cli.parameters import Option
 from tflrun.cli.steps import Force, StepOptions
 from tflrun.cli.terminal import emit_json, say
@@ -22,7 +21,7 @@ tflrun record lstm.tflite --steps 5 --seed 1 --to cases/lstm
 
 def command(
     path: ModelPath,
-    to: Annotated[Path, Option(metavar="DIR", help="The case's folder.", show_default=False)],
+    to: Annotated[Path, Option(metavar="DIR", help="The folder to write.", show_default=False)],
     inputs: InputOptions,
     steps: StepOptions,
     options: ModelOptions,
@@ -32,7 +31,7 @@ def command(
 ) -> None:
     """Save a model, its inputs and its outputs as a case for `tflrun test`.
 
-    Without --input the inputs are random. Without --backend the reference gives the outputs.
+    Without --input, the inputs are random. Without --backend, the reference computes the outputs.
     """
     if not force:
         check_vacant(to)

@@ -1,18 +1,24 @@
-"""The default command."""
+"""`tflrun run`, the default command. What only some options need is imported late."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Annotated
 
-from tflrun.cli.checking import Expect, ToleranceOptions
-from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath, StreamOptions
-from tflrun.cli.results import OutputOptions, Results
+from tflrun.cli.options import (
+    InputOptions,
+    Json,
+    ModelOptions,
+    ModelPath,
+    StreamOptions,
+    ToleranceOptions,
+)
+from tflrun.cli.parameters import Option
+from tflrun.cli.results import OutputOptions, Presenter
 from tflrun.cli.terminal import emit_json, say
 from tflrun.cli.waiting import working
-from tflrun.devtools.expect import check_expected, read_expected
 from tflrun.errors import InputError
 from tflrun.io.fit.source import Source
 from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination, write_arrays
-from tflrun.postprocess.findings import Findings
+from tflrun.postprocess.postprocessor import Results
 
 EXAMPLES = """
 tflrun model.tflite --input x.npy --output y.npy
@@ -31,13 +37,15 @@ def command(
     stream: StreamOptions,
     options: ModelOptions,
     limits: ToleranceOptions,
-    expect: Expect = None,
+    expect: Annotated[
+        str | None, Option(metavar="FILE", help="Fail unless the outputs match this .npz or .npy.")
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Run a model and show its outputs."""
     if limits != ToleranceOptions() and not expect:
         raise InputError("--rtol and --atol go with --expect")
-    if stream.stream and expect:
+    if stream.stream and expect is not None:
         raise InputError("--expect checks one run: for many, use `tflrun record --stream`")
     if stream.stream:
         from tflrun.cli.stream import run_stream
@@ -45,39 +53,42 @@ def command(
         run_stream(path, inputs, shown, stream, options, as_json)
         return 0
     model = options.load(path)
-    if shown.output:
+    if shown.output is not None:
         check_destination(shown.output, ARRAY_SUFFIXES, len(model.outputs))
-    if shown.draw:
+    if shown.draw is not None:
         check_destination(shown.draw, (".png", ".jpg", ".jpeg"))
-    expected = read_expected(expect, model.outputs) if expect else {}
-    results = Results(model, shown)
+    if expect is not None:
+        from tflrun.devtools.expect import check_expected, read_expected
+
+        expected = read_expected(expect, model.outputs)
+    presenter = Presenter(model, shown)
     arrays, sources = inputs.read(model)
-    with working("Building kernels and running"):
+    with working("Compiling and running"):
         outputs = model.run(*arrays)
-    named = dict(zip(outputs.keys(), results.arrays(outputs), strict=True))
+    named = dict(zip(outputs.keys(), presenter.arrays(outputs), strict=True))
     if shown.output:
         write_arrays(shown.output, named)
-    check = check_expected(named, expected, options.precision, limits.rtol, limits.atol)
-    findings = results.reader.read(outputs)
+    check = check_expected(named, expected, options.precision, *limits) if expect else None
+    results = presenter.postprocessor.process(outputs)
     if shown.draw:
-        _draw(shown.draw, sources, findings)
+        _draw(shown.draw, sources, results)
     if as_json:
-        data = results.as_data(outputs, findings, values=not shown.output)
-        emit_json(data | {"expect": check} if expect else data)
+        data = presenter.as_data(outputs, results, values=not shown.output)
+        emit_json(data | {"expect": check} if check else data)
     else:
-        results.show(outputs, findings)
-        for found in check.mismatches:
+        presenter.show(outputs, results)
+        for found in check.mismatches if check else ():
             say(f"Differs from {expect}: {found}", "red")
-        if expect and check.passed:
+        if check and check.passed:
             say(f"Matches {expect}: {', '.join(check.checked)}", "green")
-    return 0 if check.passed else 1
+    return 1 if check and not check.passed else 0
 
 
-def _draw(path: Path, sources: Sequence[Source], findings: Findings) -> None:
+def _draw(path: str, sources: Sequence[Source], results: Results) -> None:
     from tflrun.io.fit.pictures import PictureSource
     from tflrun.postprocess.drawing import draw
 
     pictures = [source for source in sources if isinstance(source, PictureSource)]
     if not pictures:
         raise InputError("--draw needs a picture as the input, to draw over")
-    draw(path, pictures[0].picture.first, findings)
+    draw(path, pictures[0].picture.first, results)

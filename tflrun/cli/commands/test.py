@@ -9,13 +9,12 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from tflrun.backends.table import REFERENCE
-from tflrun.cli.checking import ToleranceOptions
-from tflrun.cli.options import Json, ModelOptions
+from tflrun.cli.options import Json, ModelOptions, ToleranceOptions
 from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.progress import bar
 from tflrun.cli.terminal import complain, emit_json, printable, say, table
@@ -35,25 +34,30 @@ _SECONDS_BETWEEN_NOTES = 30
 
 
 def command(
-    root: Annotated[Path, Argument(metavar="ROOT", help="A case, or a folder with cases beneath.")],
+    root: Annotated[Path, Argument(metavar="ROOT", help="A case, or a folder that holds cases.")],
     options: ModelOptions,
     limits: ToleranceOptions,
     listing: Annotated[
         Path | None,
-        Option("--list", metavar="FILE", help="Run these; allow only marked fallbacks."),
+        Option(
+            "--list", metavar="FILE", help="Run the listed cases, allowing only marked fallbacks."
+        ),
     ] = None,
     only: Annotated[
-        list[str] | None, Option(metavar="GLOB,...", help="Run only the cases beneath these.")
+        list[str] | None, Option(metavar="GLOB,...", help="Run only the cases in matching folders.")
     ] = None,
     exact: Annotated[
         bool, Option("--exact", help="Quantized cases must match LiteRT's reference exactly.")
     ] = False,
     shard: Annotated[str, Option(metavar="K/N", help="Run every Nth case, from the Kth.")] = "1/1",
     jobs: Annotated[
-        int | None, Option("--jobs", "-j", min=1, metavar="N", help="Default: one for each core.")
+        int | None,
+        Option(
+            "--jobs", "-j", min=1, metavar="N", help="Worker processes. Default: one for each core."
+        ),
     ] = None,
     timeout: Annotated[
-        float, Option(min=0, metavar="SECONDS", help="For each case; 0 is no limit.")
+        float, Option(min=0, metavar="SECONDS", help="The time limit for each case; 0 is none.")
     ] = 300,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Also write JUnit XML.")] = None,
     tap: Annotated[bool, Option("--tap", help="Print TAP instead of text.")] = False,
@@ -64,14 +68,14 @@ def command(
 ) -> int:
     """Run case folders and check their outputs.
 
-    With --update and no --backend, the reference gives the new expected values.
+    With --update and no --backend, the reference computes the new expected values.
     """
     if tap and as_json:
         raise InputError("choose --tap or --json: both go to standard output")
     patterns = [pattern for text in only or () for pattern in text.split(",")]
     selection = choose(root, listing, patterns, _shard(shard))
     if update and options.backend == "auto":
-        options = replace(options, backend=REFERENCE)
+        options = options._replace(backend=REFERENCE)
     settings = root, options.keywords, options.plugin or (), exact, limits.rtol, limits.atol
     xfails = {name for name, line in selection.cases.items() if line and line.mark == "xfail"}
     checker = Updater(*settings, known_failures=xfails) if update else Checker(*settings)
@@ -100,13 +104,13 @@ def command(
     elif tap:
         print("\n".join(map(printable, reports.tap(results))))
     else:
-        _show(results, {line.place for line in selection.idle})
+        _show(results, {line.place for line in selection.unmatched})
     return 1 if counts["failed"] else 0
 
 
 @contextmanager
 def _progress(total: int) -> Iterator[Callable[[Result], None]]:
-    """A bar on a terminal. A log gets a line now and then, and each failure as it happens."""
+    """Show a bar on a terminal. Elsewhere print each failure, and a count every 30 seconds."""
     done, due = 0, time.monotonic() + _SECONDS_BETWEEN_NOTES
 
     def note(result: Result) -> None:
@@ -137,20 +141,22 @@ def _cores() -> int:
 
 
 def _flags(group: ModelOptions | ToleranceOptions) -> list[str]:
-    """The options of a group that were given, as they would be typed."""
+    """Return the command-line words for the options that differ from their defaults."""
     words = []
-    for field in fields(group):
-        flag, value = f"--{field.name.replace('_', '-')}", getattr(group, field.name)
-        if value != field.default:
+    for name, value in group._asdict().items():
+        if value != group._field_defaults[name]:
+            flag = f"--{name.replace('_', '-')}"
             for item in value if isinstance(value, list) else [value]:
                 words += [flag] if item is True else [flag, str(item)]
     return words
 
 
-def _show(results: Sequence[Result], idle: Container[str]) -> None:
+def _show(results: Sequence[Result], unmatched: Container[str]) -> None:
     folders: dict[str, list[Result]] = defaultdict(list)
     for result in results:
-        folders["(list)" if result.name in idle else result.name.partition("/")[0]].append(result)
+        folders["(list)" if result.name in unmatched else result.name.partition("/")[0]].append(
+            result
+        )
     rows = [
         (name, *tally(group).values(), sum(bool(r.fallbacks) for r in group), _seconds(group))
         for name, group in folders.items()

@@ -20,17 +20,17 @@ def command(
     inputs: InputOptions,
     options: ModelOptions,
     rounds: Annotated[
-        int, Option(min=2, metavar="N", help="Candidates to try for each kernel.")
+        int, Option(min=2, metavar="N", help="The number of tilings to try for each kernel.")
     ] = 10,
     as_json: Json = False,
 ) -> None:
     """Search for faster OpenCL tilings, and keep them for later runs on this device.
 
-    Give --shape or --input to tune for other sizes of free dimensions than the file's own.
+    A model with free axes is tuned for the sizes that --shape or --input gives.
     """
     model = options.load(path, backend="acl_cl" if options.backend == "auto" else options.backend)
     arrays = inputs.arrays(model, random_by_default=True)
-    with working("Building kernels"):
+    with working("Compiling"):
         model.run(*arrays)
     stages = opencl_stages(model)
     with bar("Tuning", rounds * len(stages)) as advance:
@@ -39,7 +39,7 @@ def command(
         emit_json(tuned)
         return
     say(f"{tuned.device}: {tuned.improved} of {tuned.steps} distinct steps improved")
-    say(f"Device time: {tuned.before_ms:.3f} ms by the rules, {tuned.after_ms:.3f} ms tuned")
+    say(f"Device time: {tuned.before_ms:.3f} ms untuned, {tuned.after_ms:.3f} ms tuned")
     if tuned.rejected_rounds:
         say(f"Discarded {tuned.rejected_rounds} rounds that failed or gave other results")
     say(f"Stored in {tuned.file}")

@@ -136,7 +136,7 @@ def replace_expected(folder: Path, expected: Steps, oracle: str) -> None:
         file.write(json.dumps(settings, indent=1).encode() + b"\n")
 
 
-def read_npz(path: Path) -> dict[str, Array]:
+def read_npz(path: str | Path) -> dict[str, Array]:
     """The arrays of an .npz in stored order; an .npy counts as one named 0."""
     try:
         with open(path, "rb") as file:

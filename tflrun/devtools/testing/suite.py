@@ -109,10 +109,10 @@ class Selection:
     """The cases to run, each with its line if there is a list, and the lines that match nothing."""
 
     cases: Mapping[str, Line | None]
-    idle: Sequence[Line] = ()
+    unmatched: Sequence[Line] = ()
 
     def __len__(self) -> int:
-        return len(self.cases) + len(self.idle)
+        return len(self.cases) + len(self.unmatched)
 
 
 def choose(
@@ -121,28 +121,30 @@ def choose(
     """`only` narrows a list's cases by more patterns. Shard (k, n) is every nth from the kth."""
     names = find_cases(root)
     cases: Mapping[str, Line | None] = dict.fromkeys(names)
-    idle: list[Line] = []
+    unmatched: list[Line] = []
     if listing is not None:
-        cases, idle = select(names, read_list(listing))
+        cases, unmatched = select(names, read_list(listing))
     if only:
         wanted, unused = select(list(cases), [Line("", pattern) for pattern in only])
         if unused:
             listed = " on the list" if listing else ""
             raise InputError(f"no case{listed} in {root} matches {unused[0].pattern!r}")
-        cases, idle = {name: cases[name] for name in wanted}, []
+        cases, unmatched = {name: cases[name] for name in wanted}, []
     first, stride = shard
     kept = dict(list(cases.items())[first - 1 :: stride])
-    if not kept and not idle:
+    if not kept and not unmatched:
         raise InputError(f"shard {first}/{stride} is empty: there are only {len(cases)} cases")
-    return Selection(kept, idle)
+    return Selection(kept, unmatched)
 
 
 def run_cases(
     checker: Checker, selection: Selection, jobs: int = 1, limit: float = math.inf
 ) -> Iterator[Result]:
-    """One result for each case and each idle line, as they finish."""
-    for idle in selection.idle:
-        yield Result(idle.place, "failed", f"{idle.pattern!r} matches no case in {checker.root}")
+    """One result for each case and each unmatched line, as they finish."""
+    for unused in selection.unmatched:
+        yield Result(
+            unused.place, "failed", f"{unused.pattern!r} matches no case in {checker.root}"
+        )
     pending = []
     for name, line in selection.cases.items():
         if line and line.mark == "skip":

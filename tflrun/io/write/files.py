@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, BinaryIO
 
 import numpy as np
 
-from tflrun.atomic import whole_file
+from tflrun.atomic import StrPath, whole_file
 from tflrun.errors import InputError
 from tflrun.ir.types import STRING, Array
 from tflrun.log import warn
 
 ARRAY_SUFFIXES = (".npz", ".npy")
-_DEVICE_FOLDERS = (Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd"))
+_DEVICE_FOLDERS = ("/dev", "/dev/fd", "/proc/self/fd")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: StrPath) -> Iterator[BinaryIO]:
     """Yield a file that replaces `path` if the block ends without an exception."""
     with (
         naming_write_errors(path),
@@ -29,35 +29,35 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         yield file
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+def write_arrays(path: StrPath, arrays: Mapping[str, Array]) -> None:
     """Write an .npz with the arrays in order under their names, or an .npy with the only one."""
     check_destination(path, ARRAY_SUFFIXES, len(arrays))
     with replacing(path) as file:
         save_arrays(file, path, arrays)
 
 
-def save_arrays(file: IO[bytes], path: Path, arrays: Mapping[str, Array]) -> None:
+def save_arrays(file: IO[bytes], path: StrPath, arrays: Mapping[str, Array]) -> None:
     """Write arrays to an open file, in the format of `path`'s suffix."""
     for member, array in zip(array_files(file, path, list(arrays)), arrays.values(), strict=True):
         np.save(member, _storable(array), allow_pickle=False)
 
 
-def check_destination(path: Path, suffixes: Sequence[str] = (), arrays: int = 1) -> None:
+def check_destination(path: StrPath, suffixes: Sequence[str] = (), arrays: int = 1) -> None:
     """Refuse a path that cannot be written, so that no work is wasted on it."""
-    suffix = path.suffix.lower()
+    suffix, folder = suffix_of(path), os.path.dirname(path) or "."
     if suffixes and suffix not in suffixes:
         raise InputError(f"cannot write {path}: its name must end in {' or '.join(suffixes)}")
     if suffix == ".npy" and arrays != 1:
         raise InputError(f"an .npy file holds one array, not {arrays}: name an .npz file")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.is_dir():
+    if not os.path.isdir(folder):
+        raise InputError(f"cannot write {path}: there is no folder {folder}")
+    if os.path.isdir(path):
         raise InputError(f"cannot write {path}: it is a folder")
 
 
-def array_files(file: IO[bytes], path: Path, names: Sequence[str]) -> Iterator[IO[bytes]]:
+def array_files(file: IO[bytes], path: StrPath, names: Sequence[str]) -> Iterator[IO[bytes]]:
     """Yield the file for each array in turn: an archive's member, or the .npy itself."""
-    if path.suffix.lower() == ".npy":
+    if suffix_of(path) == ".npy":
         yield file
         return
     from zipfile import ZipFile
@@ -68,13 +68,18 @@ def array_files(file: IO[bytes], path: Path, names: Sequence[str]) -> Iterator[I
                 yield member
 
 
-def _is_stream(path: Path) -> bool:
+def suffix_of(path: StrPath) -> str:
+    return os.path.splitext(path)[1].lower()
+
+
+def _is_stream(path: StrPath) -> bool:
     """Say whether the path is a pipe, a device or an open file, which must not be replaced."""
-    return path.exists() and (not path.is_file() or path.absolute().parent in _DEVICE_FOLDERS)
+    is_device = os.path.dirname(os.path.abspath(path)) in _DEVICE_FOLDERS
+    return os.path.exists(path) and (is_device or not os.path.isfile(path))
 
 
 @contextmanager
-def _spooled(path: Path) -> Iterator[BinaryIO]:
+def _spooled(path: StrPath) -> Iterator[BinaryIO]:
     """Yield a temporary file, which can seek, and then copy it to the stream."""
     import shutil
     from tempfile import TemporaryFile
@@ -99,7 +104,7 @@ def _member_names(names: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def naming_write_errors(path: Path) -> Iterator[None]:
+def naming_write_errors(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:

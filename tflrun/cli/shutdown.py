@@ -1,0 +1,28 @@
+"""Ends the process without tearing down the interpreter.
+
+Python frees every module and object at exit, which takes 6 to 10 ms once NumPy is loaded. The
+system reclaims that memory anyway, and every file that tflrun writes is closed by then.
+"""
+
+import atexit
+import os
+import sys
+
+# An OpenCL driver has exit handlers in C, and a plugin may rely on finalizers or leave files open.
+_NEED_FINALIZERS = ("pyopencl", "tflrun.plugins")
+
+
+def exit_quickly(status: int) -> None:
+    """Run the exit handlers, flush the output and exit. Return instead if that is not enough."""
+    threading = sys.modules.get("threading")
+    if threading and sum(not thread.daemon for thread in threading.enumerate()) > 1:
+        return
+    if any(name in sys.modules for name in _NEED_FINALIZERS) or sys.getprofile() or sys.gettrace():
+        return
+    atexit._run_exitfuncs()
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):  # a stream is missing, broken or closed
+        return
+    os._exit(status)
