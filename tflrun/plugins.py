@@ -1,4 +1,4 @@
-"""Imports a user's code, for the operators that it registers."""
+"""Imports a user's plugin, which registers custom operators."""
 
 import importlib
 import os
@@ -10,7 +10,7 @@ from tflrun.errors import InputError
 
 @cache
 def load_plugin(name: str) -> None:
-    """`name` is a Python file, or a module that can be imported."""
+    """Run a Python file, or import a module by name. Each is loaded only once."""
     try:
         if name.lower().endswith(".py") or os.path.isfile(name):
             runpy.run_path(name, run_name="tflrun_plugin")

@@ -150,7 +150,7 @@ def reducing():
     [
         (negating, "is fixed at float32[1, 3]", -X),
         (summing, "one sample at a time", X.cumsum(axis=0)),
-        (mixing, "other results in a batch", X),
+        (mixing, "in a batch differ", X),
         (reducing, "not the batch", X),
     ],
 )

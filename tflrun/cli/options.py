@@ -11,7 +11,6 @@ from tflrun.errors import InputError
 from tflrun.io.fit.source import Source
 from tflrun.io.fit.target import FitOptions, Target
 from tflrun.io.inputs import read_inputs, targets_of
-from tflrun.io.shapes import sized
 from tflrun.ir.types import Array
 from tflrun.model import Model, load
 from tflrun.runtime.ports import Port
@@ -139,7 +138,7 @@ class InputOptions(NamedTuple):
 
     def ports(self, model: Model) -> list[Port]:
         """Return the model's inputs, sized by --shape."""
-        return sized(model.inputs, self.shape or ())
+        return [target.port for target in self.targets(model)]
 
     def arrays(self, model: Model, random_by_default: bool = False) -> list[Array]:
         """Return an array for each of the model's inputs, in order."""
@@ -148,12 +147,12 @@ class InputOptions(NamedTuple):
     def read(
         self, model: Model, random_by_default: bool = False
     ) -> tuple[list[Array], list[Source]]:
-        spare = None
+        targets, spare = self.targets(model), None
         if self.random or (random_by_default and not self.files):
             from tflrun.io.random import random_inputs
 
-            spare = random_inputs(self.ports(model), self.seed)
-        return read_inputs(self.targets(model), self.files or (), spare)
+            spare = random_inputs([target.port for target in targets], self.seed)
+        return read_inputs(targets, self.files or (), spare)
 
 
 class StreamOptions(NamedTuple):

@@ -14,7 +14,7 @@ from tflrun.runtime.ports import Port, position_of
 
 @dataclass(frozen=True)
 class Expectation:
-    """`checked` names the outputs that the file has."""
+    """The result of --expect. `checked` names the outputs that the file holds."""
 
     passed: bool
     checked: Sequence[str]
@@ -22,7 +22,7 @@ class Expectation:
 
 
 def read_expected(path: str, outputs: Sequence[Port]) -> dict[int, Array]:
-    """By each output's position. Arrays go by name, by number, or else in stored order."""
+    """Read expected arrays, keyed by output position. They match by name, number or order."""
     arrays = read_npz(path)
     named = {name: at for name in arrays if (at := position_of(name, outputs)) is not None}
     if arrays and len(set(named.values())) == len(arrays):

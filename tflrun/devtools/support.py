@@ -1,4 +1,4 @@
-"""Which operators there are and where each can run, straight from the registry."""
+"""Lists the operators in the registry, and the backends that can run each."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ _PAGE = """\
 <!-- Written by `tflrun ops --markdown > docs/operators.md`. -->
 
 Every operator here has a NumPy reference. Those marked for `acl_cl` and `cpu` also lower to
-kernels. A use that has none, such as one on strings or complex numbers, goes to the next backend
-with a note. `tflrun inspect MODEL` gives the backend and the reason for each operator of a model.
+kernels. One that cannot be lowered, as on strings or complex numbers, falls back to the next
+backend with a warning. `tflrun inspect MODEL` gives each operator's backend and the reason.
 
 | Operator | {backends} | Note |
 |---|---|---|---|---|
@@ -45,7 +45,7 @@ def supported() -> list[Support]:
 
 
 def unsupported() -> list[str]:
-    """The schema's builtins that the registry lacks."""
+    """List the schema's builtins that the registry lacks."""
     return sorted(
         set(enum_names("BuiltinOperator").values()) - operations().keys() - _NOT_OPERATORS
     )
@@ -53,11 +53,11 @@ def unsupported() -> list[str]:
 
 def as_markdown() -> str:
     rows = [
-        [f"`{entry.op}`", *("yes" if row in entry.backends else "" for row in ROWS), entry.note]
+        [f"`{entry.op}`", *("yes" if name in entry.backends else "" for name in ROWS), entry.note]
         for entry in supported()
     ]
     return _PAGE.format(
-        backends=" | ".join(f"`{row}`" for row in ROWS),
+        backends=" | ".join(f"`{name}`" for name in ROWS),
         rows="\n".join(f"| {' | '.join(row)} |" for row in rows),
         missing=", ".join(f"`{name}`" for name in unsupported()),
     )
@@ -69,6 +69,6 @@ def _note(operation: Operation) -> str:
         "keeps state": operation.updates,
         "known from shapes alone": operation.shapes_only,
         "its subgraphs run on any backend": operation.forwards is not None,
-        "the executor's own work": operation.steers and operation.forwards is None,
+        "run by the executor itself": operation.steers and operation.forwards is None,
     }
     return "; ".join(trait for trait, present in traits.items() if present)

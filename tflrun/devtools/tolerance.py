@@ -1,4 +1,4 @@
-"""When two arrays count as the same, and what to say when they do not."""
+"""Compares arrays within a tolerance, and describes the worst difference."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from tflrun.errors import InputError
 from tflrun.ir.types import Array
 
-# By the bits of a float: the relative error allowed, and the absolute one at magnitude 1.
+# For each float width in bits: rtol, and atol for an array whose largest magnitude is 1.
 _DEFAULTS = {16: (1e-2, 1e-2), 32: (1e-4, 1e-5), 64: (1e-9, 1e-10)}
 
 
@@ -24,7 +24,11 @@ class Tolerance:
 
     @staticmethod
     def default(expected: Array, precision: str = "float32", floor: float = 1.0) -> Tolerance:
-        """Only floats get any. A sum errs with its largest terms, so `atol` follows the peak."""
+        """Return the default tolerance for an array. Only floats get any.
+
+        The rounding error of a sum grows with its largest terms, even where they cancel. So `atol`
+        scales with the array's largest magnitude, or with `floor` if that is larger.
+        """
         if expected.dtype.kind not in "fc":
             return Tolerance()
         rtol, atol = _DEFAULTS[16 if precision == "float16" else np.finfo(expected.dtype).bits]
@@ -46,7 +50,7 @@ class Element:
     allowed: float
 
     def __str__(self) -> str:
-        values = f"{_spelled(self.actual)}, expected {_spelled(self.expected)}"
+        values = f"{_formatted(self.actual)}, expected {_formatted(self.expected)}"
         by = f" (off by {self.error:.3g}, allowed {self.allowed:.3g})"
         return f"at {list(self.index)}: {values}{by if math.isfinite(self.error) else ''}"
 
@@ -71,7 +75,10 @@ class Mismatch:
 def mismatch(
     actual: Array, expected: Array, tolerance: Tolerance, slack: Array | float = 0.0
 ) -> Mismatch | None:
-    """Types and shapes must match, and NaN equals NaN. `slack` widens each element's limit."""
+    """Describe how two arrays differ, or return None if they match.
+
+    Types and shapes must be equal, and NaN equals NaN. `slack` widens each element's limit.
+    """
     if expected.dtype.kind in "SO" and actual.dtype.kind in "SO":
         if actual.dtype != expected.dtype:  # a file's strings have lost any trailing NULs
             actual, expected = actual.astype(np.bytes_), expected.astype(np.bytes_)
@@ -102,7 +109,7 @@ def check_outputs(
     tolerances: Sequence[Tolerance],
     step: int | None = None,
 ) -> list[Mismatch]:
-    """One for each output that differs."""
+    """Return a mismatch for each output that differs."""
     if len(actual) != len(expected):
         return [Mismatch(f"{len(actual)} outputs, expected {len(expected)}", 0, 0, step=step)]
     found = zip(names, map(mismatch, actual, expected, tolerances), strict=True)
@@ -110,7 +117,7 @@ def check_outputs(
 
 
 def distance(actual: Array, expected: Array) -> Array:
-    """abs(actual - expected) in float64; infinite where strings, NaNs or infinities differ."""
+    """Return abs(actual - expected), or infinity where strings, NaNs or infinities differ."""
     same = (actual == expected) | ((actual != actual) & (expected != expected))
     gap: Array
     with np.errstate(all="ignore"):
@@ -126,7 +133,7 @@ def distance(actual: Array, expected: Array) -> Array:
 
 
 def peak(array: Array) -> float:
-    """The largest finite magnitude."""
+    """Return the largest finite magnitude."""
     return float(_finite_magnitude(array).max(initial=0))
 
 
@@ -134,5 +141,5 @@ def _finite_magnitude(array: Array) -> Array:
     return np.where(np.isfinite(array), np.abs(array), np.float64(0))
 
 
-def _spelled(value: object) -> str:
+def _formatted(value: object) -> str:
     return f"{value:.8g}" if isinstance(value, float | complex) else repr(value)

@@ -1,4 +1,4 @@
-"""Runs a model over a stream of samples, singly or in batches, and hands the results on."""
+"""Runs a model over a stream of samples, singly or in batches, and delivers the results."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ import numpy as np
 
 from tflrun.compiler.graph.calls import callees
 from tflrun.errors import Error, InputError, ModelError
-from tflrun.io.fit.source import Origin
+from tflrun.io.fit.source import Chunk, Origin
 from tflrun.io.samples import Block
 from tflrun.ir.types import Array
 from tflrun.log import warn
 from tflrun.model import Model
 from tflrun.ops import operation_of
 
-# Finished results wait for others, since each delivery wakes a thread.
+# Results are delivered in groups, since each delivery wakes the writing thread.
 _LONGEST_HOLD = 0.2  # seconds
 _MOST_HELD_BYTES = 2 << 20
-_ARRAY_BYTES = 200  # beside its elements
+_ARRAY_BYTES = 200  # an array's overhead
 _BATCH_TOLERANCE = 1e-3  # of an output's largest value: a batch may sum in another order
 
 
 class Finished(NamedTuple):
-    """The results from sample `start` on: `outputs[sample][output]`."""
+    """Consecutive results from sample `start` on, as `outputs[sample][output]`."""
 
     start: int
     outputs: Sequence[Sequence[Array]]
@@ -35,18 +35,18 @@ class Finished(NamedTuple):
 
 
 Deliver = Callable[[Finished], None]
-_Columns = Sequence[Array | Sequence[Array]]  # some samples, as a block holds them
+_Columns = Sequence[Chunk]  # a chunk of samples for each input
 
 
 def keeps_state(model: Model) -> bool:
-    """Whether a run may depend on those before it. Calling a subgraph is no state in itself."""
+    """Say whether a run may depend on earlier runs. Merely calling a subgraph does not count."""
     graphs = model._executor.module.graphs
     acting = (node for graph in graphs for node in graph.nodes if operation_of(node).effects)
     return any(graph.state for graph in graphs) or not all(map(callees, acting))
 
 
 def allowed_batch(model: Model, batch: int) -> int:
-    """`batch`, or 1 if the model's file already rules it out."""
+    """Return `batch`, or 1 with a warning if the model's shapes or state rule batching out."""
     if batch == 1:
         return 1
     fixed = [port for port in model.inputs if port.shape_signature[:1] not in [(-1,), (batch,)]]
@@ -63,14 +63,15 @@ class Runner:
     def __init__(self, model: Model, batch: int = 1, reset_each: bool = False) -> None:
         self._model, self._batch, self._reset_each = model, batch, reset_each
         self._fixed = batch > 1 and any(port.shape_signature[0] > 0 for port in model.inputs)
-        self._trusted = self._fixed  # such a model cannot run on one sample, to compare with
+        # The first batch is checked against a single run, unless the batch size is fixed.
+        self._verified = self._fixed
 
     def run(self, blocks: Iterable[Block], deliver: Deliver) -> None:
-        """Whatever stops it, what has finished is delivered.
+        """Run the blocks and deliver the results. Finished ones are delivered even after an error.
 
-        A block may be taken before the last has finished, so none of them should keep it waiting.
+        The next block may be taken before the current one finishes, so `blocks` should not wait.
         """
-        # Of the samples that are taken and not yet delivered:
+        # These cover the samples that have been taken but not yet delivered.
         start, origins, done = 0, list[Origin](), list[Sequence[Array]]()
 
         def taken() -> Iterator[_Columns]:
@@ -88,7 +89,7 @@ class Runner:
                 where = origin if origin.file else f"sample {start + len(done)}"
                 raise type(error)(f"{where}: {error}") from error
 
-        def hand_over() -> None:
+        def flush() -> None:
             nonlocal start, origins, done
             if count := len(done):
                 deliver(Finished(start, done, origins[:count]))
@@ -101,16 +102,20 @@ class Runner:
                     room = _MOST_HELD_BYTES // sum((a.nbytes + _ARRAY_BYTES for a in outputs), 1)
                 done.append(outputs)
                 if len(done) > room or time.monotonic() > due:
-                    hand_over()
+                    flush()
                     due = time.monotonic() + _LONGEST_HOLD
         finally:
-            hand_over()
+            flush()
 
     def _singly(self, parts: Iterable[_Columns]) -> Iterator[Sequence[Array]]:
         samples = chain.from_iterable(zip(*columns, strict=False) for columns in parts)
-        return map(self._afresh, samples) if self._reset_each else self._model._run_each(samples)
+        return (
+            map(self._reset_and_run, samples)
+            if self._reset_each
+            else self._model._run_each(samples)
+        )
 
-    def _afresh(self, sample: Sequence[Array]) -> Sequence[Array]:
+    def _reset_and_run(self, sample: Sequence[Array]) -> Sequence[Array]:
         self._model.reset()
         return self._model.run(*sample)
 
@@ -133,12 +138,12 @@ class Runner:
         while self._batch > 1:
             try:
                 for outputs in self._model._run_each(batches()):
-                    yield from self._divided(outputs, started[0])
+                    yield from self._split(outputs, started[0])
                     started.popleft()
             except (InputError, ModelError) as error:
                 if self._fixed:
                     raise
-                if not self._trusted:
+                if not self._verified:
                     warn(f"running one sample at a time, since {error}")
                     self._batch = 1
             if not started:
@@ -147,21 +152,21 @@ class Runner:
             started.clear()
         yield from self._singly(groups)
 
-    def _divided(self, outputs: Sequence[Array], group: _Columns) -> list[Sequence[Array]]:
-        """A batch's outputs, for each sample of its group."""
+    def _split(self, outputs: Sequence[Array], group: _Columns) -> list[Sequence[Array]]:
+        """Split a batch's outputs into those of each sample."""
         batch = self._batch
         if any(not output.ndim or len(output) % batch for output in outputs):
             raise InputError("the first axis of the model's outputs is not the batch")
         stacks = [out.reshape(batch, len(out) // batch, *out.shape[1:]) for out in outputs]
         results: list[Sequence[Array]] = [[s[i] for s in stacks] for i in range(len(group[0]))]
-        if not self._trusted:
+        if not self._verified:
             self._compare(results[-1], self._model.run(*(column[-1] for column in group)))
-            self._trusted = True
+            self._verified = True
         return results
 
     @staticmethod
     def _compare(together: Sequence[Array], alone: Sequence[Array]) -> None:
-        """A free first axis may be time, or something else that the model mixes along."""
+        """Raise if batching changed a result: a free first axis may be time, not a batch."""
         for a, b in zip(together, alone, strict=True):
             if a.shape == b.shape and b.dtype.kind in "fc":
                 slack = _BATCH_TOLERANCE * np.abs(b[np.isfinite(b)]).max(initial=0)
@@ -169,15 +174,15 @@ class Runner:
             else:
                 same = np.array_equal(a, b)
             if not same:
-                raise InputError("the model gives a sample other results in a batch than alone")
+                raise InputError("a sample's results in a batch differ from its results alone")
 
 
-def _is_uniform(column: Array | Sequence[Array]) -> bool:
+def _is_uniform(column: Chunk) -> bool:
     return isinstance(column, np.ndarray) or len({sample.shape for sample in column}) == 1
 
 
-def _joined(column: Array | Sequence[Array], batch: int) -> Array:
-    """A short batch is filled with its last sample, so that no new shape has to be built."""
+def _joined(column: Chunk, batch: int) -> Array:
+    """Join samples into a batch. A short one repeats its last, to avoid compiling a new shape."""
     if isinstance(column, np.ndarray) and len(column) == batch:
         return column.reshape(batch * column.shape[1], *column.shape[2:])
     return np.concatenate([*column, *[column[-1]] * (batch - len(column))])

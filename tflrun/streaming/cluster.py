@@ -1,4 +1,4 @@
-"""Spreads a stream over Dask workers, which load the model once and may be lost midway."""
+"""Spreads a stream over Dask workers, which each load the model once."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _BLOCKS_PER_WORKER = 3  # in flight: one running, and the next already there
 
 @dataclass(frozen=True)
 class Job:
-    """`content` is the model's file, which workers need not have. They do need the plugins."""
+    """What a worker needs to run. The model's file is sent as `content`; plugins are not sent."""
 
     content: bytes
     options: Mapping[str, Any]
@@ -52,9 +52,9 @@ def run_on_cluster(address: str, job: Job, blocks: Iterable[Block], deliver: Del
     name = f"tflrun-{uuid.uuid4().hex}"
     with client:
         try:
-            client.register_plugin(_Resident(job), name=name)
+            client.register_plugin(_ModelPlugin(job), name=name)
             ahead = _BLOCKS_PER_WORKER * max(len(client.nthreads()), 1)
-            submit = lambda block: client.submit(_run, name, _Parcel(block), pure=False)  # noqa: E731
+            submit = lambda block: client.submit(_run, name, _Opaque(block), pure=False)  # noqa: E731
             for future in submit_ahead(submit, blocks, ahead):
                 reply = _wait_for(future, client)
                 for message, level in reply.notes:
@@ -64,7 +64,7 @@ def run_on_cluster(address: str, job: Job, blocks: Iterable[Block], deliver: Del
                 if reply.error:
                     raise reply.error
         except KilledWorker as error:
-            raise BackendError("the same samples ended several workers in turn") from error
+            raise BackendError("the same samples crashed several workers") from error
         except ImportError as error:
             raise BackendError(f"install tflrun on the scheduler and workers: {error}") from error
         finally:
@@ -73,26 +73,26 @@ def run_on_cluster(address: str, job: Job, blocks: Iterable[Block], deliver: Del
 
 
 @dataclass(frozen=True)
-class _Parcel:
-    """Dask searches tuples for tasks, and would take a block apart."""
+class _Opaque:
+    """Wraps a block. Dask searches tuples for tasks, and would take a bare one apart."""
 
     block: Block
 
 
-class _Resident(WorkerPlugin):
-    """Dask gives one to every worker, those that join later included."""
+class _ModelPlugin(WorkerPlugin):
+    """Holds a worker's model. Dask installs it on every worker, even one that joins later."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
 
     def setup(self, worker: Any) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._runner: Runner | None = None
 
     def run(self, block: Block) -> _Reply:
         finished: list[Finished] = []
         notes, failure = list[tuple[str, Level]](), None
-        with self._turn, listening(lambda message, level: notes.append((message, level))):
+        with self._lock, listening(lambda message, level: notes.append((message, level))):
             try:
                 self._runner = self._runner or self._load()
                 self._runner.run([block], finished.append)
@@ -108,22 +108,22 @@ class _Resident(WorkerPlugin):
         return Runner(load(job.content, **job.options), job.batch, job.reset_each)
 
 
-def _run(name: str, parcel: _Parcel) -> _Reply:
-    resident = get_worker().plugins[name]
-    assert isinstance(resident, _Resident)
-    return resident.run(parcel.block)
+def _run(name: str, wrapped: _Opaque) -> _Reply:
+    plugin = get_worker().plugins[name]
+    assert isinstance(plugin, _ModelPlugin)
+    return plugin.run(wrapped.block)
 
 
 def _wait_for(future: Any, client: Client) -> _Reply:
-    staffed = time.monotonic()
+    last_worker_seen = time.monotonic()
     while True:
         try:
             reply: _Reply = future.result(timeout=2)
             return reply
         except (TimeoutError, asyncio.TimeoutError):
             if client.nthreads():
-                staffed = time.monotonic()
-            elif time.monotonic() - staffed > _NO_WORKER_SECONDS:
+                last_worker_seen = time.monotonic()
+            elif time.monotonic() - last_worker_seen > _NO_WORKER_SECONDS:
                 raise BackendError(
                     f"the cluster has had no worker for {_NO_WORKER_SECONDS} s"
                 ) from None

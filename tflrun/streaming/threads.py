@@ -16,9 +16,10 @@ _LONGEST_SLEEP = 0.05  # seconds
 
 @contextmanager
 def reading_ahead(blocks: Iterable[Block]) -> Iterator[Iterator[Iterator[Block]]]:
-    """The same blocks, read by another thread, in bursts that end where one is not ready.
+    """Read blocks on another thread, and yield them in bursts of those that are ready.
 
-    So no result waits for a sample that is slow to come. An error arrives between two bursts.
+    The runner delivers its results at the end of each burst, so none waits for a slow input. An
+    error in reading is raised between two bursts.
     """
     ready: queue.Queue[Block | Exception | None] = queue.Queue(maxsize=1)
     stopped = threading.Event()
@@ -37,7 +38,7 @@ def reading_ahead(blocks: Iterable[Block]) -> Iterator[Iterator[Iterator[Block]]
 
     def take() -> Block | Exception | None:
         while True:
-            with suppress(queue.Empty):  # Ctrl-C may reach another thread, and wake nothing here
+            with suppress(queue.Empty):  # poll, since Ctrl-C may not interrupt this wait
                 return ready.get(timeout=_LONGEST_SLEEP)
 
     def burst(block: Block) -> Iterator[Block]:
@@ -63,7 +64,7 @@ def reading_ahead(blocks: Iterable[Block]) -> Iterator[Iterator[Iterator[Block]]
 
 @contextmanager
 def writing_behind(write: Deliver) -> Iterator[Deliver]:
-    """`write`, in order on another thread, where Ctrl-C cannot cut it short."""
+    """Yield a function that calls `write` in order on another thread, out of reach of Ctrl-C."""
     last: Future[None] | None = None
     expected = 0
 

@@ -1,4 +1,4 @@
-"""A case folder: model.tflite, inputs.npz, expected.npz and case.json."""
+"""Reads and writes case folders: model.tflite, inputs.npz, expected.npz and case.json."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Case:
 
     @property
     def exact_tolerances(self) -> Sequence[Tolerance]:
-        """With none for the integers that LiteRT's reference kernels gave in a quantized case."""
+        """The tolerances under --exact: zero for quantized results of LiteRT's reference."""
         quantized = str(self.facts.get("kind")).startswith(("i8", "u8", "i16"))
         if not quantized or self.facts.get("oracle") != "reference":
             return self.tolerances
@@ -46,7 +46,7 @@ class Case:
 
 
 def find_cases(root: Path) -> list[str]:
-    """The folders with a case, relative to the root, which is itself "."."""
+    """List the case folders, relative to the root. The root itself is "."."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder")
     names = [path.parent.relative_to(root).as_posix() for path in sorted(root.rglob(SETTINGS))]
@@ -77,7 +77,7 @@ def read_case(folder: Path, with_expected: bool = True) -> Case:
 
 
 def default_tolerances(expected: Steps, precision: str = "float32") -> list[Tolerance]:
-    """For each output, the widest that any step would get."""
+    """Return the widest default tolerance that any step would get, for each output."""
     return [
         max((Tolerance.default(array, precision) for array in series), key=lambda t: t.atol)
         for series in zip(*expected, strict=True)
@@ -90,7 +90,7 @@ def check_vacant(folder: Path) -> None:
 
 
 def write_case(folder: Path, case: Case, overwrite: bool = False) -> None:
-    """Touches no other file in the folder."""
+    """Write a case's four files, and leave any others in the folder alone."""
     if not overwrite:
         check_vacant(folder)
     stepped = len(case.inputs) > 1
@@ -108,8 +108,8 @@ def write_case(folder: Path, case: Case, overwrite: bool = False) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}") from error
-    # No file is replaced until all are written. The settings make a folder a case, so the old ones
-    # go first and the new ones come last: a mixture of two recordings is never a case.
+    # No file is replaced until all are written. case.json is removed first and replaced last, so
+    # an interruption never leaves a folder that passes for a case but mixes two recordings.
     with ExitStack() as stack:
         names = (SETTINGS, MODEL, INPUTS, EXPECTED)
         files = {name: stack.enter_context(replacing(folder / name)) for name in names}
@@ -137,7 +137,7 @@ def replace_expected(folder: Path, expected: Steps, oracle: str) -> None:
 
 
 def read_npz(path: str | Path) -> dict[str, Array]:
-    """The arrays of an .npz in stored order; an .npy counts as one named 0."""
+    """Read the arrays of an .npz in stored order. An .npy gives one array, named "0"."""
     try:
         with open(path, "rb") as file:
             loaded = np.load(file)

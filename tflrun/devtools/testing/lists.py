@@ -1,4 +1,4 @@
-"""Test lists: which cases a backend must run, one folder or glob a line."""
+"""Reads test lists, which name the cases that a backend must run: a folder or glob per line."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _LINE = re.compile(
 
 @dataclass(frozen=True)
 class Line:
-    """`mark` is "fallback" to allow one, "xfail" for a known failure, or "skip"."""
+    """One line of a list. `place` is FILE:NUMBER, and `mark` is "fallback", "xfail" or "skip"."""
 
     place: str
     pattern: str
@@ -49,7 +49,7 @@ def read_list(path: Path) -> list[Line]:
 
 
 def select(names: Sequence[str], lines: Sequence[Line]) -> tuple[dict[str, Line], list[Line]]:
-    """The line that rules each listed case, and the lines that match nothing.
+    """Return the line that applies to each listed case, and the lines that match nothing.
 
     A marked line beats a plain one wherever it stands, and a later mark beats an earlier one.
     """
@@ -57,17 +57,17 @@ def select(names: Sequence[str], lines: Sequence[Line]) -> tuple[dict[str, Line]
     for name in names:
         for folder in {name, *(parent.as_posix() for parent in Path(name).parents)}:
             beneath[folder].append(name)
-    ruling: dict[str, Line] = {}
-    idle = []
+    applying: dict[str, Line] = {}
+    unmatched = []
     for line in lines:
         pattern = posixpath.normpath(line.pattern.replace("\\", "/"))
         folders = [pattern] if pattern in beneath else glob_filter(beneath, pattern)
         if not folders:
-            idle.append(line)
+            unmatched.append(line)
         for name in (name for folder in folders for name in beneath[folder]):
-            if line.mark or name not in ruling:
-                ruling[name] = line
-    return {name: ruling[name] for name in names if name in ruling}, idle
+            if line.mark or name not in applying:
+                applying[name] = line
+    return {name: applying[name] for name in names if name in applying}, unmatched
 
 
 def _read_text(path: Path) -> str:

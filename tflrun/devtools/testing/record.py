@@ -16,7 +16,7 @@ def record(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Case:
-    """Whatever the model gives, from its state after loading, becomes what the case expects."""
+    """Reset the model and run each step. Its outputs become the case's expected values."""
     module, table = model._executor.module, model._executor.table
     try:
         read_module(module.content)

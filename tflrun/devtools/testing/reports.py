@@ -1,4 +1,4 @@
-"""Results in the formats that CI systems read."""
+"""Writes test results in the formats that CI systems read."""
 
 import json
 import re
@@ -11,7 +11,7 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def junit(results: Sequence[Result], title: str) -> bytes:
-    """A known failure counts as skipped, since JUnit has no other word for it."""
+    """Return JUnit XML. A known failure counts as skipped, since JUnit has no status for it."""
     counts = tally(results)
     totals = {
         "name": title,
@@ -38,7 +38,7 @@ def junit(results: Sequence[Result], title: str) -> bytes:
 
 
 def tap(results: Sequence[Result]) -> Iterator[str]:
-    """The lines of TAP 13, where a known failure is a TODO."""
+    """Yield the lines of TAP 13, where a known failure is a TODO."""
     yield "TAP version 13"
     yield f"1..{len(results)}"
     for number, result in enumerate(results, 1):

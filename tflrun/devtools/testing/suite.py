@@ -33,7 +33,7 @@ class Result:
     seconds: float = 0.0
     mismatches: Sequence[Mismatch] = ()
     fallbacks: Sequence[Placement] = ()
-    repeat: str | None = None  # the command that shows a failure again
+    repeat: str | None = None  # the command that reproduces a failure
     updated: bool = False  # whether its expected values were recorded again
 
 
@@ -49,7 +49,7 @@ class Checker:
     atol: float | None = None
 
     def check_settings(self) -> None:
-        """Raises once what would otherwise fail every case: a wrong option, a missing device."""
+        """Raise now for a wrong option or a missing device, which would fail every case."""
         from tflrun.loader.writer import write_graph  # late: workers have no use for the schema
 
         for plugin in self.plugins:
@@ -90,7 +90,7 @@ class Checker:
         return model, outputs, list(fallbacks)
 
     def mismatches(self, case: Case, model: Model, outputs: Steps) -> list[Mismatch]:
-        """Return those of the first wrong step.
+        """Return the mismatches of the first wrong step.
 
         Checking after the last step also catches a run that overwrites an earlier one's outputs.
         """
@@ -118,7 +118,7 @@ class Selection:
 def choose(
     root: Path, listing: Path | None, only: Sequence[str] = (), shard: tuple[int, int] = (1, 1)
 ) -> Selection:
-    """`only` narrows a list's cases by more patterns. Shard (k, n) is every nth from the kth."""
+    """Select the cases on the list that match `only`. Shard (k, n) is every nth from the kth."""
     names = find_cases(root)
     cases: Mapping[str, Line | None] = dict.fromkeys(names)
     unmatched: list[Line] = []
@@ -140,7 +140,7 @@ def choose(
 def run_cases(
     checker: Checker, selection: Selection, jobs: int = 1, limit: float = math.inf
 ) -> Iterator[Result]:
-    """One result for each case and each unmatched line, as they finish."""
+    """Yield a result for each case and each unmatched line, as they finish."""
     for unused in selection.unmatched:
         yield Result(
             unused.place, "failed", f"{unused.pattern!r} matches no case in {checker.root}"
@@ -163,7 +163,7 @@ def tally(results: Sequence[Result]) -> dict[str, int]:
 
 
 def _as_listed(result: Result, line: Line) -> Result:
-    """Judge a result by its line of the list."""
+    """Apply a list line's mark to a result. Without one, a fallback is a failure."""
     if result.status == "passed" and result.fallbacks and line.mark != "fallback":
         if line.mark == "xfail":
             advice = "To allow only a fallback, write `fallback:`"

@@ -14,7 +14,7 @@ from tflrun.errors import InputError
 
 @dataclass(frozen=True)
 class Updater(Checker):
-    """Replaces the expected values of a case that has other ones, or none.
+    """Replaces the expected values of a case that fails or has none.
 
     A case that passes is left alone, so that it keeps the values of its original oracle.
     """

@@ -25,12 +25,12 @@ from tflrun.errors import BackendError
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
-_PARTING_SECONDS = 5  # for a worker to end by itself, and so finish what it is writing
+_EXIT_SECONDS = 5  # for a worker to end by itself, and so finish what it is writing
 
 
 @dataclass(frozen=True)
 class Lost:
-    """Stands for the answer of a call that crashed or took too long."""
+    """Takes the place of the result of a call that crashed or timed out."""
 
     reason: str
 
@@ -38,21 +38,21 @@ class Lost:
 def run_isolated(
     function: Callable[[Item], Answer], items: Sequence[Item], jobs: int, limit: float = math.inf
 ) -> Iterator[tuple[Item, Answer | Lost, float]]:
-    """Each item with its answer and its seconds, as they finish. `limit` is for one call."""
+    """Yield each item, its result and its time as calls finish. `limit` is seconds per call."""
     waiting = deque(items)
     workers = [_Worker(function) for _ in range(min(jobs, len(items)))]
     busy = list(workers)
     try:
         while busy:
             oldest = min(worker.began for worker in busy)
-            patience = min(oldest + limit - time.monotonic(), 60) if oldest < math.inf else None
-            ready = wait([worker.pipe for worker in busy], patience)
+            timeout = min(oldest + limit - time.monotonic(), 60) if oldest < math.inf else None
+            ready = wait([worker.pipe for worker in busy], timeout)
             for worker in list(busy):
                 seconds = time.monotonic() - worker.began
                 if worker.pipe in ready:
                     answer = worker.receive()
                 elif seconds >= limit:
-                    worker.stop(patience=0)
+                    worker.stop(timeout=0)
                     answer = Lost(f"no result within {limit:g} s")
                 else:
                     continue
@@ -69,11 +69,11 @@ def run_isolated(
                     worker.send(waiting.popleft())
     finally:
         for worker in workers:
-            worker.stop(patience=0 if worker in busy else _PARTING_SECONDS)
+            worker.stop(timeout=0 if worker in busy else _EXIT_SECONDS)
 
 
 class _Worker:
-    """Says when it has started, so that importing does not count against its first call."""
+    """A worker process. It reports when it is ready, so imports do not count toward a timeout."""
 
     item: Any
     began: float
@@ -103,14 +103,14 @@ class _Worker:
         try:
             return self.pipe.recv()
         except (EOFError, OSError):
-            self.stop(_PARTING_SECONDS)
+            self.stop(_EXIT_SECONDS)
         code = self._process.exitcode or 0
         cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
         return Lost(f"the process crashed ({cause})")
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         self.pipe.close()
-        self._process.join(patience)
+        self._process.join(timeout)
         self._process.kill()
         self._process.join()
 
@@ -142,7 +142,7 @@ def _serve(function: Callable[[Any], Any], pipe: Connection) -> None:
 
 
 def _end_with_parent() -> None:
-    """A parent that is killed cannot stop a worker that hangs."""
+    """Exit when the parent does, since a killed parent cannot stop a hung worker."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
