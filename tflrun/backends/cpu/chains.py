@@ -7,7 +7,7 @@ gives them a pointer to where the whole buffer would start.
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import NamedTuple
@@ -55,6 +55,10 @@ class Link(NamedTuple):
     buffer: Buffer
     written: Reach
     read: Reach
+    key: Hashable  # equal for links between equal layers
+
+
+_Reaches = dict[Hashable, tuple[Reach | None, Reach | None]]
 
 
 def arrange(
@@ -64,7 +68,10 @@ def arrange(
     users = Counter([*kept, *(b for r in routines for b in (*r.kernel.reads, *r.kernel.writes))])
     users.update(w.buffer for r in routines for w in r.kernel.operands[1:])  # needed whole, too
     routines = _with_feeders_last(routines, users, target)
-    links = [_link(*pair, users, target) for pair in pairwise(routines)]
+    # Networks repeat their layers, so links and estimates are shared between equal ones.
+    reaches: _Reaches = {}
+    choices: dict[Hashable, tuple[float, _Chain]] = {}
+    links = [_link(*pair, users, target, reaches) for pair in pairwise(routines)]
     best = [0.0]  # the cycles for each number of routines
     endings: list[tuple[int, Routine | _Chain]] = []  # for each, its last group and where it starts
     for end, routine in enumerate(routines, 1):
@@ -75,8 +82,13 @@ def arrange(
             if (link := links[first]) is None:
                 break
             chained = [link, *chained]
-            for chain in _variants(routines[first:end], chained, target, threads):
-                options.append((chain.cycles(target, threads), first, chain))
+            if (key := tuple([link.key for link in chained])) not in choices:
+                variants = _variants(routines[first:end], chained, target, threads)
+                timed = [(chain.cycles(target, threads), chain) for chain in variants]
+                choices[key] = min(timed, key=lambda option: option[0])
+            cycles, like = choices[key]
+            chain = _Chain(routines[first:end], chained, like.spans, like.band)
+            options.append((cycles, first, chain))
         cycles, first, last = min(options, key=lambda option: option[0] + best[option[1]])
         cycles += best[first] + _STEP_CYCLES * (threads > 1)
         if end < len(routines) and (link := links[end - 1]):
@@ -123,15 +135,19 @@ def _spill_cycles(size: float, target: Target) -> float:
 
 
 def _link(
-    producer: Routine, consumer: Routine, users: Counter[Buffer], target: Target
+    producer: Routine, consumer: Routine, users: Counter[Buffer], target: Target, reaches: _Reaches
 ) -> Link | None:
     buffer = _passed_on(producer, users, target)
     if buffer is None or buffer not in consumer.kernel.reads:
         return None
-    stored = [store.address for store in producer.kernel.stores if store.buffer is buffer]
-    written = _reach(producer, buffer, stored)
-    read = _reach(consumer, buffer, list(_read_addresses(consumer, buffer)))
-    return Link(buffer, written, read) if written and read else None
+    if (
+        key := (producer.layer, consumer.layer, consumer.kernel.reads.index(buffer))
+    ) not in reaches:
+        stored = [store.address for store in producer.kernel.stores if store.buffer is buffer]
+        loaded = list(_read_addresses(consumer, buffer))
+        reaches[key] = _reach(producer, buffer, stored), _reach(consumer, buffer, loaded)
+    written, read = reaches[key]
+    return Link(buffer, written, read, key) if written and read else None
 
 
 def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
@@ -150,7 +166,7 @@ def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
 
 def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reach | None:
     axes, at = routine.row_axes, coordinates(routine.kernel.shape)
-    if routine.rows < 2:
+    if routine.rows < 2 or not axes:
         return None
     tiles = np.indices([axis.tiles for axis in axes]).reshape(len(axes), -1)
     firsts, ends = [], []
@@ -227,7 +243,7 @@ class _Chain:
         for start in range(*rows, self.band):
             spans = [(start, min(start + self.band, rows[1]))]
             task: Task = []
-            for number, (buffer, written, read) in reversed(list(enumerate(self.links))):
+            for number, (buffer, written, read, _) in reversed(list(enumerate(self.links))):
                 needed = read.first[spans[0][0]], read.end[spans[0][1] - 1]
                 first = max(bisect_right(written.end, needed[0]), made[number])
                 end = bisect_left(written.first, needed[1])

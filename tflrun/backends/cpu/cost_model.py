@@ -36,15 +36,18 @@ def choose_tile(
     # Pixels a multiple of a large power of two apart compete for the same few cache lines.
     apart = math.gcd(pixel_bytes, _L1_WAY_BYTES)
     most_in_row = min(_MOST_PIXELS, (_L1_WAYS - 1) * _L1_WAY_BYTES // apart)
-    tiles = []
+    best = Tile(1, 1, 1, math.inf)
     for vectors in range(1, min(needed, _MOST_VECTORS) + 1):
         room = min((target.registers - spare - vectors) // vectors, most_in_row)
+        panels = ceil_div(needed, vectors)
+        by_size = [_tile_cycles(size + 1, vectors, steps, dot, target) for size in range(room)]
         for width in range(1, min(room, pixels[1]) + 1):
             for height in range(1, min(room // width, pixels[0]) + 1):
                 count = ceil_div(pixels[0], height) * ceil_div(pixels[1], width)
-                each = _tile_cycles(height * width, vectors, steps, dot, target) + height
-                tiles.append(Tile(height, width, vectors, count * ceil_div(needed, vectors) * each))
-    return min(tiles, key=lambda tile: tile.cycles)
+                cycles = count * panels * (by_size[height * width - 1] + height)
+                if cycles < best.cycles:
+                    best = Tile(height, width, vectors, cycles)
+    return best
 
 
 def _tile_cycles(pixels: int, vectors: int, steps: int, dot: Dot, target: Target) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import Frame
@@ -33,58 +33,68 @@ class Runs(NamedTuple):
     places: list[int]
 
 
-@dataclass(frozen=True)
 class Pattern:
-    """An address as what all lanes share, plus a constant for each, plus what remains."""
+    """How an address varies across the lanes of a vector, apart from its constant.
 
-    shared: Terms
-    constant: int
-    steps: list[int]  # the least is 0
-    remainder: Terms
+    A lane's address is the constant + `least` + the `shared` terms + its own entry of `steps` + the
+    `remainder`, whose terms vary by lane in a way that is known only at run time.
+    """
 
-    @property
-    def is_uniform(self) -> bool:
-        return not self.remainder and not any(self.steps)
-
-    @property
-    def is_contiguous(self) -> bool:
-        return not self.remainder and self.steps == list(range(len(self.steps)))
+    def __init__(self, terms: Terms, lanes: int) -> None:
+        self.shared: Terms = {}
+        self.remainder: Terms = {}
+        steps = [0] * lanes
+        for term, weight in terms.items():
+            if lanes == 1 or VARYING.isdisjoint(term.variables):
+                self.shared[term] = weight
+            elif (numbers := _by_lane(term)) is not None:
+                steps = [step + weight * n for step, n in zip(steps, numbers, strict=True)]
+            else:
+                self.remainder[term] = weight
+        self.least = min(steps)
+        self.steps = tuple([step - self.least for step in steps])
+        self.is_uniform = not self.remainder and not any(self.steps)
+        self.is_contiguous = not self.remainder and self.steps == tuple(range(lanes))
 
     def runs(self, exactly: bool) -> Runs | None:
-        """A few runs that hold every lane's element; for a store, `exactly` those, each once."""
-        if self.remainder:
-            return None
-        lanes, distinct = len(self.steps), set(self.steps)
-        span = max(distinct) + 1
-        if exactly and len(distinct) < lanes:
-            return None
-        if span <= (lanes if exactly else _MOST_SHUFFLED * lanes):
-            return Runs([0], span, self.steps)
-        length = next(n for n in range(1, span) if n not in distinct)
-        ordered = sorted(distinct)
-        starts = ordered[::length]
-        covered = [start + n for start in starts for n in range(length)]
-        if length == 1 or len(starts) > _MOST_RUNS or covered != ordered:
-            return None
-        return Runs(starts, length, [bisect_left(ordered, step) for step in self.steps])
+        """Find a few runs that hold every lane's element; for a store, `exactly` those, once."""
+        return None if self.remainder else _runs(self.steps, exactly)
+
+
+@lru_cache(maxsize=1024)
+def _runs(steps: tuple[int, ...], exactly: bool) -> Runs | None:
+    lanes, distinct = len(steps), set(steps)
+    span = max(distinct) + 1
+    if exactly and len(distinct) < lanes:
+        return None
+    if span <= (lanes if exactly else _MOST_SHUFFLED * lanes):
+        return Runs([0], span, list(steps))
+    length = next(n for n in range(1, span) if n not in distinct)
+    ordered = sorted(distinct)
+    starts = ordered[::length]
+    if length == 1 or len(starts) > _MOST_RUNS:
+        return None
+    if [start + n for start in starts for n in range(length)] != ordered:
+        return None
+    return Runs(starts, length, [bisect_left(ordered, step) for step in steps])
 
 
 def family(address: Index) -> Hashable:
-    """What is the same for addresses that are a constant apart."""
+    """Return a key that is equal for addresses that differ only by a constant."""
     return (address.args, address.payload[0]) if address.op == "linear" else address
 
 
 def pattern_of(address: Index, lanes: int) -> Pattern:
-    shared, remainder, steps = {}, {}, [0] * lanes
-    for term, weight in address.terms.items():
-        if lanes == 1 or VARYING.isdisjoint(term.variables):
-            shared[term] = weight
-        elif (numbers := _by_lane(term)) is not None:
-            steps = [step + weight * number for step, number in zip(steps, numbers, strict=True)]
-        else:
-            remainder[term] = weight
-    least = min(steps)
-    return Pattern(shared, address.offset + least, [step - least for step in steps], remainder)
+    if address.buffers:  # the cache must not keep a buffer alive
+        return Pattern(address.terms, lanes)
+    if address.op == "linear":
+        return _cached_pattern(address.args, address.payload[0], lanes)
+    return _cached_pattern(tuple(address.terms), (1,), lanes)
+
+
+@lru_cache(maxsize=1024)
+def _cached_pattern(terms: tuple[Index, ...], weights: tuple[int, ...], lanes: int) -> Pattern:
+    return Pattern(dict(zip(terms, weights, strict=False)), lanes)
 
 
 def _by_lane(term: Index) -> Sequence[int] | None:
@@ -97,13 +107,18 @@ def _by_lane(term: Index) -> Sequence[int] | None:
 
 
 def load_runs(code: Frame, pointer: Value, element: str, runs: Runs, mask: Value | None) -> Value:
-    """A mask may differ from lane to lane only if they are contiguous."""
+    """Load runs and shuffle them into place. Only contiguous lanes may have masks of their own."""
     pointers = [code.advanced(pointer, element, start) for start in runs.starts]
-    parts = [_load_run(code, each, element, runs.length, mask) for each in pointers]
+    whole = concatenate(code, [_load_run(code, at, element, runs.length, mask) for at in pointers])
+    return whole if whole.lanes == 1 else code.shuffle(whole, runs.places)
+
+
+def concatenate(code: Frame, parts: Sequence[Value]) -> Value:
+    """Join vectors of one type, repeating the last until their count is a power of two."""
     while len(parts) > 1:
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
         parts = [code.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
-    return parts[0] if parts[0].lanes == 1 else code.shuffle(parts[0], runs.places)
+    return parts[0]
 
 
 def store_runs(code: Frame, pointer: Value, value: Value, runs: Runs, mask: Value | None) -> None:

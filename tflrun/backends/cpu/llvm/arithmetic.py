@@ -140,7 +140,7 @@ def _wide_product(code: Frame, a: Value, b: Value, addend: Value, shift: Value) 
         moved = code.shuffle(x, [lane | parity for lane in range(lanes)]) if parity else x
         pairs = code.convert("bitcast", moved, "i64", lanes // 2)
         # Beside the product, or instruction selection would not see that these are 32 bits wide.
-        high = code.here("i64", pairs.lanes, f"shl {pairs}, splat (i64 32)")
+        high = code.here("i64", pairs.lanes, f"shl {pairs.typed}, splat (i64 32)")
         return code.binary("ashr", high, 32)
 
     halves = []

@@ -21,6 +21,7 @@ from tflrun.ir.reduction import STEP, Reduction, identity, reductions
 from tflrun.ir.types import BOOL, FLOAT16, INT32
 from tflrun.ir.view import Load
 
+_SPECIAL = (Index, Load, Reduction)
 _MOST_UNROLLED_WORK = 8  # operations in the body of a reduction
 _SUM_BLOCK = 64  # terms; a long float sum is a sum of such blocks, and so on
 
@@ -43,18 +44,39 @@ def reduction_lanes(part: Reduction, target: Target) -> int:
 
 
 class Emitter:
+    """Emits expressions at one position, which `bound` gives as a value for each coordinate."""
+
     def __init__(
         self, code: Frame, lanes: int, bound: Bindings, known: Mapping[Expr, Value] | None = None
     ) -> None:
         self.code, self.lanes, self.bound = code, lanes, bound
         self._values = dict(known or {})
+        self._shared_offsets: dict[Pattern, Offset] = {}
+        self._parent: Emitter | None = None
+        self._own_variables: frozenset[str] = frozenset()
+
+    def nested(self, bound: Bindings, known: Mapping[Expr, Value]) -> Emitter:
+        """Return an emitter with more variables, which leaves all that lacks them to this one."""
+        child = Emitter(self.code, self.lanes, self.bound | bound, known)
+        child._parent = self
+        child._own_variables = frozenset(bound).union(*[expr.variables for expr in known])
+        return child
 
     def value(self, root: Expr) -> Value:
-        values = self._values
-        if root in values or self._settle(root):
-            return values[root]
-        for expr in walk([root], lambda e: e not in values and not self._settle(e)):
-            values[expr] = self._operate(expr, [values[arg] for arg in expr.args])
+        values, pending = self._values, [root]
+        while pending:
+            expr = pending.pop()
+            if expr in values:
+                continue
+            if self._parent and self._own_variables.isdisjoint(expr.variables):
+                values[expr] = self._parent._values.get(expr) or self._parent.value(expr)
+            elif not expr.args or isinstance(expr, _SPECIAL):
+                values[expr] = self._special(expr)
+            elif missing := [arg for arg in expr.args if arg not in values]:
+                pending.append(expr)
+                pending += missing[::-1]
+            else:
+                values[expr] = self._operate(expr, [values[arg] for arg in expr.args])
         return values[root]
 
     def offset(self, index: Index) -> Offset:
@@ -81,7 +103,7 @@ class Emitter:
             value, mask = self.value(store.value), self._mask(store.mask)
             value = code.convert("zext", value, element_of(store.buffer.dtype))
             pattern = pattern_of(store.address, self.lanes)
-            pointer = code.pointer(store.buffer, self._shared(pattern))
+            pointer = code.pointer(store.buffer, self._shared(store.address, pattern))
             whole_vectors = not _varies(mask) or 4 * self.lanes % code.target.vector_bytes == 0
             if pattern.is_uniform and value.lanes == 1 and whole_vectors:
                 access.store_run(code, pointer, value, mask and access.any_lane(code, mask))
@@ -98,23 +120,24 @@ class Emitter:
         parts = [(self.offset(term), weight) for term, weight in terms.items()]
         return self.code.weighted_sum(parts, constant)
 
-    def _shared(self, pattern: Pattern) -> Offset:
-        return self._sum(pattern.shared, pattern.constant)
+    def _shared(self, address: Index, pattern: Pattern) -> Offset:
+        """Return the part of an address that all lanes share."""
+        if (offset := self._shared_offsets.get(pattern)) is None:
+            offset = self._shared_offsets[pattern] = self._sum(pattern.shared, pattern.least)
+        return offset.plus(address.offset)
 
-    def _settle(self, expr: Expr) -> bool:
-        """Computes it, if it is more than an operation on the values of its arguments."""
+    def _special(self, expr: Expr) -> Value:
+        """Emit an expression that is not simply an operation on the values of its arguments."""
         if expr.is_constant:
             number = expr.payload.view("i2") if expr.dtype == FLOAT16 else expr.payload
-            self._values[expr] = literal(number, register_of(expr.dtype))
-        elif isinstance(expr, Index):
-            self._values[expr] = self._index(expr)
-        elif isinstance(expr, Load):
+            return literal(number, register_of(expr.dtype))
+        if isinstance(expr, Index):
+            return self._index(expr)
+        if isinstance(expr, Load):
             loaded = self._load(expr)
-            is_bool = expr.dtype == BOOL
-            self._values[expr] = self.code.binary("icmp ne", loaded, 0) if is_bool else loaded
-        elif isinstance(expr, Reduction):
-            self._values[expr] = self._reduce(expr)
-        return expr in self._values
+            return self.code.binary("icmp ne", loaded, 0) if expr.dtype.kind == "b" else loaded
+        assert isinstance(expr, Reduction), f"{expr} has no value here"
+        return self._reduce(expr)
 
     def _operate(self, expr: Expr, args: list[Value]) -> Value:
         source = expr.args[0].dtype
@@ -134,7 +157,8 @@ class Emitter:
             op = "udiv" if index.op == "quotient" else "urem"
             return code.binary(op, self.value(index.args[0]), index.payload)
         pattern = pattern_of(index, self.lanes)
-        return code.binary("add", self._steps(pattern), self._narrowed(self._shared(pattern)))
+        steps = self._steps(pattern)
+        return code.binary("add", steps, self._narrowed(self._shared(index, pattern)))
 
     def _narrowed(self, offset: Offset) -> Value:
         return self.code.convert("trunc", self.code.settled(offset), element_of(INT32))
@@ -154,7 +178,7 @@ class Emitter:
     def _load(self, load: Load) -> Value:
         code, element, mask = self.code, element_of(load.dtype), self._mask(load.mask)
         pattern = pattern_of(load.address, self.lanes)
-        pointer = code.pointer(load.payload, self._shared(pattern))
+        pointer = code.pointer(load.payload, self._shared(load.address, pattern))
         if (runs := pattern.runs(exactly=False)) and (pattern.is_contiguous or not _varies(mask)):
             return access.load_runs(code, pointer, element, runs, mask)
         if mask is None and access.can_look_up(code.target, load.payload, self.lanes):

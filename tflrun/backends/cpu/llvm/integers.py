@@ -1,5 +1,6 @@
 """Shorter forms of the integer formulas that end quantized layers. Every result stays the same."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -9,7 +10,7 @@ import numpy as np
 from tflrun.backends.cpu.fingerprint import may_study
 from tflrun.backends.cpu.llvm.native import wide_product
 from tflrun.ir.expr import TRUE, Expr, constant, operate, rewrite
-from tflrun.ir.types import INT32, INT64
+from tflrun.ir.types import INT32, INT64, DType
 from tflrun.ir.view import Load
 
 Bounds = tuple[int, int]
@@ -26,10 +27,15 @@ _MONOTONIC: dict[str, Callable[..., int]] = {
 }
 
 
+def has_rule(op: str, dtype: DType) -> bool:
+    """Whether `shorten` might rewrite such an operation."""
+    return op in _RULES and (dtype.kind in "iu" or op == "cast")
+
+
 def shorten(roots: Sequence[Expr]) -> list[Expr]:
     def change(expr: Expr) -> Expr:
-        if (expr.dtype.kind in "iu" or expr.op == "cast") and (rule := _RULES.get(expr.op)):
-            shorter = rule(expr)
+        if has_rule(expr.op, expr.dtype):
+            shorter = _RULES[expr.op](expr)
             return expr if shorter is None else shorter
         return expr
 
@@ -38,18 +44,21 @@ def shorten(roots: Sequence[Expr]) -> list[Expr]:
 
 def bounds(expr: Expr, depth: int = 8) -> Bounds:
     """The least and the greatest value that an integer can have."""
-    limits = np.iinfo(expr.dtype)
-    known = _unwrapped_bounds(expr, depth)
-    fits = known and limits.min <= known[0] and known[1] <= limits.max
-    return known if known and fits else (int(limits.min), int(limits.max))
+    limits, known = _limits(expr.dtype), _unwrapped_bounds(expr, depth)
+    return known if known and limits[0] <= known[0] and known[1] <= limits[1] else limits
+
+
+@functools.cache
+def _limits(dtype: DType) -> Bounds:
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 
 def _unwrapped_bounds(expr: Expr, depth: int) -> Bounds | None:
     if expr.is_constant:
         return int(expr.payload), int(expr.payload)
     if isinstance(expr, Load) and may_study(expr.payload):
-        numbers = np.append(expr.payload.data, np.zeros(int(expr.mask is not TRUE), expr.dtype))
-        return int(numbers.min()), int(numbers.max())
+        low, high = int(expr.payload.data.min()), int(expr.payload.data.max())
+        return (low, high) if expr.mask is TRUE else (min(low, 0), max(high, 0))
     if not depth or expr.op not in _MONOTONIC or expr.args[0].dtype.kind not in "iu":
         return None
     ranges = [bounds(arg, depth - 1) for arg in expr.args]
@@ -62,8 +71,8 @@ def _unwrapped_bounds(expr: Expr, depth: int) -> Bounds | None:
 def _cast(expr: Expr) -> Expr | None:
     (x,) = expr.args
     if x.op == "cast" and x.dtype.kind in "iu" and x.args[0].dtype.kind in "iu":
-        (low, high), limits = bounds(x.args[0]), np.iinfo(x.dtype)
-        if limits.min <= low and high <= limits.max:
+        (low, high), limits = bounds(x.args[0]), _limits(x.dtype)
+        if limits[0] <= low and high <= limits[1]:
             return x.args[0].cast(expr.dtype)
     if expr.dtype == INT32 and x.dtype == INT64 and x.op == "shr":
         return _scaled_product(*x.args)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tflrun.backends.cpu.llvm import elementary, integers
 from tflrun.backends.cpu.llvm.native import native, whole
-from tflrun.ir.expr import Expr, constant, operate, rewrite
+from tflrun.ir.expr import Expr, constant, operate, rewrite, walk
 from tflrun.ir.functions import clamp, equal, maximum, not_equal, where
 from tflrun.ir.index import Index
 from tflrun.ir.kernel import Kernel
@@ -14,15 +14,25 @@ from tflrun.ir.reduction import Reduction
 from tflrun.ir.types import FLOAT16, FLOAT32, FLOAT64, INT32, DType
 
 _ONLY_MOVE = ("bitcast", "constant", "load", "variable", "where")
+_MAY_CHANGE = ("cast", "div", "rem", "round", *elementary.FUNCTIONS)
 
 
 def legalize(kernel: Kernel) -> Kernel:
     return kernel.with_expressions(legal)
 
 
-def legal(roots: Sequence[Expr]) -> list[Expr]:
-    roots = rewrite(integers.shorten(roots), _sigmoid_denominator, lambda _: True)
-    return rewrite(roots, _legal, lambda _: True)
+def legal(roots: Sequence[Expr]) -> Sequence[Expr]:
+    """Rewrite expressions into operations that `arithmetic` can emit as they are."""
+    # Most kernels need none of the rewrites, and looking costs less than rewriting.
+    used = {(expr.op, expr.dtype) for expr in walk(roots)}
+    ops = {op for op, _ in used}
+    if any(integers.has_rule(*each) for each in used):
+        roots = integers.shorten(roots)
+    if "exp" in ops:
+        roots = rewrite(roots, _sigmoid_denominator, lambda _: True)
+    if not ops.isdisjoint(_MAY_CHANGE) or any(dtype == FLOAT16 for _, dtype in used):
+        roots = rewrite(roots, _legal, lambda _: True)
+    return roots
 
 
 def _sigmoid_denominator(expr: Expr) -> Expr:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 
 from tflrun.backends.cpu.llvm.writer import Offset, Value, Writer, literal
 from tflrun.backends.cpu.target import Target
@@ -25,6 +25,7 @@ Bindings = dict[str, Offset]
 _RANGE_WORDS, _POINTER_WORDS = 4, 3
 
 
+@cache
 def element_of(dtype: DType) -> str:
     """A type as memory holds it. A float16 is only ever moved or converted, so it is its bits."""
     if dtype.kind == "f" and dtype.itemsize > 2:
@@ -87,15 +88,13 @@ class Routine:
     body: str
     declarations: Sequence[str]
     pointers: Sequence[tuple[Buffer, int]]  # each with a byte offset
-    row_axes: Sequence[Axis]  # a row is one tile of each
+    rows: int
+    row_axes: Sequence[Axis]  # a row is one tile of each; empty if rows follow no axes
     columns: int
     cycles: float  # an estimate, for all of it
     weight_bytes: int  # what any row reads again
     band: int  # the most rows for one call, if their operands are to stay in the cache
-
-    @cached_property
-    def rows(self) -> int:
-        return tile_count(self.row_axes)
+    layer: object = field(default_factory=object)  # shared by kernels that differ only in buffers
 
 
 class Frame(Writer):
@@ -162,6 +161,7 @@ class Frame(Writer):
             self.body,
             list(self.declarations),
             pointers,
+            tile_count(rows),
             rows,
             columns,
             cycles,

@@ -10,7 +10,7 @@ bytes for `<3 x i32>`, and picks instructions that fault on any other address.
 
 from __future__ import annotations
 
-import re
+import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,18 +19,21 @@ from typing import NamedTuple
 
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _ALIGNMENT = 1  # bytes: a vector may start at any element, and a file's weights at any byte
-_UNSTATED_ALIGNMENT = re.compile(r"(%\S+ = )?(load|store|atomicrmw|cmpxchg) (?!.*, align \d)")
+_MEMORY_ACCESSES = ("load ", "store ", "atomicrmw ", "cmpxchg ")
 
 
-class Value(NamedTuple):
-    name: str  # a register, a global or a literal
-    element: str  # "i32", "float", "ptr"
-    lanes: int = 1  # 1 is a scalar, which stands for every lane where it meets a vector
-    depth: int = 0  # how many loops enclose its definition
+class Value:
+    """An operand: a register, a global or a literal. `str` gives it with its type."""
 
-    @property
-    def type(self) -> str:
-        return type_name(self.element, self.lanes)
+    __slots__ = ("depth", "element", "lanes", "name", "type", "typed")
+
+    def __init__(self, name: str, element: str, lanes: int = 1, depth: int = 0) -> None:
+        self.name = name
+        self.element = element  # "i32", "float", "ptr"
+        self.lanes = lanes  # 1 is a scalar, which is broadcast where it meets a vector
+        self.depth = depth  # how many loops enclose its definition
+        self.type = element if lanes == 1 else f"<{lanes} x {element}>"
+        self.typed = f"{self.type} {name}"
 
     @property
     def mangled(self) -> str:
@@ -42,8 +45,7 @@ class Value(NamedTuple):
         return self.name[0] not in "%@"
 
     def __str__(self) -> str:
-        name, element, lanes, _ = self
-        return f"{element} {name}" if lanes == 1 else f"<{lanes} x {element}> {name}"
+        return self.typed
 
 
 class Offset(NamedTuple):
@@ -75,10 +77,10 @@ class _Scope:
     lines: list[str] = field(default_factory=list)
     known: dict[str, Value] = field(default_factory=dict)
 
-    def append(self, instruction: str) -> None:
-        if _UNSTATED_ALIGNMENT.match(instruction):
-            raise ValueError(f"a memory access must state its alignment: {instruction}")
-        self.lines.append(instruction)
+
+def _check_alignment(instruction: str) -> None:
+    if instruction.startswith(_MEMORY_ACCESSES) and ", align " not in instruction:
+        raise ValueError(f"a memory access must state its alignment: {instruction}")
 
 
 def type_name(element: str, lanes: int) -> str:
@@ -88,16 +90,23 @@ def type_name(element: str, lanes: int) -> str:
 def literal(number: float, element: str = "i64") -> Value:
     if element in ("float", "double"):
         return Value("0x" + struct.pack(">d", number).hex(), element)
-    return Value(str(int(number)), element)
+    return _integer(int(number), element)
 
 
-def literals(numbers: Iterable[int], element: str = "i32") -> Value:
-    parts = [f"{element} {number}" for number in numbers]
-    return Value(f"<{', '.join(parts)}>", element, len(parts))
+@functools.lru_cache(maxsize=1024)
+def _integer(number: int, element: str) -> Value:
+    return Value(str(number), element)
+
+
+@functools.lru_cache(maxsize=1024)
+def literals(numbers: tuple[int, ...]) -> Value:
+    """Return a constant vector of i32."""
+    parts = [f"i32 {number}" for number in numbers]
+    return Value(f"<{', '.join(parts)}>", "i32", len(parts))
 
 
 def load_instruction(pointer: Value, element: str, lanes: int) -> str:
-    return f"load {type_name(element, lanes)}, {pointer}, align {_ALIGNMENT}"
+    return f"load {type_name(element, lanes)}, {pointer.typed}, align {_ALIGNMENT}"
 
 
 class Writer:
@@ -105,6 +114,7 @@ class Writer:
         self.declarations: dict[str, None] = {}
         self._scopes = [_Scope("entry")]
         self._allocations: list[str] = []
+        self._intrinsics: dict[tuple[str, str], str] = {}  # how a call starts, by name and type
         self._names = 0
 
     @property
@@ -112,22 +122,31 @@ class Writer:
         return "\n".join(["entry:", *self._allocations, *self._scopes[0].lines, "ret void"])
 
     def pure(self, element: str, lanes: int, text: str, *operands: Value) -> Value:
-        depth = max([operand.depth for operand in operands])
+        """Write an instruction without effects, once and as far out as its operands allow."""
+        depth = 0
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         scope = self._scopes[depth]
         result = scope.known.get(text)
         if result is None:
-            result = scope.known[text] = Value("%" + self._name(), element, lanes, depth)
-            scope.append(f"{result.name} = {text}")
+            _check_alignment(text)
+            self._names += 1
+            result = scope.known[text] = Value(f"%v{self._names}", element, lanes, depth)
+            scope.lines.append(f"{result.name} = {text}")
         return result
 
     def here(self, element: str, lanes: int, text: str) -> Value:
-        """A result that depends on when it is computed."""
+        """Write an instruction whose result depends on when it runs, in the innermost loop."""
+        _check_alignment(text)
         result = Value("%" + self._name(), element, lanes, len(self._scopes) - 1)
-        self.effect(f"{result.name} = {text}")
+        self._scopes[-1].lines.append(f"{result.name} = {text}")
         return result
 
     def effect(self, text: str) -> None:
-        self._scopes[-1].append(text)
+        """Write an instruction without a result, in the innermost loop."""
+        _check_alignment(text)
+        self._scopes[-1].lines.append(text)
 
     def stack(self, size: int) -> Value:
         room = Value("%" + self._name(), "ptr")
@@ -165,7 +184,7 @@ class Writer:
             outer.lines.append(f"{phi.name} = phi {phi.type} {sources}")
         outer.lines += [*inner.lines, f"br {again}, label %{head}, label %{after}", f"{after}:"]
         outer.label = after
-        loop.carried = [value._replace(depth=depth - 1) for value in loop.carried]
+        loop.carried = [Value(v.name, v.element, v.lanes, depth - 1) for v in loop.carried]
 
     @contextmanager
     def outside(self, depth: int) -> Iterator[None]:
@@ -191,40 +210,52 @@ class Writer:
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:
             return value
+        element = value.element
         if value.is_literal:
-            return Value(f"splat ({value})", value.element, lanes)
-        text = f"insertelement {type_name(value.element, lanes)} poison, {value}, i64 0"
-        first = self.pure(value.element, lanes, text, value)
-        text = f"shufflevector {first}, {first.type} poison, <{lanes} x i32> zeroinitializer"
-        return self.pure(value.element, lanes, text, first)
+            return Value(f"splat ({value.typed})", element, lanes)
+        text = f"insertelement <{lanes} x {element}> poison, {value.typed}, i64 0"
+        first = self.pure(element, lanes, text, value)
+        text = f"shufflevector {first.typed}, {first.type} poison, <{lanes} x i32> zeroinitializer"
+        return self.pure(element, lanes, text, first)
 
-    def alike(self, *values: Value) -> list[Value]:
-        lanes = max([value.lanes for value in values])
-        return [self.splat(value, lanes) for value in values]
+    def alike(self, *values: Value) -> Sequence[Value]:
+        """Broadcast the scalars among some values, if there are vectors too."""
+        for value in values:
+            if value.lanes != values[0].lanes:
+                lanes = max(value.lanes, values[0].lanes)
+                return [self.splat(each, lanes) for each in values]
+        return values
 
     def binary(self, op: str, a: Value, b: Value | int) -> Value:
-        a, b = self.alike(a, literal(b, a.element) if isinstance(b, int) else b)
+        if isinstance(b, int):
+            b = literal(b, a.element)
+        if a.lanes != b.lanes:
+            a, b = self.alike(a, b)
         element = "i1" if "cmp" in op else a.element
-        return self.pure(element, a.lanes, f"{op} {a}, {b.name}", a, b)
+        return self.pure(element, a.lanes, f"{op} {a.typed}, {b.name}", a, b)
 
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
-        parts = self.alike(condition, then, otherwise)
-        return self.pure(then.element, parts[0].lanes, f"select {_listed(parts)}", *parts)
+        condition, then, otherwise = self.alike(condition, then, otherwise)
+        text = f"select {condition.typed}, {then.typed}, {otherwise.typed}"
+        return self.pure(then.element, then.lanes, text, condition, then, otherwise)
 
     def convert(self, op: str, value: Value, element: str, lanes: int | None = None) -> Value:
         lanes = lanes or value.lanes
-        if (element, lanes) == (value.element, value.lanes):
+        if element == value.element and lanes == value.lanes:
             return value
-        return self.pure(element, lanes, f"{op} {value} to {type_name(element, lanes)}", value)
+        text = f"{op} {value.typed} to {type_name(element, lanes)}"
+        return self.pure(element, lanes, text, value)
 
     def shuffle(self, a: Value, picks: Sequence[int], b: Value | None = None) -> Value:
-        """Lanes of a, and then of b, by their numbers."""
-        if list(picks) == list(range(a.lanes)):
+        """Pick lanes by number, where those of `b` follow those of `a`."""
+        picks = tuple(picks)
+        if len(picks) == a.lanes and picks == tuple(range(a.lanes)):
             return a
         if len(picks) == 1 and b is None:
-            return self.pure(a.element, 1, f"extractelement {a}, i64 {picks[0]}", a)
-        b = b or Value("poison", a.element, a.lanes)
-        return self.pure(a.element, len(picks), f"shufflevector {a}, {b}, {literals(picks)}", a, b)
+            return self.pure(a.element, 1, f"extractelement {a.typed}, i64 {picks[0]}", a)
+        second = b.typed if b else f"{a.type} poison"
+        text = f"shufflevector {a.typed}, {second}, {literals(picks).typed}"
+        return self.pure(a.element, len(picks), text, a, b or a)
 
     def invocation(self, name: str, result: str, *args: Value) -> str:
         """The text of a call, with its function declared."""
@@ -236,9 +267,13 @@ class Writer:
         return self.pure(like.element, like.lanes, self.invocation(name, like.type, *args), *args)
 
     def intrinsic(self, name: str, *args: Value) -> Value:
-        """One whose operands and result have the same type."""
+        """Call an intrinsic whose operands and result all have the same type."""
         alike = self.alike(*args)
-        return self.call(f"llvm.{name}.{alike[0].mangled}", alike[0], *alike)
+        first = alike[0]
+        if (callee := self._intrinsics.get((name, first.type))) is None:
+            callee = self.invocation(f"llvm.{name}.{first.mangled}", first.type, *alike)
+            callee = self._intrinsics[name, first.type] = callee.partition("(")[0]
+        return self.pure(first.element, first.lanes, f"{callee}({_listed(alike)})", *alike)
 
     def settled(self, offset: Offset) -> Value:
         if offset.variable is None:
@@ -248,12 +283,16 @@ class Writer:
         return self.binary("add nsw", offset.variable, offset.constant)
 
     def weighted_sum(self, parts: Iterable[tuple[Offset, int]], constant: int = 0) -> Offset:
+        """Sum the outermost terms first, so that the partial sums can be hoisted."""
+        terms = []
+        for (term, offset), weight in parts:
+            constant += offset * weight
+            if term and weight:
+                terms.append((term.depth, len(terms), term, weight))
         total = None
-        for part, weight in sorted(parts, key=lambda item: item[0].depth):
-            constant += part.constant * weight
-            if (term := part.variable) and weight:
-                term = term if weight == 1 else self.binary("mul nsw", term, weight)
-                total = term if total is None else self.binary("add nsw", total, term)
+        for _, _, term, weight in sorted(terms):
+            term = term if weight == 1 else self.binary("mul nsw", term, weight)
+            total = term if total is None else self.binary("add nsw", total, term)
         return Offset(total, constant)
 
     def divided(self, offset: Offset, divisor: int, op: str = "udiv") -> Offset:
@@ -265,11 +304,14 @@ class Writer:
         return Offset(self.binary(op, self.settled(offset), divisor))
 
     def advanced(self, pointer: Value, element: str, by: Offset | int) -> Value:
-        offset = by if isinstance(by, Offset) else Offset(None, by)
-        steps = [offset.variable, literal(offset.constant) if offset.constant else None]
-        for step in filter(None, steps):
-            text = f"getelementptr {element}, {pointer}, {step}"
+        """Return the pointer that lies `by` elements further."""
+        step, constant = by if isinstance(by, Offset) else (None, by)
+        if step:
+            text = f"getelementptr {element}, {pointer.typed}, {step.typed}"
             pointer = self.pure("ptr", step.lanes, text, pointer, step)
+        if constant:
+            text = f"getelementptr {element}, {pointer.typed}, i64 {constant}"
+            pointer = self.pure("ptr", 1, text, pointer)
         return pointer
 
     def load(self, pointer: Value, element: str, lanes: int = 1) -> Value:
@@ -281,7 +323,7 @@ class Writer:
         return self.here(element, lanes, load_instruction(pointer, element, lanes))
 
     def store(self, pointer: Value, value: Value) -> None:
-        self.effect(f"store {value}, {pointer}, align {_ALIGNMENT}")
+        self.effect(f"store {value.typed}, {pointer.typed}, align {_ALIGNMENT}")
 
     def masked_load(self, pointer: Value, mask: Value, otherwise: Value) -> str:
         """The text of a masked load, or of a gather if `pointer` is a vector."""
@@ -302,7 +344,7 @@ class Writer:
         self.effect(self.invocation("llvm.prefetch.p0", "void", pointer, *hints))
 
     def _declared_call(self, name: str, result: str, *args: Value) -> str:
-        self.declarations[f"declare {result} @{name}({', '.join(a.type for a in args)})"] = None
+        self.declarations[f"declare {result} @{name}({', '.join([a.type for a in args])})"] = None
         return f"call {result} @{name}({_listed(args)})"
 
     def _name(self) -> str:
@@ -311,4 +353,4 @@ class Writer:
 
 
 def _listed(values: Sequence[Value]) -> str:
-    return ", ".join(map(str, values))
+    return ", ".join([value.typed for value in values])

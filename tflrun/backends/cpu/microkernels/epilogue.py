@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from itertools import product
 
-import numpy as np
-
 from tflrun.backends.cpu.llvm.access import LANE
 from tflrun.backends.cpu.llvm.arithmetic import spell
 from tflrun.backends.cpu.llvm.emitter import Emitter, work
@@ -20,7 +18,7 @@ _DOWN, _ACROSS = "down", "across"  # a pixel's place within its tile
 _MOST_UNROLLED_WORK = 160  # operations; a tile with more is finished in a loop, from the stack
 _SIDE_BY_SIDE = 4  # vectors
 
-_Place = tuple[tuple[Offset, Offset], Bindings]  # a pixel within the tile, and a vector
+_Place = tuple[tuple[Offset, Offset], Emitter]  # a pixel within the tile, and its vector's emitter
 
 
 class Epilogue:
@@ -37,7 +35,7 @@ class Epilogue:
         self._biases = substitute(self._biases, at)
         kernel = legalize(kernel).with_expressions(lambda parts: substitute(parts, at))
         self._stores = kernel.stores
-        places = np.ndindex(self._height, self._width)
+        places = product(range(self._height), range(self._width))
         self._pixels = [(Offset(None, down), Offset(None, across)) for down, across in places]
         values = [store.value for store in self._stores]
         self._chain = list(walk(values, lambda expr: ACCUMULATOR in expr.variables))
@@ -58,7 +56,7 @@ class Epilogue:
 
     def finish(self, code: Frame, vectors: Sequence[Bindings], totals: Sequence[Value]) -> None:
         if self.work * len(totals) <= _MOST_UNROLLED_WORK or len(self._pixels) == 1:
-            places = list(product(self._pixels, vectors))
+            places = self._places(code, self._pixels, vectors)
             for start in range(0, len(totals), _SIDE_BY_SIDE):
                 batch = slice(start, start + _SIDE_BY_SIDE)
                 self._store(code, places[batch], totals[batch])
@@ -68,7 +66,7 @@ class Epilogue:
     def _finish_in_loop(
         self, code: Frame, vectors: Sequence[Bindings], totals: Sequence[Value]
     ) -> None:
-        _, element, lanes, _ = totals[0]
+        element, lanes = totals[0].element, totals[0].lanes
         spilled = code.stack(len(totals) * lanes * self._dtype.itemsize)
         for number, total in enumerate(totals):
             code.store(code.advanced(spilled, element, number * lanes), total)
@@ -111,11 +109,16 @@ class Epilogue:
         pixels = [(down, first.plus(across)) for across in range(columns.tile)]
         pixel = code.weighted_sum([(down, self._width), (first, 1)])
         at = code.weighted_sum([(pixel, len(vectors) * lanes)])
-        places, loaded = list(product(pixels, vectors)), []
+        places, loaded = self._places(code, pixels, vectors), []
         for number in range(len(places)):
             pointer = code.advanced(totals, element, at.plus(number * lanes))
             loaded.append(code.reload(pointer, element, lanes))
         return places, loaded
+
+    def _places(
+        self, code: Frame, pixels: Sequence[tuple[Offset, Offset]], vectors: Sequence[Bindings]
+    ) -> list[_Place]:
+        return list(product(pixels, [Emitter(code, self._lanes, bound) for bound in vectors]))
 
     def _columns(self, vectors: int) -> Axis:
         """A tile's, in turns long enough for their operations to overlap, with few done twice."""
@@ -129,13 +132,11 @@ class Epilogue:
     def _store(self, code: Frame, places: Sequence[_Place], totals: Sequence[Value]) -> None:
         """Operation by operation across the places, so that there is always work that is ready."""
         emitters = [
-            Emitter(
-                code,
-                self._lanes,
-                bound | {_DOWN: down, _ACROSS: across},
+            shared.nested(
+                {_DOWN: down, _ACROSS: across},
                 {self._total: code.shuffle(total, range(self._lanes))},
             )
-            for ((down, across), bound), total in zip(places, totals, strict=True)
+            for ((down, across), shared), total in zip(places, totals, strict=True)
         ]
         for part, emitter in product(self._chain, emitters):
             emitter.value(part)

@@ -47,33 +47,38 @@ def reduced_names(kernel: Kernel) -> set[str]:
 
 
 def _candidates(kernel: Kernel, itemsize: int, target: Target) -> Iterator[Lanes]:
-    shape, most = kernel.shape, target.vector_bytes // itemsize
-    for number in reversed(range(len(shape))):
-        if kernel.kind == "reduce" and itemsize == 4:
-            # Latencies then overlap, and a reduction down columns reads runs of cache lines.
-            wide = [count for count in (4 * most, 2 * most) if shape[number] % count == 0]
-            yield from (Lanes((Axis(number, shape[number], count),)) for count in wide[:1])
-        yield Lanes((Axis(number, shape[number], min(shape[number], most)),))
-    if len(shape) > 1 and shape[-1] < most:
-        # A short last axis goes in whole, several times over.
-        last = Axis(len(shape) - 1, shape[-1], shape[-1])
-        tile = min(shape[-2], most // math.gcd(most, shape[-1]))
-        if tile * shape[-1] <= _MOST_LANES:
-            yield Lanes((Axis(len(shape) - 2, shape[-2], tile), last))
-    for number in _transposed_axes(kernel):
-        across = Axis(len(shape) - 1, shape[-1], min(shape[-1], most, _MOST_LANES // 4))
-        yield Lanes((Axis(number, shape[number], min(shape[number], 4)), across))
+    axes, most, reduces = _axes(kernel), target.vector_bytes // itemsize, kernel.kind == "reduce"
+
+    def tiled(axis: Axis, tile: int) -> Axis:
+        return Axis(axis.number, axis.extent, min(axis.extent, tile))
+
+    for axis in reversed(axes):
+        if reduces and itemsize == 4:
+            # Several registers overlap their latencies, and read whole runs of cache lines.
+            wide = [count for count in (4 * most, 2 * most) if axis.extent % count == 0]
+            yield from (Lanes((tiled(axis, count),)) for count in wide[:1])
+        yield Lanes((tiled(axis, most),))
+    if len(axes) > 1:
+        *others, last = axes
+        # A short last axis goes into the vector whole, several times over.
+        outer = tiled(others[-1], most // math.gcd(most, last.extent))
+        if last.extent < most and outer.tile * last.extent <= _MOST_LANES:
+            yield Lanes((outer, tiled(last, last.extent)))
+        for axis in () if reduces else _transposed_axes(kernel, others, last):
+            yield Lanes((tiled(axis, 4), tiled(last, min(most, _MOST_LANES // 4))))
     yield Lanes()
 
 
-def _transposed_axes(kernel: Kernel) -> list[int]:
-    """Those along which memory is contiguous for an access that strides along the last."""
-    if kernel.kind == "reduce" or len(kernel.shape) < 2:
-        return []
-    *others, last = coordinates(kernel.shape)
+def _axes(kernel: Kernel) -> list[Axis]:
+    return [Axis(number, extent) for number, extent in enumerate(kernel.shape) if extent > 1]
+
+
+def _transposed_axes(kernel: Kernel, others: Sequence[Axis], last: Axis) -> list[Axis]:
+    """Find the axes along which an access is contiguous, if it is strided along the last."""
+    at = coordinates(kernel.shape)
     addresses = [access.address for access in _grouped(kernel.loads, kernel.stores)]
-    strided = [address for address in addresses if address.stride(last) not in (0, 1)]
-    return [n for n, index in enumerate(others) if any(a.stride(index) == 1 for a in strided)]
+    strided = [address for address in addresses if address.stride(at[last.number]) not in (0, 1)]
+    return [axis for axis in others if any(a.stride(at[axis.number]) == 1 for a in strided)]
 
 
 def _widest_item(kernel: Kernel) -> int:
@@ -87,7 +92,7 @@ def _widest_item(kernel: Kernel) -> int:
 def loop_order(kernel: Kernel, lanes: Lanes) -> list[Axis]:
     """Axes that a reduction depends on come first, so that the others share its result."""
     tiled = {axis.number: axis for axis in lanes.axes}
-    axes = [tiled.get(number, Axis(number, extent)) for number, extent in enumerate(kernel.shape)]
+    axes = [tiled.get(axis.number, axis) for axis in _axes(kernel)]
     reduced = reduced_names(kernel)
     return sorted(axes, key=lambda axis: axis.name not in reduced)
 

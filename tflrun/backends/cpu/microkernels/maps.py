@@ -18,7 +18,8 @@ _LEAST_ROW_CYCLES = 150  # so that finding a row's coordinates is a small part o
 
 
 def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
-    kernel = _with_merged_axes(legalize(kernel))
+    merged = _with_merged_axes(kernel)
+    kernel = legalize(merged)
     lanes, cycles = choose_lanes(kernel, target)
     axes = loop_order(kernel, lanes)
 
@@ -41,7 +42,7 @@ def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
         for axis in inner[len(columns) :]:
             bound |= axis.bind(code, loops.enter_context(code.loop(0, axis.tiles)).index)
         Emitter(code, lanes.count, bound).store(kernel.with_expressions(lanes.spread).stores)
-    return code.finish(kernel, label, rows, tile_count(columns), cycles)
+    return code.finish(merged, label, rows, tile_count(columns), cycles)
 
 
 def _with_merged_axes(kernel: Kernel) -> Kernel:
@@ -65,7 +66,7 @@ def _with_merged_axes(kernel: Kernel) -> Kernel:
             else:
                 runs.append([axis])
     shape = tuple(math.prod(kernel.shape[axis] for axis in run) for run in runs)
-    if shape == kernel.shape:
+    if all(len(run) == 1 for run in runs):
         return kernel
     # The last axis of a run takes all its steps: every use has the others as multiples of that.
     moved = [as_index(0)] * len(at)

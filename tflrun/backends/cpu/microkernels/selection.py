@@ -1,7 +1,9 @@
 """Gives each draft its routine. Networks repeat their layers, and each is written only once."""
 
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 
 from tflrun.backends.cpu.fingerprint import fingerprint
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
@@ -9,29 +11,59 @@ from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.microkernels.amx import write_amx
 from tflrun.backends.cpu.microkernels.contract import write_contract
 from tflrun.backends.cpu.microkernels.maps import write_map
+from tflrun.backends.cpu.microkernels.pack import is_plain_packing, write_packing
 from tflrun.backends.cpu.microkernels.window import write_window
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.drafts import Draft
 from tflrun.backends.cpu.transforms.operands import Product
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Segment
+from tflrun.ir.kernel import Kernel, Segment
 
 
 def routines_for(
     drafts: Iterable[Draft], target: Target, module: ModuleBuilder
 ) -> Iterator[Routine]:
-    written: dict[tuple[str, str], tuple[Routine, list[Buffer]]] = {}
+    """Yield each kernel's routine, after handing its code to `module` to be compiled."""
+    written: dict[Hashable, list[_Written]] = defaultdict(list)
+    constants: set[Buffer] = set()  # those that are computed from other constants
     for draft in drafts:
-        digest, buffers = fingerprint(Segment((), (), [draft.kernel]))
-        if known := written.get((digest, draft.label)):
-            routine, instead = known[0], dict(zip(known[1], buffers, strict=True))
-            pointers = [(instead.get(buffer, buffer), at) for buffer, at in routine.pointers]
-            yield replace(routine, kernel=routine.kernel.with_buffers(instead), pointers=pointers)
+        kernel = draft.kernel
+        if is_constant := all(b.data is not None or b in constants for b in kernel.reads):
+            constants.update(kernel.writes)
+        this = _Written(kernel)
+        similar = written[draft.label, kernel.shape, tuple([b.size for b in kernel.reads])]
+        # Packing that happens in every run gets a routine of its own, which can be chained.
+        if is_constant and is_plain_packing(kernel):
+            routine = write_packing(kernel, target, draft.label)
+        elif same := next((w for w in similar if w.fingerprint[0] == this.fingerprint[0]), None):
+            routine = same.routine_for(this)
         else:
-            routine = _write(draft, target)
-            module.add(routine.body, routine.declarations)
-            written[digest, draft.label] = routine, buffers
-            yield routine
+            routine = this.routine = _write(draft, target)
+            similar.append(this)
+        module.add(routine.body, routine.declarations)
+        yield routine
+
+
+class _Written:
+    """A kernel and its routine. Only a kernel that has look-alikes needs its fingerprint."""
+
+    routine: Routine
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    @cached_property
+    def fingerprint(self) -> tuple[str, list[Buffer]]:
+        return fingerprint(Segment((), (), [self.kernel]))
+
+    def routine_for(self, other: "_Written") -> Routine:
+        """Return the routine, bound to the buffers of another kernel with this fingerprint."""
+        routine, kernel = self.routine, other.kernel
+        instead = dict(zip(self.fingerprint[1], other.fingerprint[1], strict=True))
+        if routine.kernel.shape != kernel.shape:  # its axes were merged
+            kernel = routine.kernel.with_buffers(instead)
+        pointers = [(instead.get(buffer, buffer), at) for buffer, at in routine.pointers]
+        return replace(routine, kernel=kernel, pointers=pointers)
 
 
 def _write(draft: Draft, target: Target) -> Routine:

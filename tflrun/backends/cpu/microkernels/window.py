@@ -29,6 +29,7 @@ from tflrun.ir.expr import TRUE
 from tflrun.ir.index import Index, as_index, coordinate
 from tflrun.ir.kernel import Kernel, Window
 from tflrun.ir.reduction import identity
+from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import ceil_div
 from tflrun.ir.view import View
 
@@ -41,7 +42,7 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
     assert isinstance(core, Window)
     widest = max(core.dtype.itemsize, *(buffer.dtype.itemsize for buffer in kernel.writes))
     lanes = min(target.vector_bytes // widest, kernel.shape[3])
-    tiles = (1, *_choose_tile(core, target), lanes)
+    tiles = (1, *_choose_tile(core.sliding, core.depth, target), lanes)
     axes = [Axis(n, *both) for n, both in enumerate(zip(kernel.shape, tiles, strict=True))]
     batch, height, width, channels = axes
     epilogue = Epilogue(kernel, axes[1:], core.dtype, sums=core.combine == "add")
@@ -62,9 +63,10 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
     return code.finish(kernel, label, [batch, height], width.tiles, cycles)
 
 
-def _choose_tile(core: Window, target: Target) -> tuple[int, int]:
+@functools.lru_cache(maxsize=256)
+def _choose_tile(sliding: Sliding, depth: int, target: Target) -> tuple[int, int]:
     """The tile that loads and combines least, among those that leave registers for the operands."""
-    sliding, room = core.sliding, target.registers // 2
+    room = target.registers // 2
 
     def cost(tile: tuple[int, int]) -> float:
         reached = 1
@@ -74,7 +76,7 @@ def _choose_tile(core: Window, target: Target) -> tuple[int, int]:
             unrolled = sliding.size[axis] <= _MOST_UNROLLED[axis]
             reached *= len(places) if unrolled else count * sliding.size[axis]
         tiles = ceil_div(sliding.output[0], tile[0]) * ceil_div(sliding.output[1], tile[1])
-        return tiles * (tile[0] * tile[1] * (core.depth + 6) + reached + core.depth + 10)
+        return tiles * (tile[0] * tile[1] * (depth + 6) + reached + depth + 10)
 
     heights = range(1, min(sliding.output[0], room if sliding.output[1] == 1 else 2) + 1)
     widths = range(1, min(sliding.output[1], 8) + 1)
@@ -157,7 +159,7 @@ class _Tile:
         sliding, x = self._core.sliding, self._core.x
         uses = defaultdict(list)
         unrolled_taps = sliding.size[axis] // self._turns[axis]
-        for place, tap in np.ndindex(self._axes[1 + axis].tile, unrolled_taps):
+        for place, tap in product(range(self._axes[1 + axis].tile), range(unrolled_taps)):
             uses[place * sliding.stride[axis] + tap * sliding.dilation[axis]].append((place, tap))
         lines = []
         for step in sorted(uses):
