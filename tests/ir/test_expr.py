@@ -1,12 +1,16 @@
 import math
+import weakref
 
 import numpy as np
 import pytest
 
+from tflrun.errors import OperandError
 from tflrun.ir.evaluate import apply
 from tflrun.ir.expr import constant, variable
 from tflrun.ir.functions import count_leading_zeros, erf, remainder, round_away
+from tflrun.ir.index import clamped, coordinate
 from tflrun.ir.types import FLOAT32, INT32
+from tflrun.ir.view import View
 
 X = variable("x", FLOAT32)
 
@@ -46,3 +50,20 @@ def test_functions_that_numpy_lacks():
     assert apply(count_leading_zeros, np.int32([0, 1, -1, 2**20])).tolist() == [32, 31, 0, 11]
     x = np.linspace(-6, 6, 501, dtype=np.float32)
     np.testing.assert_allclose(apply(erf, x), [math.erf(value) for value in x], rtol=1e-7)
+
+
+def test_cached_constants_keep_their_sign_and_type():
+    assert constant(0.0, "float32") is not constant(-0.0, "float32")
+    assert constant(1, "int32").dtype != constant(1, "int64").dtype
+    with pytest.raises(OperandError):
+        constant(1.0, "int32")
+
+
+def test_no_cache_keeps_a_buffer_alive():
+    table = np.arange(8, dtype="int32")
+    index = clamped(View.of(table[:])[coordinate("i0", 8)], 0, 99)
+    assert (index * 3 + 1) // 7 % 5 is (index * 3 + 1) // 7 % 5
+    index.within(50)
+    alive = weakref.ref(table)
+    del table, index
+    assert alive() is None

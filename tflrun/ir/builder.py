@@ -9,6 +9,8 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from tflrun.ir.layout import Layout, common_shape
 from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Array, DType, Shape
-from tflrun.ir.view import View
+from tflrun.ir.view import View, load
 from tflrun.ir.zero_point import zero_point_correction
 from tflrun.limits import NUMPY_ELEMENT, check_bytes, spend
 
@@ -43,8 +45,7 @@ class Check:
     node: Node
 
 
-@dataclass(frozen=True)
-class Border:
+class Border(NamedTuple):
     """Says that a feature map is `inner` with rows and columns of `fill` around it."""
 
     inner: View
@@ -95,11 +96,10 @@ class Builder:
         shape = common_shape(*(view.shape for view in views))
         if not math.prod(shape):
             return View.of(apply(formula, *(np.empty(view.shape, view.dtype) for view in views)))
-        constants = [data for view in views if (data := view.data) is not None]
+        constants = [view.over(view.buffer.data) for view in views if view.buffer.data is not None]
         if len(constants) == len(views):
             return View.of(apply(formula, *constants))
-        at = coordinates(shape)
-        value = formula(*(view.broadcast(shape)[at] for view in views))
+        value = formula(*[load(v.buffer, _broadcast_address(v.layout, shape)) for v in views])
         return self.map(shape, value.dtype, lambda _: value)
 
     def copy(self, x: View) -> View:
@@ -203,6 +203,11 @@ class Builder:
 
     def _emit(self, shape: Shape, store: Store, core: Contract | Window | None = None) -> None:
         self.kernels.append(Kernel(shape, (store,), core, (self.node,)))
+
+
+@lru_cache(maxsize=4096)
+def _broadcast_address(layout: Layout, shape: Shape) -> Index:
+    return layout.broadcast(shape).address(coordinates(shape))
 
 
 def _check_evaluation(value: Expr, positions: int) -> None:

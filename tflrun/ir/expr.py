@@ -7,8 +7,9 @@ Types never promote: a Python number takes the type of the other operand, and al
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -22,16 +23,33 @@ from tflrun.ir.types import BOOL, DType
 Term: TypeAlias = "Expr | bool | int | float | np.generic"
 E = TypeVar("E", bound="Expr")
 
-_interned: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
-_interning = run_lock()
 _NOTHING: frozenset[Any] = frozenset()
+
+
+class _Entry(ref[Any]):
+    """A weak reference in the intern table. `WeakValueDictionary` doubles the cost of `make`."""
+
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_interned: dict[tuple[Any, ...], _Entry] = {}
+_interning = run_lock()
+
+
+def _forget(entry: _Entry, table: dict[Any, _Entry] = _interned, lock: Any = _interning) -> None:
+    # The defaults keep this working while the interpreter shuts down and clears the globals.
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
 
 
 class Expr:
     """`op` is one of `scalar_ops`, or "constant", "variable", or what a subclass adds."""
 
     __slots__ = (
-        "__weakref__", "args", "buffers", "depth", "dtype", "op", "payload", "reduces", "variables",
+        "__weakref__", "args", "buffers", "depth", "dtype", "is_constant", "op", "payload",
+        "reduces", "variables",
     )  # fmt: skip
     __array_ufunc__ = None  # makes `numpy_scalar + expr` come here
 
@@ -43,27 +61,40 @@ class Expr:
     buffers: frozenset[Buffer]  # the memory it reads
     reduces: bool  # whether it holds a reduction
     depth: int
+    is_constant: bool
 
     @classmethod
     def make(cls: type[E], op: str, args: tuple[Expr, ...], dtype: DType, payload: Any = None) -> E:
-        # By bits, since NaN differs from itself and -0.0 does not differ from 0.0.
-        identity = payload.tobytes() if isinstance(payload, np.generic) else payload
-        key = (cls, op, args, dtype, identity)
-        known: E | None = _interned.get(key)
-        if known is not None:
+        """Return the one expression with these parts, creating it if necessary."""
+        # Scalars are compared by their bits, since NaN != NaN and -0.0 == 0.0.
+        by_bits = not args and isinstance(payload, np.generic)
+        key = (cls, op, args, dtype, payload.tobytes() if by_bits else payload)
+        known: E | None
+        if (entry := _interned.get(key)) and (known := entry()) is not None:
             return known
         made = cls()
         made.op, made.args, made.dtype, made.payload = op, args, dtype, payload
+        made.is_constant = op == "constant"
         variables, buffers, reduces, depth = _NOTHING, _NOTHING, op == "reduce", 0
         for arg in args:
-            variables = variables | arg.variables if variables else arg.variables
-            buffers = buffers | arg.buffers if buffers else arg.buffers
-            reduces |= arg.reduces
-            depth = max(depth, arg.depth + 1)
+            # Sharing an argument's set, where it is large enough, saves time and memory.
+            if not arg.variables <= variables:
+                variables = variables | arg.variables if variables else arg.variables
+            if not arg.buffers <= buffers:
+                buffers = buffers | arg.buffers if buffers else arg.buffers
+            if arg.reduces:
+                reduces = True
+            if arg.depth >= depth:
+                depth = arg.depth + 1
         made.variables, made.buffers, made.reduces, made.depth = variables, buffers, reduces, depth
         made._complete()
+        entry = _Entry(made, _forget)
+        entry.key = key
         with _interning:
-            made = _interned.setdefault(key, made)
+            if (first := _interned.setdefault(key, entry)) is not entry:
+                if (known := first()) is not None:  # another thread was quicker
+                    return known
+                _interned[key] = entry
         return made
 
     def _complete(self) -> None:
@@ -74,10 +105,6 @@ class Expr:
     def with_args(self, args: Sequence[Any]) -> Expr:
         """The same operation on other arguments, simplified anew."""
         return operate(self.op, self.dtype, *args)
-
-    @property
-    def is_constant(self) -> bool:
-        return self.op == "constant"
 
     def cast(self, dtype: DTypeLike) -> Expr:
         dtype = np.dtype(dtype)
@@ -164,10 +191,19 @@ class Expr:
 
 
 def constant(value: Any, dtype: DTypeLike) -> Expr:
+    # As keys of the cache, 0.0 and -0.0 would be equal.
+    cacheable = type(value) is int or (type(value) is float and value != 0)
+    return (_cached_constant if cacheable else _constant)(value, dtype)
+
+
+def _constant(value: Any, dtype: Any) -> Expr:
     dtype = np.dtype(dtype)
     if dtype.kind in "iu" and isinstance(value, float | np.floating):
         raise OperandError(f"{value} is not an {dtype}")
     return Expr.make("constant", (), dtype, dtype.type(value))
+
+
+_cached_constant = lru_cache(maxsize=4096, typed=True)(_constant)
 
 
 def variable(name: str, dtype: DType) -> Expr:
@@ -185,7 +221,7 @@ def unify(a: Term, b: Term) -> tuple[Expr, Expr]:
         return constant(a, b.dtype), b
     if not isinstance(b, Expr):
         return a, constant(b, a.dtype)
-    if a.dtype != b.dtype:
+    if a.dtype is not b.dtype and a.dtype != b.dtype:
         raise OperandError(f"operands have different types: {a.dtype} and {b.dtype}")
     return a, b
 
@@ -197,7 +233,7 @@ def binary(op: str, a: Term, b: Term, dtype: DType | None = None) -> Expr:
 
 def operate(op: str, dtype: DType, *args: Expr) -> Expr:
     """One of `scalar_ops`, unless its result is plain already."""
-    if all(arg.is_constant for arg in args):
+    if args[0].is_constant and all(arg.is_constant for arg in args):
         with np.errstate(all="ignore"):
             value = compute(op, dtype, *(np.asarray(arg.payload, arg.dtype) for arg in args))
         return constant(value[()], dtype)
@@ -219,16 +255,23 @@ def operate(op: str, dtype: DType, *args: Expr) -> Expr:
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
     """Each expression once, after its arguments; with `enter`, only those that it admits."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        expr, ready = stack.pop()
-        if ready:
+    stack: list[tuple[Expr, Iterator[Expr]]] = []  # each open expression, and its later siblings
+    pending = iter(tuple(roots))
+    while True:
+        for expr in pending:
+            if expr not in seen:
+                seen.add(expr)
+                if enter is None or enter(expr):
+                    if expr.args:
+                        stack.append((expr, pending))
+                        pending = iter(expr.args)
+                        break
+                    yield expr
+        else:
+            if not stack:
+                return
+            expr, pending = stack.pop()
             yield expr
-        elif expr not in seen:
-            seen.add(expr)
-            if enter is None or enter(expr):
-                stack.append((expr, True))
-                stack.extend([(arg, False) for arg in reversed(expr.args)])
 
 
 def rewrite(
@@ -237,7 +280,7 @@ def rewrite(
     """Rebuild what `enter` admits from the leaves up, passing each part through `change`."""
     done: dict[Expr, Expr] = {}
     for expr in walk(roots, enter):
-        args = tuple([done.get(arg, arg) for arg in expr.args])
+        args = tuple(map(done.get, expr.args, expr.args))
         done[expr] = change(expr if args == expr.args else expr.with_args(args))
     return [done.get(root, root) for root in roots]
 
@@ -245,7 +288,11 @@ def rewrite(
 def substitute(roots: Sequence[Expr], values: Mapping[str, Expr]) -> list[Expr]:
     """Replace variables by name, all at once."""
     done: dict[Expr, Expr] = {}
-    for expr in walk(roots, lambda expr: not expr.variables.isdisjoint(values)):
-        args = [done.get(arg, arg) for arg in expr.args]
-        done[expr] = expr.with_args(args) if args else values[min(expr.variables)]
+    names = frozenset(values)
+    for expr in walk(roots, lambda expr: not names.isdisjoint(expr.variables)):
+        args = tuple(map(done.get, expr.args, expr.args))
+        if not args:
+            done[expr] = values[min(expr.variables)]
+        elif args != expr.args:
+            done[expr] = expr.with_args(args)
     return [done.get(root, root) for root in roots]

@@ -17,9 +17,9 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 
@@ -30,7 +30,14 @@ from tflrun.ir.types import BOOL, INT32, Shape
 Terms = dict["Index", int]
 _INTEGERS = (int, np.integer)
 _LONGEST_RANK = 256
-_remembered = lru_cache(maxsize=4096)  # only for what cannot hold on to a buffer
+_cached = lru_cache(maxsize=4096)  # only for results that cannot keep a buffer alive
+R = TypeVar("R")
+
+
+def _cached_unless_it_loads(function: Callable[[Index, int], R]) -> Callable[[Index, int], R]:
+    """Cache a function of an index, except for an index that would keep a buffer alive."""
+    cached = _cached(function)
+    return lambda index, number: (function if index.buffers else cached)(index, number)
 
 
 class Index(Expr):
@@ -93,7 +100,7 @@ class Index(Expr):
         return step if all(along.variables.isdisjoint(term.variables) for term in terms) else None
 
     def within(self, extent: int) -> Expr:
-        return (self >= 0) & (self < extent)
+        return TRUE if self.low >= 0 and self.high < extent else _within(self, extent)
 
     @overload
     def __add__(self, other: Index | int) -> Index: ...
@@ -101,7 +108,7 @@ class Index(Expr):
     def __add__(self, other: Term) -> Expr: ...
     def __add__(self, other: Term) -> Expr:
         if isinstance(other, _INTEGERS):
-            return _linear(self.terms, self.offset + int(other))
+            return _shifted(self, int(other))
         if isinstance(other, Index):
             return weighted_sum([(self, 1), (other, 1)])
         return super().__add__(other)
@@ -172,17 +179,17 @@ def as_index(value: Index | int) -> Index:
     return value if isinstance(value, Index) else _constant(int(value))
 
 
-@_remembered
+@_cached
 def _constant(value: int) -> Index:
     return Index.make("constant", (), INT32, value)
 
 
-@_remembered
+@_cached
 def coordinate(name: str, extent: int) -> Index:
     return Index.make("coordinate", (), INT32, (name, int(extent))) if extent > 1 else as_index(0)
 
 
-@_remembered
+@_cached
 def coordinates(shape: Shape) -> tuple[Index, ...]:
     """The coordinates of a kernel of this shape: i0, i1 and so on."""
     return tuple([coordinate(f"i{axis}", extent) for axis, extent in enumerate(shape)])
@@ -213,12 +220,21 @@ def unravel(flat: Index, shape: Shape) -> tuple[Index, ...]:
     return tuple([as_index(0) if n == 1 else flat // stride % n for n, stride in axes])
 
 
-@_remembered
+@_cached
 def dense_strides(shape: Shape) -> Shape:
     return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
 def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
+    """Return offset + sum(index * weight), simplified."""
+    parts = tuple(parts)
+    for part, _ in parts:
+        if part.buffers:
+            return _weighted_sum(parts, offset)
+    return _cached_weighted_sum(parts, offset)
+
+
+def _weighted_sum(parts: tuple[tuple[Index, int], ...], offset: int) -> Index:
     terms: Terms = {}
     for part, weight in parts:
         offset += weight * part.offset
@@ -228,6 +244,19 @@ def weighted_sum(parts: Iterable[tuple[Index, int]], offset: int = 0) -> Index:
             terms[term] = terms.get(term, 0) + weight * coefficient
     rejoined = _rejoined(terms, offset)
     return _linear(terms, offset) if rejoined is None else rejoined
+
+
+_cached_weighted_sum = _cached(_weighted_sum)
+
+
+@_cached_unless_it_loads
+def _shifted(index: Index, amount: int) -> Index:
+    return _linear(index.terms, index.offset + amount)
+
+
+@_cached_unless_it_loads
+def _within(index: Index, extent: int) -> Expr:
+    return (index >= 0) & (index < extent)
 
 
 def _linear(terms: Terms, offset: int) -> Index:
@@ -292,6 +321,7 @@ def _factored(index: Index, multiple: int) -> tuple[int, Index, Index] | None:
     return None
 
 
+@_cached_unless_it_loads
 def _quotient(index: Index, divisor: int) -> Index:
     if divisor == 1:
         return index
@@ -309,6 +339,7 @@ def _quotient(index: Index, divisor: int) -> Index:
     return whole + Index.make("quotient", (rest,), INT32, divisor)
 
 
+@_cached_unless_it_loads
 def _modulo(index: Index, divisor: int) -> Index:
     if index.low >= 0 and index.high < divisor:
         return index

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -23,10 +24,7 @@ class Layout:
 
     @staticmethod
     def dense(shape: Sequence[int]) -> Layout:
-        extents = tuple([int(extent) for extent in shape])
-        if any(extent < 0 for extent in extents):
-            raise OperandError(f"the shape {list(extents)} has a negative extent")
-        return Layout(extents, dense_strides(extents))
+        return _dense(tuple(shape))
 
     @staticmethod
     def of(address: Index, shape: Shape) -> Layout | None:
@@ -43,7 +41,7 @@ class Layout:
     def is_dense(self) -> bool:
         """Whether the elements follow each other in row-major order, from wherever they start."""
         wanted = dense_strides(self.shape)
-        return all(
+        return self.strides == wanted or all(
             n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
         )
 
@@ -102,6 +100,15 @@ class Layout:
         return Layout.of(self.address(Layout.dense(self.shape).position(flat)), target.shape)
 
 
+@lru_cache(maxsize=4096)
+def _dense(shape: Shape) -> Layout:
+    extents = tuple([int(extent) for extent in shape])
+    if any(extent < 0 for extent in extents):
+        raise OperandError(f"the shape {list(extents)} has a negative extent")
+    return Layout(extents, dense_strides(extents))
+
+
+@lru_cache(maxsize=4096)
 def common_shape(*shapes: Shape) -> Shape:
     """The shape that all of these broadcast to."""
     try:

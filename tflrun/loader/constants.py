@@ -22,6 +22,7 @@ _WIDENED = {
 PACKED_BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
 
 
+@cache
 def numpy_type(stored_as: str) -> DType:
     return _WIDENED[stored_as] if stored_as in _WIDENED else np.dtype(stored_as.lower())
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,36 +15,34 @@ T = TypeVar("T")
 
 # Offsets may be shared, so a small file can name one part without end. Real files share little.
 _READS_PER_BYTE = 32
+_INTEGERS = {code: struct.Struct(f"<{code}") for code in "bBhHiIqQ"}
 _TABLE_BYTES = 16  # what a table counts for, beside its fields
-
-
-@dataclass(slots=True)
-class _Allowance:
-    bytes_left: int
 
 
 class Table:
     """Fields go by their position in the schema, where a union takes two."""
 
-    __slots__ = ("_allowance", "_slots", "content", "position")
+    __slots__ = ("_bytes_left", "_slots", "content", "position")
 
-    def __init__(
-        self, content: memoryview, position: int, allowance: _Allowance | None = None
-    ) -> None:
+    def __init__(self, content: memoryview, position: int, parent: Table | None = None) -> None:
         self.content, self.position = content, position
-        self._allowance = allowance or _Allowance(_READS_PER_BYTE * len(content))
-        vtable = position - _unpack("<i", content, position)[0]
-        count = max(_unpack("<H", content, vtable)[0] // 2 - 2, 0)
-        self._slots = _unpack(f"<{count}H", content, vtable + 4)
+        # One counter, in a list, is shared by every table of a file.
+        self._bytes_left: list[int] = (
+            parent._bytes_left if parent else [_READS_PER_BYTE * len(content)]
+        )
+        vtable = position - _read("i", content, position)
+        count = max(_read("H", content, vtable) // 2 - 2, 0)
+        check_span(content, vtable + 4, 2 * count)
+        self._slots: tuple[int, ...] = struct.unpack_from(f"<{count}H", content, vtable + 4)
         self.count_read(_TABLE_BYTES + 2 * count)
 
     @staticmethod
     def root(content: memoryview) -> Table:
-        return Table(content, _unpack("<I", content, 0)[0])
+        return Table(content, _read("I", content, 0))
 
     def count_read(self, size: int) -> None:
-        self._allowance.bytes_left -= size
-        if self._allowance.bytes_left < 0:
+        self._bytes_left[0] -= size
+        if self._bytes_left[0] < 0:
             raise ModelError("the file is damaged: it points at the same bytes over and over")
 
     @property
@@ -57,21 +54,22 @@ class Table:
 
     def integer(self, field: int, code: str = "i", default: int = 0) -> int:
         """`code` is a format character of `struct`."""
-        if not self.has(field):
-            return default
-        return int(_unpack("<" + code, self.content, self.position + self._slots[field])[0])
+        slot = self._slots[field] if field < len(self._slots) else 0
+        return _read(code, self.content, self.position + slot) if slot else default
 
     def real(self, field: int) -> float:
         bits = self.integer(field, "I")
         return float(np.uint32(bits).view(np.float32))
 
     def table(self, field: int) -> Table | None:
-        return self._at(self._target(field)) if self.has(field) else None
+        return Table(self.content, self._target(field), self) if self.has(field) else None
 
     def tables(self, field: int) -> list[Table]:
         start, count = self._vector(field, 4)
         offsets = struct.unpack_from(f"<{count}I", self.content, start)
-        return [self._at(start + 4 * i + offset) for i, offset in enumerate(offsets)]
+        return [
+            Table(self.content, start + 4 * i + offset, self) for i, offset in enumerate(offsets)
+        ]
 
     def length(self, field: int) -> int:
         return self._vector(field, 1)[1]
@@ -91,18 +89,15 @@ class Table:
     def text(self, field: int) -> str:
         return str(self.raw(field), "utf-8", "replace")
 
-    def _at(self, position: int) -> Table:
-        return Table(self.content, position, self._allowance)
-
     def _target(self, field: int) -> int:
-        at: int = self.position + self._slots[field]
-        return at + int(_unpack("<I", self.content, at)[0])
+        at = self.position + self._slots[field]
+        return at + _read("I", self.content, at)
 
     def _vector(self, field: int, itemsize: int) -> tuple[int, int]:
         if not self.has(field):
             return 0, 0
         at = self._target(field)
-        count: int = _unpack("<I", self.content, at)[0]
+        count = _read("I", self.content, at)
         check_span(self.content, at + 4, count * itemsize)
         self.count_read(count * itemsize)
         return at + 4, count
@@ -122,6 +117,9 @@ def check_span(content: memoryview, start: int, size: int) -> None:
         )
 
 
-def _unpack(layout: str, content: memoryview, at: int) -> tuple[Any, ...]:
-    check_span(content, at, struct.calcsize(layout))
-    return struct.unpack_from(layout, content, at)
+def _read(code: str, content: memoryview, at: int) -> int:
+    layout = _INTEGERS[code]
+    if not 0 <= at <= len(content) - layout.size:
+        check_span(content, at, layout.size)
+    value: int = layout.unpack_from(content, at)[0]
+    return value

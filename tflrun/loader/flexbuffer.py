@@ -3,8 +3,6 @@
 import struct
 from typing import Any
 
-from flatbuffers import flexbuffers
-
 # Offsets may be shared or circular, so a few bytes can describe a tree without end.
 _VALUES_PER_BYTE = 2
 _DAMAGE = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
@@ -12,6 +10,8 @@ _DAMAGE = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError
 
 def read_custom_options(payload: bytes) -> dict[str, Any]:
     """Empty for any other format: such an operator reads the bytes itself."""
+    from flatbuffers import flexbuffers  # late: most models have no custom operator
+
     budget = _VALUES_PER_BYTE * len(payload)
 
     def spend(amount: int) -> None:

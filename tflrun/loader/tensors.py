@@ -64,7 +64,7 @@ class TensorReader:
         if any(extent < 0 for extent in shape):
             raise ModelError(f"its shape {list(shape)} has a negative extent")
         signature = table.integers(_Field.SHAPE_SIGNATURE)[: len(shape)]
-        payload = self._payload(table)
+        payload, sparsity = self._payload(table), table.table(_Field.SPARSITY)
         tensor = Tensor(
             name=table.text(_Field.NAME),
             shape=shape,
@@ -72,7 +72,7 @@ class TensorReader:
             free_axes=tuple(axis for axis, extent in enumerate(signature) if extent < 0),
             variable=bool(table.integer(_Field.IS_VARIABLE, "B")),
             stored_as=stored_as,
-            sparse=table.table(_Field.SPARSITY) is not None,
+            sparse=sparsity is not None,
             index=index,
             # Older converters never set the field, so a shape or a value also counts as a rank.
             has_rank=bool(table.integer(_Field.HAS_RANK, "B") or shape or payload is not None),
@@ -81,7 +81,7 @@ class TensorReader:
             self.held_bytes += math.prod(shape) * dtype.itemsize
             check_limit("total_bytes", self.held_bytes, "constants and variables take {} bytes")
         if payload is not None:
-            tensor.data = _read_data(payload, tensor, table.table(_Field.SPARSITY))
+            tensor.data = _read_data(payload, tensor, sparsity)
         return tensor
 
     def _payload(self, table: Table) -> memoryview | None:

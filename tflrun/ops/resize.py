@@ -1,7 +1,6 @@
 """Resizing pictures. Each type has the arithmetic that LiteRT's reference kernel gives it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -28,8 +27,7 @@ class _Tap(NamedTuple):
     weight: Expr
 
 
-@dataclass(frozen=True)
-class _Axis:
+class _Axis(NamedTuple):
     """Where the outputs along the height or the width lie among the inputs."""
 
     inputs: int

@@ -17,7 +17,7 @@ from tflrun.ops.quant.fixed_point import (
     rounding_shift_right,
     saturating_rounding_doubling_high_mul,
 )
-from tflrun.ops.quant.requantize import scale_as_float64, scale_in_fixed_point
+from tflrun.ops.quant.requantize import _steps_agree, scale_as_float64, scale_in_fixed_point
 
 ENDS = np.array([-(2**31), -(2**31) + 1, -1, 0, 1, 2**31 - 1], "int32")
 
@@ -103,3 +103,19 @@ def test_integers_round_as_a_float64_product_does(rng, reals, dtype, bits):
 
 def test_no_multiplier_shifts_past_the_word():
     assert quantize_multiplier([2.0**30, 1e30]).shift.tolist() == [31, 31]
+
+
+def test_the_short_product_is_only_used_where_it_is_exact():
+    """The proof looks only at sums that come close to a half, so try multipliers that have some."""
+    rng = np.random.default_rng(0)
+    near_ties = (rng.integers(0, 256, 300) + 0.5) / rng.integers(300, 2000, 300)
+    verdicts = set()
+    for real in [*near_ties, *np.nextafter(near_ties, 0), *rng.uniform(1e-3, 1, 100)]:
+        factor, limit = int(np.ldexp(real, 54)) + 1 | 1, int(np.ceil(256 / real))
+        x = np.arange(limit)
+        exact = np.array_equal(
+            (x * factor + 2**53) >> 54, np.floor(x * real) + (x * real % 1 >= 0.5)
+        )
+        assert _steps_agree(np.array([real]), np.array([factor]), np.array([limit])) == exact
+        verdicts.add(exact)
+    assert verdicts == {True, False}

@@ -1,7 +1,7 @@
 """What convolutions and matrix products share: how each type of operand is summed and scaled."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,7 @@ Product = Callable[[View, View, DType, int, int], View]
 _SCHEMA_INT32 = 2
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """A sum of products, a bias and an activation, on float, quantized or hybrid operands."""
 
     build: Builder

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from tflrun.ir.view import View
 from tflrun.ops.reduce_axes import reduce_axes
 
 
-@dataclass(frozen=True)
-class QuantizedRows:
+class QuantizedRows(NamedTuple):
     """real = scale * (values - zero_point), where `scale` and `zero_point` broadcast."""
 
     values: View

@@ -88,12 +88,18 @@ def _single_product(x: Expr, factor: Expr, limit: Expr) -> Expr:
 
 def _steps_agree(reals: Array, factors: Array, limits: Array) -> bool:
     """Whether `_single_product` is exact. Both results only grow, so it is if they step alike."""
-    halves, around = np.arange(256)[:, None] + 0.5, np.arange(-1, 2)[:, None, None]
-    for start in range(0, reals.size, 256):
-        real, factor, limit = (array[start : start + 256] for array in (reals, factors, limits))
-        x = np.minimum(np.rint(halves / real) + around, limit)
-        ours = (x.astype(INT64) * factor + (1 << _FRACTION_BITS - 1)) >> _FRACTION_BITS
-        if (ours != compute("round", FLOAT64, x * real)).any():
+    halves, around = np.arange(256)[:, None] + 0.5, np.arange(-1, 2)[:, None]
+    for start in range(0, reals.size, 32):  # in blocks that fit the cache
+        real, factor, limit = (array[start : start + 32] for array in (reals, factors, limits))
+        exact = halves / real
+        nearest = np.rint(exact)
+        # Either product is within 2**-44 * (1 + 1 / real) of the true one. They can only round
+        # differently if a sum brings the true one that close to a half, which is rare.
+        close = np.abs(exact - nearest) * real <= 2**-42 * (1 + 1 / real)
+        channel = np.flatnonzero(close) % real.size
+        x = np.minimum(nearest[close] + around, limit[channel])
+        ours = (x.astype(INT64) * factor[channel] + (1 << _FRACTION_BITS - 1)) >> _FRACTION_BITS
+        if (ours != compute("round", FLOAT64, x * real[channel])).any():
             return False
     return True
 

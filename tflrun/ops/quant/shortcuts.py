@@ -54,13 +54,15 @@ def _fit(traced: Expr, slopes: tuple[float, float], dtype: DType) -> Formula | N
     bits = 31 - (int(128 * (abs(slopes[0]) + abs(slopes[1]))) + 2).bit_length()
     if low == high or bits < 16:
         return None
-    # Each input bounds c from below and from above, unless it is clamped.
-    floors = _tightest(table, table > low, slopes, xs, ys)
-    ceilings = _tightest(-1 - table.astype(INT32), table < high, (-slopes[0], -slopes[1]), xs, ys)
+    # An input bounds c from below unless its result is clamped to `low`, and likewise from above.
+    # Only those that were rounded the furthest can give the tightest bounds.
+    rounding = table - (slopes[0] * xs + slopes[1] * ys)
+    floors = _furthest(rounding, table > low, table, xs.ravel())
+    ceilings = _furthest(np.negative(rounding, out=rounding), table < high, table, xs.ravel())
     for nudge in _NUDGES:
         a, b = (round(slope * 2**bits) + by for slope, by in zip(slopes, nudge, strict=True))
         c = int(np.max([2**bits, -a, -b] @ floors))
-        if c < np.min([-(2**bits), -a, -b] @ ceilings):
+        if c < np.min([2**bits, -a, -b] @ ceilings) + 2**bits:
             break
     else:
         return None
@@ -74,13 +76,11 @@ def _fit(traced: Expr, slopes: tuple[float, float], dtype: DType) -> Formula | N
     return short if np.array_equal(apply(short, xs, ys), table) else None
 
 
-def _tightest(
-    table: Array, counted: Array, slopes: tuple[float, float], xs: Array, ys: Array
-) -> Array:
-    """Rows of results, x and y, for the counted inputs that were rounded up the most."""
-    excess = np.where(counted, table - (slopes[0] * xs + slopes[1] * ys), -np.inf)
-    rows, columns = np.nonzero(excess > excess.max() - 0.01)
-    return np.array([table[rows, columns], xs[0, columns], ys[rows, 0]], INT64)
+def _furthest(rounding: Array, counted: Array, table: Array, values: Array) -> Array:
+    """Return rows of results, x and y, for the counted inputs with about the largest rounding."""
+    largest = rounding.max(where=counted, initial=-np.inf)
+    rows, columns = np.divmod(np.flatnonzero((rounding > largest - 0.01) & counted), values.size)
+    return np.array([table[rows, columns], values[columns], values[rows]], INT64)
 
 
 def _every(dtype: DType) -> Array:
