@@ -12,7 +12,7 @@ from tflrun.backends.table import BackendTable
 
 
 def interpreted():
-    """Within this, the `cpu` row runs its kernels in NumPy."""
+    """Within this, the `cpu` backend runs its kernels in NumPy."""
     return mock.patch.object(BackendTable, "open", return_value=KernelInterpreter())
 
 

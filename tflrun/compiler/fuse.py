@@ -1,10 +1,10 @@
-"""Merges kernels, so that values stay in registers and launches are few.
+"""Fuses kernels, so that intermediate values stay in registers and launches are few.
 
-Fusion only moves expressions: every rounding stays, so results do not change. It has three moves:
+Fusion only moves expressions. Every rounding stays, so results do not change. It has three kinds:
 
-- A map that visits each element of its producer's result once joins that producer's stores.
-- A map or a reduce whose result has one reader is inlined into it. So a norm becomes one kernel.
-- A kernel that goes through the rows of a reduce takes it in, and stores its results for others.
+- Epilogue fusion: a map that reads each element of its producer's result once joins the producer.
+- Inlining: a map or a reduce with a single reader is computed there. A norm becomes one kernel.
+- Row fusion: a kernel that visits the rows of a reduce computes it too, and stores it for others.
 """
 
 from __future__ import annotations
@@ -25,29 +25,33 @@ from tflrun.ir.reduction import STEP, reductions
 from tflrun.ir.view import Load, masked, replace_loads
 
 # These keep a fused kernel within every device's argument list, and compile times linear.
-_MOST_BUFFERS = 24
-_MOST_NODES = 32
-_DEEPEST = 400
-# Each reshape that does not cancel nests an address deeper in divisions, and multiplies its terms.
-_MOST_NESTED_DIVISIONS = 6
-_LONGEST_JOINED_ROW = 1 << 14  # a row is one thread's job, or one work-group's
+_MAX_BUFFERS = 24
+_MAX_NODES = 32
+_MAX_DEPTH = 400
+# Each reshape that does not cancel nests an address in more divisions, and multiplies its terms.
+_MAX_NESTED_DIVISIONS = 6
+_MAX_FUSED_ROW = 1 << 14  # one thread or one work-group computes a whole row
 
-Join = Callable[[Kernel, Kernel], Kernel | None]  # of a producer and its consumer
+Join = Callable[[Kernel, Kernel], Kernel | None]  # merges a producer and its consumer, if it can
 
 
 def fuse(segment: Segment) -> Segment:
+    """Return the segment with its kernels fused, and without duplicate or dead stores."""
     outputs = {view.buffer for view in segment.outputs}
-    kernels = _without_dead_stores(_without_repeats(segment.kernels, outputs), outputs)
-    # Cores first: inlining a map into its reader would put it out of their reach.
-    kernels = _without_dead_stores(_join_producers(kernels, _joined_to_core), outputs)
+    kernels = _without_dead_stores(_without_duplicates(segment.kernels, outputs), outputs)
+    # Epilogues of cores come first: a map that is inlined into its reader can no longer become one.
+    kernels = _without_dead_stores(_join_producers(kernels, _fuse_core_epilogue), outputs)
     kernels = _inline_into_readers(kernels, outputs)
-    for join in (_joined, _joined_by_rows):
+    for join in (_fuse_epilogue, _fuse_rows):
         kernels = _without_dead_stores(_join_producers(kernels, join), outputs)
     return replace(segment, kernels=kernels)
 
 
 def _count_writers(kernels: Sequence[Kernel]) -> Counter[Buffer]:
-    """A buffer with several, such as a concatenation's, has no one expression for its values."""
+    """Count the stores to each buffer.
+
+    A buffer with several, such as a concatenation's, has no single expression for its values.
+    """
     return Counter(store.buffer for kernel in kernels for store in kernel.stores)
 
 
@@ -61,8 +65,11 @@ def _without_dead_stores(kernels: Sequence[Kernel], outputs: set[Buffer]) -> lis
     return kept[::-1]
 
 
-def _without_repeats(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
-    """Layers that share an input often prepare it alike: readers all get the first such result."""
+def _without_duplicates(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
+    """Redirect the readers of a kernel that repeats an earlier one, which leaves it dead.
+
+    Layers that share an input, such as attention's projections, often quantize it the same way.
+    """
     writers = _count_writers(kernels)
     first: dict[Hashable, Buffer] = {}
     same: dict[Buffer, Buffer] = {}
@@ -80,11 +87,12 @@ def _without_repeats(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Ke
 
 
 def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:
+    """Try to merge each kernel that has no core into the last of its producers."""
     writers = _count_writers(kernels)
     fused: list[Kernel] = []
     finished_by: dict[Buffer, int] = {}
     for kernel in kernels:
-        # Only by its last producer is everything else that it reads ready.
+        # At any earlier producer, some of the kernel's operands would not be ready.
         place = max((finished_by.get(buffer, -1) for buffer in kernel.reads), default=-1)
         joined = None
         if place >= 0 and kernel.core is None:
@@ -102,27 +110,27 @@ def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:
     return fused
 
 
-def _joined_to_core(producer: Kernel, consumer: Kernel) -> Kernel | None:
-    return _joined(producer, consumer) if producer.core else None
+def _fuse_core_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    return _fuse_epilogue(producer, consumer) if producer.core else None
 
 
-def _joined(producer: Kernel, consumer: Kernel) -> Kernel | None:
-    """The producer with the consumer's stores, if the two visit the same elements."""
+def _fuse_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    """Append the consumer's stores to the producer, if both visit the same elements."""
     if consumer.kind == "reduce":
         return None
     stores = {store.buffer: store for store in producer.stores}
-    handed = [read for read in consumer.loads if read.payload in stores]
-    first, source = handed[0], stores[handed[0].payload]
+    forwarded = [read for read in consumer.loads if read.payload in stores]
+    first, source = forwarded[0], stores[forwarded[0].payload]
     layout = Layout.of(first.address, consumer.shape)
     if layout is None or not layout.is_permutation or layout.size != source.buffer.size:
         return None
-    for read in handed:
+    for read in forwarded:
         store = stores[read.payload]
         same_place = store.address is source.address and store.mask is source.mask
         if not same_place or read.address is not first.address or read.mask is not TRUE:
             return None
-    in_step = consumer.shape == producer.shape and first.address is source.address
-    at = {} if in_step else positioned(layout.position(source.address))
+    aligned = consumer.shape == producer.shape and first.address is source.address
+    at = {} if aligned else positioned(layout.position(source.address))
 
     def moved(parts: Sequence[Expr]) -> list[Expr]:
         parts = masked(substitute(parts, at), source.mask)
@@ -130,17 +138,17 @@ def _joined(producer: Kernel, consumer: Kernel) -> Kernel | None:
 
     added = consumer.with_expressions(moved).stores
     added = tuple(replace(store, mask=store.mask & source.mask) for store in added)
-    nodes = _merged(producer, consumer)
-    return _if_small(replace(producer, stores=producer.stores + added, nodes=nodes))
+    nodes = _merged_nodes(producer, consumer)
+    return _if_within_limits(replace(producer, stores=producer.stores + added, nodes=nodes))
 
 
-def _joined_by_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
-    """The consumer, which also stores the producer's results as it starts each of their rows."""
+def _fuse_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
+    """Move a reduce into its consumer, which stores each result at the start of its row."""
     rows, shape = producer.size, consumer.shape
     if producer.kind != "reduce" or rows != math.prod(producer.shape[: producer.row_rank]):
         return None
     ranks = [n for n in range(consumer.row_rank, len(shape) + 1) if math.prod(shape[:n]) == rows]
-    if not ranks or consumer.size > rows * _LONGEST_JOINED_ROW:
+    if not ranks or consumer.size > rows * _MAX_FUSED_ROW:
         return None
     at, first_in_row = coordinates(shape), TRUE
     for index in at[ranks[0] :]:
@@ -156,13 +164,16 @@ def _joined_by_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
         lambda parts: replace_loads(parts, stores, lambda read: stores[read.payload].value)
     )
     kept = tuple(replace(store, mask=store.mask & first_in_row) for store in kept)
-    joined = replace(joined, stores=joined.stores + kept, nodes=_merged(producer, consumer))
+    joined = replace(joined, stores=joined.stores + kept, nodes=_merged_nodes(producer, consumer))
     worthwhile = joined.kind == "reduce" and _reduces_each_row_once(joined, producer)
-    return _if_small(joined) if worthwhile else None
+    return _if_within_limits(joined) if worthwhile else None
 
 
 def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
-    """Last to first, so that a value with several readers goes once those have become one."""
+    """Inline each kernel whose result has a single reader.
+
+    Going backwards lets a result with several readers be inlined once those have been merged.
+    """
     writers = _count_writers(kernels)
     readers: dict[Buffer, set[int]] = defaultdict(set)
     fused: list[Kernel] = []
@@ -171,7 +182,7 @@ def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> lis
         inlined = None
         if len(readers[buffer]) == 1 and writers[buffer] == 1 and buffer not in outputs:
             (place,) = readers[buffer]
-            inlined = _inlined(kernel, fused[place])
+            inlined = _inline(kernel, fused[place])
         if inlined is None:
             place = len(fused)
             fused.append(kernel)
@@ -182,8 +193,8 @@ def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> lis
     return fused[::-1]
 
 
-def _inlined(producer: Kernel, reader: Kernel) -> Kernel | None:
-    """The reader computing the producer's values where it loaded them, if that repeats little."""
+def _inline(producer: Kernel, reader: Kernel) -> Kernel | None:
+    """Replace the reader's loads with the producer's expression, unless that repeats much work."""
     store = producer.stores[0]
     in_order = store.address is ravel(coordinates(producer.shape), producer.shape)
     if producer.core or len(producer.stores) > 1 or store.mask is not TRUE or not in_order:
@@ -204,27 +215,28 @@ def _inlined(producer: Kernel, reader: Kernel) -> Kernel | None:
     if store.value.reduces:
         if not _reduces_each_row_once(fused, producer):
             return None
-    elif not isinstance(store.value, Load) and _repeats(loads, reader) > 2 * producer.size:
+    elif not isinstance(store.value, Load) and _evaluations(loads, reader) > 2 * producer.size:
         return None
-    return _if_small(replace(fused, nodes=_merged(producer, reader)))
+    return _if_within_limits(replace(fused, nodes=_merged_nodes(producer, reader)))
 
 
 def _same_rows(producer: Kernel, read: Load) -> bool:
-    """Whether a load stays within one row of the producer while its own reduction steps."""
+    """Return whether a load stays in one row of the producer throughout the reader's reduction."""
     row = unravel(read.address, producer.shape)[: producer.row_rank]
     return read.mask is TRUE and not any(STEP in index.variables for index in row)
 
 
 def _reduces_each_row_once(fused: Kernel, producer: Kernel) -> bool:
+    """Return whether the fused kernel evaluates each row's reductions only once."""
     rows = math.prod(fused.shape[: fused.row_rank])
     longest = max(part.extent for part in reductions(fused.expressions))
-    # A row is one work-group's job, so its stores must not dwarf its reductions.
+    # One work-group computes a row, so the row must not store much more than it reduces.
     balanced = fused.size // rows <= max(4 * longest, producer.size // rows)
     return balanced and rows == math.prod(producer.shape[: producer.row_rank])
 
 
-def _repeats(loads: Iterable[Load], reader: Kernel) -> int:
-    """How often the reader evaluates the busiest, hoisted out of the last axes that it ignores."""
+def _evaluations(loads: Iterable[Load], reader: Kernel) -> int:
+    """Return how often the reader evaluates its most frequent load, after hoisting invariants."""
     if reader.core:
         return reader.size  # its tiles are too small for hoisting to save much
     total = 0
@@ -237,15 +249,16 @@ def _repeats(loads: Iterable[Load], reader: Kernel) -> int:
     return total
 
 
-def _merged(first: Kernel, second: Kernel) -> tuple[Node, ...]:
+def _merged_nodes(first: Kernel, second: Kernel) -> tuple[Node, ...]:
     return tuple(sorted({*first.nodes, *second.nodes}, key=lambda node: node.index))
 
 
-def _if_small(kernel: Kernel) -> Kernel | None:
+def _if_within_limits(kernel: Kernel) -> Kernel | None:
+    """Return the kernel if it is within the limits on fusion, else None."""
     buffers = set(kernel.writes).union(*(expr.buffers for expr in kernel.expressions))
     deepest = max(expr.depth for expr in kernel.expressions)
-    fits = len(buffers) <= _MOST_BUFFERS and len(kernel.nodes) <= _MOST_NODES
-    if not fits or deepest > _DEEPEST:
+    fits = len(buffers) <= _MAX_BUFFERS and len(kernel.nodes) <= _MAX_NODES
+    if not fits or deepest > _MAX_DEPTH:
         return None
     addresses = [read.address for read in kernel.loads] + [s.address for s in kernel.stores]
-    return kernel if max(a.divisions for a in addresses) <= _MOST_NESTED_DIVISIONS else None
+    return kernel if max(a.divisions for a in addresses) <= _MAX_NESTED_DIVISIONS else None

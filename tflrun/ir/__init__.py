@@ -1,1 +1,1 @@
-"""What a model and a kernel are made of. Nothing here knows an operator or a device."""
+"""The intermediate representation: graphs, expressions and kernels, for any device."""

@@ -7,7 +7,7 @@ from tflrun.ir.types import Array, DType
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Buffer:
-    """Storage for `size` elements. A constant has its `data`, flat."""
+    """Storage for `size` elements. For a constant, `data` is a flat array of them."""
 
     size: int
     dtype: DType

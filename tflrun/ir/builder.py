@@ -1,6 +1,6 @@
-"""What an operator's lowering uses to say its work in primitives.
+"""The builder, with which an operator's lowering emits kernels.
 
-A lowering states each step plainly, as its own kernel. Fusion removes the temporaries later.
+A lowering emits each step as a kernel of its own. Fusion removes the temporaries later.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Check:
-    """A run fails with `message` unless the one bool in `passed` is true."""
+    """A run-time assertion: the run fails with `message` unless the scalar `passed` is true."""
 
     passed: View
     message: str
@@ -46,7 +46,7 @@ class Check:
 
 
 class Border(NamedTuple):
-    """Says that a feature map is `inner` with rows and columns of `fill` around it."""
+    """Records that a feature map is `inner` padded with `fill`, so a reader can skip the PAD."""
 
     inner: View
     before: tuple[int, int]
@@ -55,6 +55,8 @@ class Border(NamedTuple):
 
 @dataclass
 class Builder:
+    """Collects the kernels and checks of one operator. Work on constants is folded at once."""
+
     node: Node
     read_on_host: Callable[[View], Array]
     borders: dict[View, Border] = field(default_factory=dict)  # shared by a whole segment
@@ -62,21 +64,23 @@ class Builder:
     checks: list[Check] = field(default_factory=list)
 
     def value(self, operand: View) -> Array:
-        """The numbers in an operand that decides a shape.
+        """Return the values of an operand that determines a shape.
 
-        Unless it is constant, the plan then holds only for these numbers: never ask for data.
+        Unless the operand is constant, this adds a guard: the plan then holds only for these
+        values. Never call it on ordinary data.
         """
-        spend(operand.size * 100 * NUMPY_ELEMENT)  # callers go through them in Python
+        spend(operand.size * 100 * NUMPY_ELEMENT)  # callers loop over the values in Python
         data = operand.data
         return self.read_on_host(operand) if data is None else data
 
     def integers(self, operand: View) -> list[int]:
+        """Return `value(operand)` as a flat list of integers."""
         if operand.size and operand.dtype.kind not in "iu":
             raise OperandError(f"an operand is {operand.dtype} where integers are needed")
         return [operator.index(number) for number in self.value(operand).flat]
 
     def map(self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr]) -> View:
-        """A new tensor, given the element at each position. It is a constant if all it reads is."""
+        """Emit a tensor given its element at each position. If it reads only constants, fold it."""
         result = View.new(shape, dtype)
         if result.size:
             at = coordinates(result.shape)
@@ -91,7 +95,7 @@ class Builder:
         return result
 
     def apply(self, formula: Formula, *operands: View | Array) -> View:
-        """The formula on each element of operands that broadcast together, as `evaluate.apply`."""
+        """Emit an elementwise formula on operands that broadcast together."""
         views = [view if isinstance(view, View) else View.of(view) for view in operands]
         shape = common_shape(*(view.shape for view in views))
         if not math.prod(shape):
@@ -103,18 +107,20 @@ class Builder:
         return self.map(shape, value.dtype, lambda _: value)
 
     def copy(self, x: View) -> View:
-        """The same values in a dense buffer of their own: a permute."""
+        """Copy a view into a dense buffer of its own."""
         data = x.data
         return self.map(x.shape, x.dtype, x.__getitem__) if data is None else View.of(data)
 
     def reshape(self, x: View, shape: Sequence[int]) -> View:
+        """Reshape a view, copying it only if strides cannot express the new shape."""
         layout = x.layout.reshaped(shape)
         return self.reshape(self.copy(x), shape) if layout is None else View(x.buffer, layout)
 
     def assemble(self, shape: Sequence[int], dtype: DType, parts: Sequence[Placed]) -> View:
-        """A new tensor, given where each element of each part goes. Those outside are dropped.
+        """Emit a tensor from parts, each with a function that gives its elements' destinations.
 
-        The parts must fill it, and not overlap. Each can be written in place by its producer.
+        The parts must fill the tensor without overlapping. Elements that land outside it are
+        dropped. Fusion can then make each part's producer write in place.
         """
         result = View.new(shape, dtype)
         for part, destination in parts:
@@ -138,7 +144,7 @@ class Builder:
         x_zero: int = 0,
         w_zero: int = 0,
     ) -> View:
-        """See `Contract`."""
+        """Emit a convolution or a matrix product. See `Contract` for the shapes."""
         if (
             x.ndim < 4
             or w.shape[:-4] != x.shape[:-4]
@@ -154,7 +160,7 @@ class Builder:
     def matmul(
         self, x: View, w: View, dtype: DType = FLOAT32, x_zero: int = 0, w_zero: int = 0
     ) -> View:
-        """[..., rows, depth] times [..., outputs, depth]; the leading axes broadcast."""
+        """Emit [..., rows, depth] times [..., outputs, depth]. The leading axes broadcast."""
         groups = common_shape(x.shape[:-2], w.shape[:-2])
         rows, outputs = x.shape[-2], w.shape[-2]
         x = x.broadcast((*groups, *x.shape[-2:])).expand(-4, -3)
@@ -171,7 +177,7 @@ class Builder:
         )
 
     def window(self, core: Window) -> View:
-        """See `Window`."""
+        """Emit a depthwise convolution or a pooling. See `Window` for the shapes."""
         x, sliding = core.x, core.sliding
         if x.ndim != 4 or (core.w and core.w.shape != (*sliding.size, x.shape[3])):
             raise OperandError(f"the filter does not fit an input of shape {list(x.shape)}")
@@ -211,12 +217,13 @@ def _broadcast_address(layout: Layout, shape: Shape) -> Index:
 
 
 def _check_evaluation(value: Expr, positions: int) -> None:
-    """NumPy takes a pass for each step of a formula, over all terms of a reduction at once."""
+    """Check the limits before folding: NumPy makes a pass over all terms for each operation."""
     terms = positions * max((part.extent for part in reductions([value])), default=1)
     check_bytes(terms * value.dtype.itemsize)
     spend(terms * len(list(walk([value]))) * NUMPY_ELEMENT)
 
 
 def _widened(sliding: Sliding, border: Border) -> Sliding:
+    """Return the sliding that reads the border as padding."""
     top, left = sliding.padding
     return replace(sliding, padding=(top + border.before[0], left + border.before[1]))

@@ -20,7 +20,7 @@ Formula = Callable[..., Expr]
 
 
 def apply(formula: Formula, *operands: Array) -> Array:
-    """The formula on each element of arrays that broadcast together."""
+    """Evaluate an elementwise formula on arrays that broadcast together."""
     arrays = {f"x{position}": np.asarray(array) for position, array in enumerate(operands)}
     traced = formula(*(variable(name, array.dtype) for name, array in arrays.items()))
     shape = common_shape(*(array.shape for array in arrays.values()))
@@ -30,7 +30,7 @@ def apply(formula: Formula, *operands: Array) -> Array:
 
 
 def position_grid(shape: Shape) -> dict[str, Array]:
-    """A kernel's coordinates, as arrays that broadcast to its shape and one more axis."""
+    """Return a kernel's coordinates, as arrays that broadcast to its shape plus one last axis."""
     axes = np.indices((*shape, 1), INT32, sparse=True)
     return {f"i{axis}": positions for axis, positions in enumerate(axes[:-1])}
 
@@ -40,7 +40,7 @@ def evaluate(
     variables: Mapping[str, Array],
     memory: Mapping[Buffer, Array] | None = None,
 ) -> list[Array]:
-    """With reductions, the variables must leave the last axis free for their step."""
+    """Return the value of each root. Reductions use the last axis, so variables must leave it 1."""
     order = list(walk(roots))
     uses = Counter([*roots, *(arg for expr in order for arg in expr.args)])
     values: dict[Expr, Array] = {}

@@ -1,7 +1,8 @@
-"""Typed scalar expressions: a formula is written once, and each backend spells it.
+"""Typed scalar expressions. A formula is written once, and each backend emits code for it.
 
-Equal expressions are one object, so `is` compares them and common parts are shared for free.
-Types never promote: a Python number takes the type of the other operand, and all else is a cast.
+Expressions are hash-consed: equal ones are the same object, so `is` compares them and common
+subexpressions are shared. Types never promote. A Python number takes the type of the other operand,
+and any other conversion needs a cast.
 """
 
 from __future__ import annotations
@@ -45,21 +46,21 @@ def _forget(entry: _Entry, table: dict[Any, _Entry] = _interned, lock: Any = _in
 
 
 class Expr:
-    """`op` is one of `scalar_ops`, or "constant", "variable", or what a subclass adds."""
+    """An immutable expression. `op` is in `scalar_ops`, "constant", "variable", or a subclass's."""
 
     __slots__ = (
         "__weakref__", "args", "buffers", "depth", "dtype", "is_constant", "op", "payload",
         "reduces", "variables",
     )  # fmt: skip
-    __array_ufunc__ = None  # makes `numpy_scalar + expr` come here
+    __array_ufunc__ = None  # makes `numpy_scalar + expr` call `__radd__`
 
     op: str
     args: tuple[Expr, ...]
     dtype: DType
     payload: Any
-    variables: frozenset[str]  # the names it depends on
-    buffers: frozenset[Buffer]  # the memory it reads
-    reduces: bool  # whether it holds a reduction
+    variables: frozenset[str]  # its free variables
+    buffers: frozenset[Buffer]  # the buffers that it loads from
+    reduces: bool  # whether it contains a reduction
     depth: int
     is_constant: bool
 
@@ -69,8 +70,9 @@ class Expr:
         # Scalars are compared by their bits, since NaN != NaN and -0.0 == 0.0.
         by_bits = not args and isinstance(payload, np.generic)
         key = (cls, op, args, dtype, payload.tobytes() if by_bits else payload)
-        known: E | None
-        if (entry := _interned.get(key)) and (known := entry()) is not None:
+        entry = _interned.get(key)
+        known: E | None = entry() if entry else None
+        if known is not None:
             return known
         made = cls()
         made.op, made.args, made.dtype, made.payload = op, args, dtype, payload
@@ -92,18 +94,18 @@ class Expr:
         entry.key = key
         with _interning:
             if (first := _interned.setdefault(key, entry)) is not entry:
-                if (known := first()) is not None:  # another thread was quicker
-                    return known
-                _interned[key] = entry
-        return made
+                known = first()  # alive if another thread was quicker
+                if known is None:
+                    _interned[key] = entry
+        return made if known is None else known
 
     def _complete(self) -> None:
-        """Fill in whatever does not simply follow from the arguments."""
+        """Set the attributes that are not simply inherited from the arguments."""
         if self.op == "variable":
             self.variables = frozenset([self.payload])
 
     def with_args(self, args: Sequence[Any]) -> Expr:
-        """The same operation on other arguments, simplified anew."""
+        """Return the same operation on other arguments, simplified again."""
         return operate(self.op, self.dtype, *args)
 
     def cast(self, dtype: DTypeLike) -> Expr:
@@ -133,7 +135,7 @@ class Expr:
         return binary("mul", self, other)
 
     def __truediv__(self, other: Term) -> Expr:
-        """As in C: integers truncate."""
+        """Divide as C does: integers truncate."""
         return binary("div", self, other)
 
     def __rtruediv__(self, other: Term) -> Expr:
@@ -203,7 +205,7 @@ def _constant(value: Any, dtype: Any) -> Expr:
     return Expr.make("constant", (), dtype, dtype.type(value))
 
 
-_cached_constant = lru_cache(maxsize=4096, typed=True)(_constant)
+_cached_constant: Callable[[Any, Any], Expr] = lru_cache(maxsize=4096, typed=True)(_constant)
 
 
 def variable(name: str, dtype: DType) -> Expr:
@@ -214,7 +216,7 @@ TRUE, FALSE = constant(True, BOOL), constant(False, BOOL)
 
 
 def unify(a: Term, b: Term) -> tuple[Expr, Expr]:
-    """Two operands as expressions of one type."""
+    """Return both operands as expressions of one type."""
     if not isinstance(a, Expr):
         if not isinstance(b, Expr):
             raise TypeError("one operand must be an expression, to give the type")
@@ -232,7 +234,7 @@ def binary(op: str, a: Term, b: Term, dtype: DType | None = None) -> Expr:
 
 
 def operate(op: str, dtype: DType, *args: Expr) -> Expr:
-    """One of `scalar_ops`, unless its result is plain already."""
+    """Apply one of `scalar_ops`, folding constants and dropping identities such as x * 1."""
     if args[0].is_constant and all(arg.is_constant for arg in args):
         with np.errstate(all="ignore"):
             value = compute(op, dtype, *(np.asarray(arg.payload, arg.dtype) for arg in args))
@@ -253,7 +255,7 @@ def operate(op: str, dtype: DType, *args: Expr) -> Expr:
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
-    """Each expression once, after its arguments; with `enter`, only those that it admits."""
+    """Yield each expression once, after its arguments. Skip any subtree that `enter` rejects."""
     seen: set[Expr] = set()
     stack: list[tuple[Expr, Iterator[Expr]]] = []  # each open expression, and its later siblings
     pending = iter(tuple(roots))
@@ -277,7 +279,7 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> 
 def rewrite(
     roots: Sequence[Expr], change: Callable[[Expr], Expr], enter: Callable[[Expr], bool]
 ) -> list[Expr]:
-    """Rebuild what `enter` admits from the leaves up, passing each part through `change`."""
+    """Rebuild the expressions that `enter` accepts bottom-up, passing each through `change`."""
     done: dict[Expr, Expr] = {}
     for expr in walk(roots, enter):
         args = tuple(map(done.get, expr.args, expr.args))
@@ -286,7 +288,7 @@ def rewrite(
 
 
 def substitute(roots: Sequence[Expr], values: Mapping[str, Expr]) -> list[Expr]:
-    """Replace variables by name, all at once."""
+    """Replace variables by name, simultaneously."""
     done: dict[Expr, Expr] = {}
     names = frozenset(values)
     for expr in walk(roots, lambda expr: not names.isdisjoint(expr.variables)):

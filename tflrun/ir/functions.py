@@ -1,4 +1,4 @@
-"""The functions that a formula can call, beside the operators of `Expr`."""
+"""The functions that a formula can call, in addition to the operators of `Expr`."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,6 @@
-"""Index arithmetic that knows its range, and so can simplify itself.
+"""Index expressions, which track their range and simplify themselves.
 
-Reshaping and fusing pile up divisions, remainders and bounds checks. Most cancel, and what is left
+Reshaping and fusing produce divisions, remainders and bounds checks. Most cancel, and what is left
 shows a backend which accesses are contiguous. An `Index` is an int32 `Expr` with one of these ops:
 
 | op         | args      | payload                  | value                                       |
@@ -8,9 +8,9 @@ shows a backend which accesses are contiguous. An `Index` is an int32 `Expr` wit
 | constant   |           | the value                |                                             |
 | coordinate |           | (name, extent)           | 0 to extent - 1                             |
 | linear     | terms     | (coefficients, constant) | the weighted sum                            |
-| quotient   | numerator | the divisor              | the numerator is never negative             |
-| modulo     | numerator | the divisor              | likewise                                    |
-| bounded    | any int32 | (low, high)              | the argument, which is known to lie in them |
+| quotient   | numerator | the divisor              | rounded down; the numerator is at least 0   |
+| modulo     | numerator | the divisor              | the remainder of that division              |
+| bounded    | any int32 | (low, high)              | the argument, known to lie in that range    |
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from tflrun.ir.types import BOOL, INT32, Shape
 
 Terms = dict["Index", int]
 _INTEGERS = (int, np.integer)
-_LONGEST_RANK = 256
+_MAX_SORT_KEY = 256
 _cached = lru_cache(maxsize=4096)  # only for results that cannot keep a buffer alive
 R = TypeVar("R")
 
@@ -41,17 +41,17 @@ def _cached_unless_it_loads(function: Callable[[Index, int], R]) -> Callable[[In
 
 
 class Index(Expr):
-    __slots__ = ("divisions", "high", "low", "offset", "rank")
+    __slots__ = ("divisions", "high", "low", "offset", "sort_key")
 
     args: tuple[Any, ...]
     low: int
     high: int  # inclusive
     offset: int  # its constant part
-    rank: str  # orders the terms of a sum the same way in every process
+    sort_key: str  # orders the terms of a sum the same way in every process
     divisions: int  # how deeply quotients and remainders nest in it
 
     def _complete(self) -> None:
-        self.rank = "" if self.op == "constant" else f"{self.op}{self.payload}"
+        self.sort_key = "" if self.op == "constant" else f"{self.op}{self.payload}"
         self.offset = self.payload[1] if self.op == "linear" else 0
         self.divisions = 0
         if self.op == "constant":
@@ -62,9 +62,11 @@ class Index(Expr):
         elif self.op == "bounded":
             self.low, self.high = self.payload
         else:
-            self.rank += "".join([arg.rank for arg in self.args])
-            if len(self.rank) > _LONGEST_RANK:  # shared arguments would double it at each level
-                self.rank = f"{self.rank[:_LONGEST_RANK]}{zlib.crc32(self.rank.encode())}"
+            self.sort_key += "".join([arg.sort_key for arg in self.args])
+            if len(self.sort_key) > _MAX_SORT_KEY:  # shared arguments would double it at each level
+                self.sort_key = (
+                    f"{self.sort_key[:_MAX_SORT_KEY]}{zlib.crc32(self.sort_key.encode())}"
+                )
             self.divisions = max([arg.divisions for arg in self.args]) + (self.op != "linear")
             if self.op == "linear":
                 self.low, self.high = _range(self.terms, self.offset)
@@ -83,7 +85,7 @@ class Index(Expr):
 
     @property
     def terms(self) -> Terms:
-        """The coefficient of each part that is not itself a sum."""
+        """The coefficient of each term, as a new dictionary. The constant part is `offset`."""
         if self.op == "linear":
             return dict(zip(self.args, self.payload[0], strict=True))
         return {} if self.op == "constant" else {self: 1}
@@ -94,7 +96,7 @@ class Index(Expr):
         return math.gcd(self.offset, *self.terms.values())
 
     def stride(self, along: Index) -> int | None:
-        """How much it grows with each step of one coordinate; None if not evenly."""
+        """Return the change per step of one coordinate, or None if that is not constant."""
         terms = self.terms
         step = terms.pop(along, 0)
         return step if all(along.variables.isdisjoint(term.variables) for term in terms) else None
@@ -167,7 +169,7 @@ class Index(Expr):
 
 
 class _IsNegative(Expr):
-    """`index < 0`, which the index's range may settle once it is rewritten."""
+    """`index < 0`. It folds to a constant if a rewrite narrows the index's range enough."""
 
     __slots__ = ()
 
@@ -191,17 +193,17 @@ def coordinate(name: str, extent: int) -> Index:
 
 @_cached
 def coordinates(shape: Shape) -> tuple[Index, ...]:
-    """The coordinates of a kernel of this shape: i0, i1 and so on."""
+    """Return the coordinates i0, i1, ... of a kernel of this shape."""
     return tuple([coordinate(f"i{axis}", extent) for axis, extent in enumerate(shape)])
 
 
 def positioned(at: Sequence[Index]) -> dict[str, Expr]:
-    """The substitution that moves a kernel's expressions to the position `at`."""
+    """Return the substitution that replaces a kernel's coordinates with the position `at`."""
     return {f"i{axis}": index for axis, index in enumerate(at)}
 
 
 def clamped(value: Expr, low: int, high: int) -> Index:
-    """Any integer as an index: this is how data gets to choose an address, and stays in bounds."""
+    """Clamp any integer expression into an index, so that an address from data stays in bounds."""
     if isinstance(value, Index) and low <= value.low and value.high <= high:
         return value
     limits = np.iinfo(value.dtype)
@@ -211,10 +213,12 @@ def clamped(value: Expr, low: int, high: int) -> Index:
 
 
 def ravel(at: Sequence[Index], shape: Shape) -> Index:
+    """Return the row-major offset of a position."""
     return weighted_sum(zip(at, dense_strides(tuple(shape)), strict=True))
 
 
 def unravel(flat: Index, shape: Shape) -> tuple[Index, ...]:
+    """Return the position at a row-major offset."""
     strides = dense_strides(tuple(shape))
     axes = zip(shape, strides, strict=True)
     return tuple([as_index(0) if n == 1 else flat // stride % n for n, stride in axes])
@@ -261,7 +265,8 @@ def _within(index: Index, extent: int) -> Expr:
 
 def _linear(terms: Terms, offset: int) -> Index:
     ordered = sorted(
-        [item for item in terms.items() if item[1]], key=lambda item: (-abs(item[1]), item[0].rank)
+        [item for item in terms.items() if item[1]],
+        key=lambda item: (-abs(item[1]), item[0].sort_key),
     )
     if not ordered:
         return as_index(offset)
@@ -272,7 +277,10 @@ def _linear(terms: Terms, offset: int) -> Index:
 
 
 def _rejoined(terms: Terms, offset: int) -> Index | None:
-    """The sum with one `d * (x // d) + x % d` put together again, if it holds such a pair."""
+    """Return the sum with one `d * (x
+
+    d) + x % d` replaced by x, or None if it has no such pair.
+    """
     for low_part, weight in terms.items():
         if low_part.op != "modulo" or not weight:
             continue
@@ -302,7 +310,7 @@ def _range(terms: Terms, offset: int) -> tuple[int, int]:
 
 
 def _split(index: Index, divisor: int) -> tuple[Index, Index]:
-    """(a, b) with index = divisor * a + b, where b is at least 0 and has as few terms as can be."""
+    """Return (a, b) with index = divisor * a + b, where b >= 0 has as few terms as possible."""
     whole = {term: w // divisor for term, w in index.terms.items() if w % divisor == 0}
     rest = {term: w for term, w in index.terms.items() if w % divisor}
     carried = _range(rest, index.offset)[0] // divisor
@@ -310,7 +318,7 @@ def _split(index: Index, divisor: int) -> tuple[Index, Index]:
 
 
 def _factored(index: Index, multiple: int) -> tuple[int, Index, Index] | None:
-    """(g, a, b) with index = g * a + b and 0 <= b < g, for some g > 1 that divides `multiple`."""
+    """Return (g, a, b) with index = g * a + b and 0 <= b < g, for a g > 1 dividing `multiple`."""
     for weight in index.terms.values():
         multiple = math.gcd(multiple, weight)
         if multiple == 1:

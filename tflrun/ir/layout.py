@@ -1,4 +1,4 @@
-"""Where a tensor's elements are stored, apart from what shape it has."""
+"""Strided layouts, which map a tensor's positions to addresses in its buffer."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Layout:
 
     @staticmethod
     def of(address: Index, shape: Shape) -> Layout | None:
-        """The layout behind an address in a kernel's coordinates, if strides can say it."""
+        """Return the layout behind an address in a kernel's coordinates, or None if not strided."""
         terms = address.terms
         strides = tuple([terms.pop(index, 0) for index in coordinates(shape)])
         return None if terms else Layout(shape, strides, address.offset)
@@ -39,7 +39,7 @@ class Layout:
 
     @property
     def is_dense(self) -> bool:
-        """Whether the elements follow each other in row-major order, from wherever they start."""
+        """Whether the elements are contiguous and in row-major order, at any offset."""
         wanted = dense_strides(self.shape)
         return self.strides == wanted or all(
             n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
@@ -59,7 +59,7 @@ class Layout:
         return weighted_sum(zip(at, self.strides, strict=True), self.offset)
 
     def position(self, address: Index) -> tuple[Index, ...]:
-        """The inverse of `address`, for a permutation."""
+        """Return the position stored at an address. The layout must be a permutation."""
         axes = zip(self.shape, self.strides, strict=True)
         return tuple([address // stride % n if n > 1 else as_index(0) for n, stride in axes])
 
@@ -71,7 +71,7 @@ class Layout:
         return Layout(tuple(shape), tuple(strides), self.offset)
 
     def sliced(self, cuts: Sequence[slice]) -> Layout:
-        """Python's slicing, on the leading axes."""
+        """Slice the leading axes as Python does."""
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for axis, cut in enumerate(cuts):
             kept = range(*cut.indices(shape[axis]))
@@ -90,7 +90,7 @@ class Layout:
         return Layout(target, (0,) * added + tuple(kept), self.offset)
 
     def reshaped(self, shape: Sequence[int]) -> Layout | None:
-        """The same elements in row-major order under another shape, if strides can say it."""
+        """Return the layout for another shape in row-major order, or None if that needs a copy."""
         target = Layout.dense(shape)
         if target.size != self.size:
             raise OperandError(f"cannot reshape {list(self.shape)} to {list(target.shape)}")
@@ -110,7 +110,7 @@ def _dense(shape: Shape) -> Layout:
 
 @lru_cache(maxsize=4096)
 def common_shape(*shapes: Shape) -> Shape:
-    """The shape that all of these broadcast to."""
+    """Return the shape to which all of these broadcast."""
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError as error:

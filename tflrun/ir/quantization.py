@@ -1,4 +1,4 @@
-"""How a tensor's stored integers stand for real numbers."""
+"""The affine mapping from a tensor's stored integers to real numbers."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Reductions, as expressions: softmax and norms are then formulas like any other."""
+"""Reductions as expressions, which lets softmax and norms be ordinary formulas."""
 
 from __future__ import annotations
 
@@ -19,7 +19,8 @@ STEP = "r"
 class Reduction(Expr):
     """`body` combined over every value of the coordinate `step`, in any order.
 
-    A reduction inside the body may not depend on that step: it is computed before, once.
+    A reduction nested in the body must not depend on this step, because it is computed once,
+    beforehand.
     """
 
     __slots__ = ()
@@ -58,11 +59,12 @@ def reduce(combine: Combine, extent: int, body: Callable[[Index], Expr]) -> Expr
 
 
 def reductions(roots: Iterable[Expr]) -> list[Reduction]:
-    """Each reduction after those that it needs."""
+    """Return the reductions in these expressions, each after those that it contains."""
     return [expr for expr in walk(roots, lambda e: e.reduces) if isinstance(expr, Reduction)]
 
 
 def identity(combine: Combine, dtype: DType) -> Expr:
+    """Return the value that leaves any other unchanged under `combine`."""
     if combine in ("add", "mul"):
         return constant(int(combine == "mul"), dtype)
     if dtype == BOOL:

@@ -1,10 +1,10 @@
-"""The scalar operations that formulas are made of, defined by their NumPy spelling.
+"""The scalar operations that formulas are made of, defined by their NumPy implementations.
 
-Every backend spells this same set, and must give the same integers:
+Every backend emits this same set, and must give the same integers:
 
 - integers wrap; `div` and `rem` truncate, and take a zero divisor as 1 so that nothing traps;
 - shifts take counts in [0, bits), and `shr` keeps the sign of a signed type;
-- `min` and `max` pass on a NaN from either side;
+- `min` and `max` propagate a NaN from either side;
 - a cast from float to integer truncates and saturates, and NaN becomes 0;
 - float `add`, `sub`, `mul`, `div` and `sqrt` round once each, and are never contracted.
 """
@@ -43,7 +43,7 @@ def _count_leading_zeros(x: Array) -> Any:
 
 
 def _erf(x: Array) -> Any:
-    # NumPy has none. Abramowitz and Stegun 7.1.6 has only positive terms, so it loses no digits.
+    # NumPy has no erf. Abramowitz and Stegun 7.1.6 has only positive terms, so nothing cancels.
     wide = np.clip(x.astype(np.float64), -4.5, 4.5)
     twice_square = 2 * wide * wide
     series = np.ones_like(wide)
@@ -55,13 +55,14 @@ def _erf(x: Array) -> Any:
 
 
 def convert(x: Array, dtype: DType) -> Array:
+    """Cast an array. From float to integer it truncates and saturates, and NaN becomes 0."""
     if x.dtype.kind == "c" and dtype.kind != "c":
         x = x.real
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     limits = np.iinfo(dtype)
     wide = np.nan_to_num(x.astype(np.float64), nan=0.0)
-    # The largest 64-bit integer is no float, so it cannot be a bound of the clip.
+    # float64 cannot represent the largest int64, so that cannot be a bound of a clip.
     too_large = wide >= float(limits.max)
     inside = np.where(too_large, 0, np.maximum(wide, limits.min)).astype(dtype)
     return np.where(too_large, dtype.type(limits.max), inside)

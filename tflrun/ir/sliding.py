@@ -25,7 +25,7 @@ class Sliding:
         return output * self.stride[axis] + tap * self.dilation[axis] - self.padding[axis]
 
     def overhang(self, axis: int, extent: int) -> Pair:
-        """How far the taps reach before and after an input of this extent."""
+        """Return how far the taps reach before and after an input of this extent."""
         reach = (self.output[axis] - 1) * self.stride[axis]
         reach += (self.size[axis] - 1) * self.dilation[axis] + 1
         return max(self.padding[axis], 0), max(reach - self.padding[axis] - extent, 0)

@@ -9,7 +9,7 @@ from tflrun.ir.types import STRING, Array
 
 
 def as_strings(value: Any) -> Array:
-    """Text of any kind as an array of `bytes`, in UTF-8. An array of numbers is left as it is.
+    """Convert text of any kind to an array of UTF-8 `bytes`. Leave an array of numbers as it is.
 
     NumPy's own string types pad with NULs, and drop them on reading. Python's strings therefore
     never pass through those types. A 0-d bytes array has no neighbours to be padded for, so all its

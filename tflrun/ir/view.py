@@ -1,4 +1,4 @@
-"""Permute-aware tensors: flat storage, seen through a layout."""
+"""Views, which are buffers seen through a layout, and the loads that read them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from tflrun.limits import check_bytes
 
 
 class Load(Expr):
-    """The element of the buffer `payload` at `address`; zero, with no access, unless `mask`."""
+    """The element of the buffer `payload` at `address`. Where `mask` is false it is 0, unread."""
 
     __slots__ = ()
 
@@ -50,7 +50,7 @@ def load(buffer: Buffer, address: Index, mask: Expr = TRUE) -> Expr:
 
 
 def masked(roots: Sequence[Expr], mask: Expr) -> list[Expr]:
-    """The same values wherever `mask` holds, touching no memory elsewhere."""
+    """Add `mask` to every load that could be out of bounds where it is false."""
     if mask is TRUE:
         return list(roots)
 
@@ -67,6 +67,7 @@ def masked(roots: Sequence[Expr], mask: Expr) -> list[Expr]:
 def replace_loads(
     roots: Sequence[Expr], buffers: Iterable[Buffer], value: Callable[[Load], Expr]
 ) -> list[Expr]:
+    """Replace each load from one of `buffers` with `value(load)`."""
     wanted = set(buffers)
 
     def change(expr: Expr) -> Expr:
@@ -77,13 +78,14 @@ def replace_loads(
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """Transposing, slicing and broadcasting a view change its layout and move nothing."""
+    """A tensor in a buffer. Transposing, slicing and broadcasting change only its layout."""
 
     buffer: Buffer
     layout: Layout
 
     @staticmethod
     def new(shape: Sequence[int], dtype: DType) -> View:
+        """Return a dense view of a new buffer."""
         layout = Layout.dense(shape)
         check_bytes(layout.size * dtype.itemsize)
         if not layout.size:
@@ -92,9 +94,9 @@ class View:
 
     @staticmethod
     def of(value: ArrayLike, dtype: DTypeLike | None = None) -> View:
-        """A constant."""
+        """Return a view of a constant."""
         array = np.asarray(value, dtype)
-        check_bytes(array.nbytes)  # it may only be broadcast so far
+        check_bytes(array.nbytes)  # a broadcast array takes its full size once it is flattened
         return View(Buffer(array.size, array.dtype, np.ravel(array)), Layout.dense(array.shape))
 
     @property
@@ -115,13 +117,13 @@ class View:
 
     @property
     def data(self) -> Array | None:
-        """The values of a constant, not copied. An empty view of anything is a constant."""
+        """The values of a constant, not copied, or None. An empty view is always a constant."""
         if not self.size:
             return np.empty(self.shape, self.dtype)
         return None if self.buffer.data is None else self.over(self.buffer.data)
 
     def over(self, storage: Array) -> Array:
-        """This view of an array that holds its buffer."""
+        """Return this view of `storage`, a flat array with the contents of its buffer."""
         start = self.layout.offset
         if self.layout.is_dense or not self.size:
             return storage[start : start + self.size].reshape(self.shape)
@@ -138,7 +140,7 @@ class View:
         return View(self.buffer, self.layout.broadcast(shape))
 
     def expand(self, *axes: int) -> View:
-        """With axes of extent 1 at these positions of the result."""
+        """Insert axes of extent 1 at these positions of the result."""
         shape, strides = list(self.shape), list(self.layout.strides)
         for axis in sorted(axis % (self.ndim + len(axes)) for axis in axes):
             shape.insert(axis, 1)
@@ -146,19 +148,20 @@ class View:
         return View(self.buffer, Layout(tuple(shape), tuple(strides), self.layout.offset))
 
     def __getitem__(self, at: Index | int | Sequence[Index | int]) -> Expr:
-        """One element. Its position must be provably inside, so no kernel can stray."""
+        """Load one element. The position must be provably in bounds, which keeps kernels safe."""
         position = self._position(at)
         if self.contains(position) is not TRUE:
             raise OperandError(f"an operand of shape {list(self.shape)} is too small")
         return load(self.buffer, self.layout.address(position))
 
     def get(self, at: Sequence[Index | int], outside: Term) -> Expr:
-        """One element, or `outside` where the position is."""
+        """Load one element, or give `outside` where the position is out of bounds."""
         position = self._position(at)
         inside = self.contains(position)
         return where(inside, load(self.buffer, self.layout.address(position), inside), outside)
 
     def contains(self, at: Sequence[Index]) -> Expr:
+        """Return the condition that a position is in bounds."""
         inside = TRUE
         for index, extent in zip(at, self.shape, strict=True):
             if index.low < 0 or index.high >= extent:
@@ -173,5 +176,5 @@ class View:
 
 
 def lookup(table: Array, key: Expr, first: int = 0) -> Expr:
-    """table[key - first], for use in any formula."""
+    """Return table[key - first] as an expression, with the key clamped to the table."""
     return View.of(table)[clamped(key, first, first + table.size - 1) - first]

@@ -7,7 +7,7 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.types import FLOAT32, INT8, STRING, UINT8, Array, DType
 
-# The types that NumPy lacks, and what holds their values exactly.
+# The types that NumPy lacks, and a NumPy type that holds each one's values exactly.
 _WIDENED = {
     "INT2": INT8,
     "INT4": INT8,
@@ -28,7 +28,7 @@ def numpy_type(stored_as: str) -> DType:
 
 
 def decode(payload: memoryview, stored_as: str, count: int) -> Array:
-    """The payload's first `count` elements, flat; fewer if it is short."""
+    """Return the payload's first `count` elements as a flat array, or fewer if it is short."""
     dtype = numpy_type(stored_as)
     if stored_as == "STRING":
         return _strings(payload)[:count]
@@ -45,24 +45,24 @@ def decode(payload: memoryview, stored_as: str, count: int) -> Array:
 
 def _first(payload: memoryview, dtype: DType, count: int) -> Array:
     values = np.frombuffer(payload, dtype, min(count, len(payload) // dtype.itemsize))
-    if dtype.kind == "b":  # kernels count on 0 and 1
+    if dtype.kind == "b":  # kernels assume that a bool is 0 or 1
         return np.not_equal(values.view(UINT8), 0)
     return values if values.flags.aligned else values.copy()
 
 
 def _unpacked(packed: Array, bits: int) -> Array:
-    """Low bits first. Shifting up and back down extends the sign, if the type has one."""
+    """Unpack sub-byte integers, low bits first. Shifting up and back down extends any sign."""
     fields = [(packed << (8 - bits - low)) >> (8 - bits) for low in range(0, 8, bits)]
     return np.stack(fields, axis=1).ravel()
 
 
 @cache
 def _float8_values(stored_as: str) -> Array:
-    """What each of the 256 bytes stands for."""
+    """Return the float32 value of each of the 256 bytes."""
     codes = np.arange(256, dtype=np.uint16)
     if stored_as == "FLOAT8_E5M2":  # the upper half of a float16
         return (codes << 8).view(np.float16).astype(FLOAT32)
-    # Moved to a float16's places, the exponent's bias is 8 too large. There is no infinity.
+    # Read as a float16, the bits have an exponent bias that is 8 too large. E4M3FN has no infinity.
     halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16)
     values: Array = halves.astype(FLOAT32) * 2**8
     values[[0x7F, 0xFF]] = np.nan
@@ -70,7 +70,7 @@ def _float8_values(stored_as: str) -> Array:
 
 
 def _strings(payload: memoryview) -> Array:
-    """A count, then count + 1 offsets, then the characters."""
+    """Decode a string tensor, which stores a count, then count + 1 offsets, then the bytes."""
     words = np.frombuffer(payload, np.int32, len(payload) // 4)
     count = int(words[0]) if words.size else -1
     offsets = words[1 : count + 2].tolist()

@@ -13,14 +13,15 @@ from tflrun.ir.types import Array
 
 T = TypeVar("T")
 
-# Offsets may be shared, so a small file can name one part without end. Real files share little.
+# Offsets may be shared, so a small file could make the reader visit the same bytes almost
+# endlessly. Real files share little.
 _READS_PER_BYTE = 32
 _INTEGERS = {code: struct.Struct(f"<{code}") for code in "bBhHiIqQ"}
-_TABLE_BYTES = 16  # what a table counts for, beside its fields
+_TABLE_BYTES = 16  # charged for each table, in addition to its fields
 
 
 class Table:
-    """Fields go by their position in the schema, where a union takes two."""
+    """A flatbuffer table. Fields are numbered in schema order, and a union takes two."""
 
     __slots__ = ("_bytes_left", "_slots", "content", "position")
 
@@ -53,7 +54,7 @@ class Table:
         return field < len(self._slots) and self._slots[field] != 0
 
     def integer(self, field: int, code: str = "i", default: int = 0) -> int:
-        """`code` is a format character of `struct`."""
+        """Read an integer field. `code` is its format character in `struct`."""
         slot = self._slots[field] if field < len(self._slots) else 0
         return _read(code, self.content, self.position + slot) if slot else default
 
@@ -104,7 +105,7 @@ class Table:
 
 
 def pick(items: Sequence[T], index: int, kind: str) -> T:
-    """The item that a file names by its index."""
+    """Return the item at an index that the file gives, or raise if there is none."""
     if not 0 <= index < len(items):
         raise ModelError(f"the file is damaged: it names {kind} {index}, but has {len(items)}")
     return items[index]

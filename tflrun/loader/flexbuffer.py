@@ -3,13 +3,13 @@
 import struct
 from typing import Any
 
-# Offsets may be shared or circular, so a few bytes can describe a tree without end.
+# Offsets may be shared or circular, so a few bytes can describe an endless tree.
 _VALUES_PER_BYTE = 2
 _DAMAGE = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def read_custom_options(payload: bytes) -> dict[str, Any]:
-    """Empty for any other format: such an operator reads the bytes itself."""
+    """Return the options as a dictionary. It is empty if the bytes are in any other format."""
     from flatbuffers import flexbuffers  # late: most models have no custom operator
 
     budget = _VALUES_PER_BYTE * len(payload)

@@ -48,7 +48,7 @@ _BOUNDARIES, _RATIO = 1, 0  # how boxes are given
 
 @dataclass(frozen=True)
 class ScoreCalibration:
-    """`file` is attached to the model, and has the parameters of each class's sigmoid."""
+    """How to calibrate scores. The attached `file` has each class's sigmoid parameters."""
 
     file: str
     transformation: str
@@ -57,7 +57,7 @@ class ScoreCalibration:
 
 @dataclass(frozen=True)
 class TensorMetadata:
-    """One input or output. A picture's pixels are normalized as (pixel - mean) / std."""
+    """Describes an input or an output. Pixels from 0 to 255 become (pixel - mean) / std."""
 
     name: str = ""
     description: str = ""
@@ -66,7 +66,8 @@ class TensorMetadata:
     std: tuple[float, ...] = ()
     sample_rate: int = 0
     channels: int = 0
-    # Which of left, top, right and bottom each number of a box is, as a fraction of the picture.
+    # For each number of a box, the edge that it gives: 0 to 3 for left, top, right and bottom. The
+    # numbers are fractions of the picture.
     box_edges: tuple[int, ...] = ()
     label_file: str = ""
     calibration: ScoreCalibration | None = None
@@ -74,7 +75,7 @@ class TensorMetadata:
 
 @dataclass(frozen=True)
 class Metadata:
-    """`inputs` and `outputs` have an entry, possibly empty, for each of the subgraph's."""
+    """Describes a subgraph. Each of its inputs and outputs has an entry, which may be empty."""
 
     inputs: tuple[TensorMetadata, ...]
     outputs: tuple[TensorMetadata, ...]
@@ -188,7 +189,7 @@ def _archive(model_file: memoryview) -> Iterator[ZipFile]:
 
 
 class _MemoryFile(io.RawIOBase):
-    """A file over memory. BytesIO would copy the whole model."""
+    """A read-only file over a memoryview. BytesIO would copy the whole model."""
 
     def __init__(self, content: memoryview) -> None:
         self._content, self._position = content, 0

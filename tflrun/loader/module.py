@@ -73,7 +73,7 @@ def read_module(source: Source) -> Module:
 
 
 def _payload(table: Table, inline: int, outside: int) -> memoryview:
-    """Bytes stored in a table, or else past the flatbuffer, at an offset followed by a size."""
+    """Return bytes stored in a table's vector, or after the flatbuffer at an offset and a size."""
     start, size = table.integer(outside, "Q"), table.integer(outside + 1, "Q")
     if len(data := table.raw(inline)) or start <= 1:
         return data
@@ -82,8 +82,10 @@ def _payload(table: Table, inline: int, outside: int) -> memoryview:
 
 
 def _operator_name(code: Table) -> tuple[str, bool]:
-    """The name, and whether it is a custom operator's."""
-    number = max(code.integer(0, "b"), code.integer(3))  # the old field and the new
+    """Return an operator code's name, and whether it is a custom operator."""
+    number = max(
+        code.integer(0, "b"), code.integer(3)
+    )  # the deprecated 8-bit field, and its successor
     name = enum_names("BuiltinOperator").get(number, f"BUILTIN_{number}")
     return (code.text(1), True) if name == "CUSTOM" else (name, False)
 
@@ -100,7 +102,7 @@ def _read_graph(
         op, custom = pick(codes, operator.integer(_Operator.CODE, "I"), "operator code")
         inputs = operator.integers(_Operator.INPUTS)
         options = _payload(operator, _Operator.CUSTOM_OPTIONS, _Operator.LARGE_CUSTOM_OPTIONS)
-        operator.count_read(len(options))  # they are copied
+        operator.count_read(len(options))  # each node copies its options
         return Node(
             op=op,
             inputs=tuple(None if i == -1 else pick(tensors, i, "tensor") for i in inputs),

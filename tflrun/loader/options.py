@@ -12,7 +12,7 @@ from tflrun.loader.schema import NEWER_FIELDS, enum_names, field_count, generate
 
 # The fields of Operator that hold a union's type; the table itself is the next field.
 _UNIONS = {3: "BuiltinOptions", 11: "BuiltinOptions2"}
-# The tables whose name is not simply their operator's.
+# The option tables that are not named after their operator, and the operators that use each.
 _SHARED_TABLES = {
     "Conv3DOptions": "CONV_3D_TRANSPOSE",
     "L2NormOptions": "L2_NORMALIZATION",
@@ -25,7 +25,7 @@ _ZEROS = memoryview(struct.pack("<HHi", 4, 4, 4))  # a table at byte 4, with no 
 
 
 def read_options(op: str, operator: Table) -> Mapping[str, Any]:
-    """As in LiteRT, a table that is absent, or is another operator's, gives zeros."""
+    """Read an operator's options. As in LiteRT, an absent or mismatched table gives zeros."""
     name = table_name(op)
     if name is None:
         return {}
@@ -38,14 +38,15 @@ def read_options(op: str, operator: Table) -> Mapping[str, Any]:
 
 @cache
 def table_name(op: str) -> str | None:
+    """Return the name of a builtin operator's option table, or None if it has none."""
     shared = (name for name, users in _SHARED_TABLES.items() if op in users.split())
-    spelling = f"{op.replace('_', '').lower()}options"
+    wanted = f"{op.replace('_', '').lower()}options"
     known = (name for union in _UNIONS.values() for name in enum_names(union).values())
-    return next(shared, None) or next((name for name in known if name.lower() == spelling), None)
+    return next(shared, None) or next((name for name in known if name.lower() == wanted), None)
 
 
 def _read_table(name: str, table: Table) -> dict[str, Any]:
-    if name == "StablehloCaseOptions":  # the package lacks it
+    if name == "StablehloCaseOptions":  # the `tflite` package lacks this table
         return {"branch_subgraph_indices": table.integers(0)}
     for field in range(field_count(name), table.field_count):
         newer = NEWER_FIELDS.get((name, field))
@@ -63,6 +64,7 @@ def _read_table(name: str, table: Table) -> dict[str, Any]:
 
 @cache
 def _fields(name: str) -> dict[str, Callable[[Any], Any]]:
+    """Return a reader for each field of a table, found from the methods of its generated class."""
     methods = {key: value for key, value in vars(generated(name)).items() if callable(value)}
     helpers = {f"{key}{suffix}" for key in methods for suffix in ("AsNumpy", "Length", "IsNone")}
     return {

@@ -1,4 +1,4 @@
-"""Reads how a tensor's integers stand for real numbers."""
+"""Reads a tensor's quantization parameters."""
 
 from collections.abc import Sequence
 from enum import IntEnum
@@ -36,7 +36,7 @@ class _DetailsField(IntEnum):
 def read_quantization(
     table: Table, tensor: Tensor, tensors: Sequence[Tensor]
 ) -> Quantization | None:
-    """`tensors` are those of its subgraph, where the newer kinds keep their numbers."""
+    """Read a tensor's scales and zero points. Newer kinds store them in other `tensors`."""
     kind, details = table.integer(_Field.DETAILS_TYPE, "B"), table.table(_Field.DETAILS)
     if not kind:
         scales = table.array(_Field.SCALE, np.float32)

@@ -1,4 +1,4 @@
-"""The names and option tables that the `tflite` package knows, and the names that it lacks."""
+"""Access to the schema in the `tflite` package, plus the names that are newer than that package."""
 
 import importlib.util
 from functools import cache
@@ -14,18 +14,18 @@ _NEWER = {
     "BuiltinOptions2": {23: "StablehloCaseOptions"},
     "TensorType": {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"},
 }
-# Byte vectors, by their table and position.
+# Newer option fields, by table and position. Each is a vector of bytes.
 NEWER_FIELDS = {("FullyConnectedOptions", 5): "quant_spec"}
 
 
 def generated(name: str) -> Any:
-    """One class of the package."""
+    """Return one of the package's generated classes."""
     return getattr(_module(name), name)
 
 
 @cache
 def field_count(table: str) -> int:
-    """How many fields the package knows, which it tells only to a builder."""
+    """Return how many fields the package knows a table to have. It only tells that to a builder."""
     counts: list[int] = []
     getattr(_module(table), f"{table}Start")(SimpleNamespace(StartObject=counts.append))
     return counts[0]
@@ -33,7 +33,7 @@ def field_count(table: str) -> int:
 
 @cache
 def _module(name: str) -> ModuleType:
-    """One module of the package. `import tflite` would load all 190, at every start."""
+    """Load one module of the package. `import tflite` would load all 190 at every start."""
     package = importlib.util.find_spec("tflite")
     spec = package and PathFinder.find_spec(f"tflite.{name}", package.submodule_search_locations)
     if spec is None or spec.loader is None:

@@ -10,6 +10,7 @@ _INDEX_TYPES: dict[int, type[np.generic]] = {1: np.int32, 2: np.uint16, 3: np.ui
 
 
 def densify(values: Array, shape: Shape, sparsity: Table) -> Array:
+    """Expand the stored values of a sparse tensor, given its SparsityParameters table."""
     try:
         return _scatter(values, shape, sparsity)
     except (ValueError, IndexError, KeyError, TypeError, ZeroDivisionError) as error:

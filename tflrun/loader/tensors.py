@@ -32,7 +32,7 @@ class _Field(IntEnum):
 
 @dataclass
 class TensorReader:
-    """Serves every subgraph of a file, and counts the memory that their constants take."""
+    """Reads the tensors of every subgraph in a file, and limits the memory that constants take."""
 
     buffers: Sequence[memoryview]
     external: ExternalBuffers
@@ -43,7 +43,7 @@ class TensorReader:
         try:
             for index, table in enumerate(tables):
                 tensors.append(self._tensor(index, table))
-            # Only now, since scales may be stored as a later tensor.
+            # Quantization comes second, because its scales may be stored in a later tensor.
             for index, table in enumerate(tables):
                 if details := table.table(_Field.QUANTIZATION):
                     tensor = tensors[index]

@@ -1,4 +1,4 @@
-"""Writes a graph that was cut from a model as a .tflite file of its own. Constants are dense."""
+"""Writes a part of a model as a .tflite file of its own. Sparse constants are written dense."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ _BLOCKWISE = 2  # in the union QuantizationDetails
 
 
 def write_graph(graph: Graph, source: Module) -> bytes:
-    """`source` has the subgraphs that it calls, and the versions of its operators."""
+    """Serialize a graph. `source` supplies the subgraphs that it calls, and operator versions."""
     return _Writer(graph, source).finish()
 
 
 class _Writer:
-    """Every method returns the offset of what it wrote."""
+    """Builds the flatbuffer. Methods return the offset of what they wrote."""
 
     def __init__(self, main: Graph, source: Module) -> None:
         self._source = source
@@ -39,7 +39,7 @@ class _Writer:
 
     def finish(self) -> bytes:
         subgraphs: list[int] = []
-        while len(subgraphs) < len(self._graphs):  # each may call further ones
+        while len(subgraphs) < len(self._graphs):  # writing one may add those that it calls
             subgraphs.append(self._subgraph(list(self._graphs)[len(subgraphs)]))
         model = self._table(
             "Model",
@@ -142,7 +142,7 @@ class _Writer:
         return self._table("QuantizationParameters", details_type=_BLOCKWISE, details=details)
 
     def _buffer(self, data: bytes) -> int:
-        """Returns its index instead."""
+        """Write a buffer and return its index, not its offset."""
         self._builder.Prep(_ALIGNMENT, len(data))
         self._buffers.append(self._table("Buffer", data=self._builder.CreateByteVector(data)))
         return len(self._buffers) - 1
@@ -154,7 +154,7 @@ class _Writer:
         return int(self._builder.EndVector())
 
     def _table(self, table: str, /, **fields: Any) -> int:
-        """A field is a number, an offset, a string, an array, or None to leave it out."""
+        """Write a table. A field is a number, an offset, a string, an array, or None to omit it."""
         builder = self._builder
         for key, value in fields.items():
             if isinstance(value, str):

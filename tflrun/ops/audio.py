@@ -7,15 +7,15 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, Array
 from tflrun.limits import NUMPY_ELEMENT, check_tensor, spend
-from tflrun.ops.operands import check_kind, misfit
+from tflrun.ops.operands import check_kind, mismatch_error
 from tflrun.ops.registry import operation
 
-_LEAST_BAND_ENERGY = 1e-12  # keeps the logarithm of an empty band finite
+_MIN_BAND_ENERGY = 1e-12  # keeps the logarithm of an empty band finite
 
 
 @operation("AudioSpectrogram", custom=True)
 def audio_spectrogram(node: Node, sound: Array) -> Array:
-    """Turns [samples, channels] into [channels, frames, bins].
+    """Turn [samples, channels] into [channels, frames, bins].
 
     Each frame is weighted by a periodic Hann window, and padded with zeros to a power of two.
     """
@@ -24,7 +24,9 @@ def audio_spectrogram(node: Node, sound: Array) -> Array:
         raise ModelError(f"it needs window_size >= 2 and stride >= 1, but has {size} and {stride}")
     check_kind(node.input(0), "f")
     if sound.ndim != 2:
-        raise misfit(node, f"its input must be [samples, channels], but is {list(sound.shape)}")
+        raise mismatch_error(
+            node, f"its input must be [samples, channels], but is {list(sound.shape)}"
+        )
     length = 1 << (size - 1).bit_length()
     channels, count = sound.shape[1], max(0, 1 + (len(sound) - size) // stride)
     if not channels * count:
@@ -39,17 +41,17 @@ def audio_spectrogram(node: Node, sound: Array) -> Array:
 
 @operation("Mfcc", custom=True)
 def mfcc(node: Node, power: Array, rate: Array) -> Array:
-    """Turns squared magnitudes, [channels, frames, bins], into mel cepstral coefficients."""
+    """Turn squared magnitudes, [channels, frames, bins], into mel cepstral coefficients."""
     bands, count = _integer_options(node, "filterbank_channel_count", "dct_coefficient_count")
     if not 1 <= count <= bands:
         raise ModelError(f"it cannot take {count} coefficients from {bands} filterbank channels")
     check_kind(node.input(0), "f")
     if power.ndim != 3 or power.shape[2] < 2:
-        raise misfit(
+        raise mismatch_error(
             node, f"its input must be [channels, frames, bins], but is {list(power.shape)}"
         )
     if rate.size != 1 or rate.item() <= 0:
-        raise misfit(node, "its sample rate must be one positive number", 1)
+        raise mismatch_error(node, "its sample rate must be one positive number", 1)
     channels, frames, bins = power.shape
     for shape in ((bins, bands), (bands, count), (channels, frames, bands)):
         check_tensor(shape, FLOAT64.itemsize)
@@ -58,12 +60,12 @@ def mfcc(node: Node, power: Array, rate: Array) -> Array:
     used, filters = _mel_filterbank(node, bins, rate.item(), bands)
     energies = np.sqrt(power[..., used].astype(FLOAT64)) @ filters
     cosines = np.cos(np.outer(np.arange(bands) + 0.5, np.arange(count)) * (np.pi / bands))
-    cepstrum = np.log(np.maximum(energies, _LEAST_BAND_ENERGY)) @ cosines
+    cepstrum = np.log(np.maximum(energies, _MIN_BAND_ENERGY)) @ cosines
     return np.asarray(cepstrum * (2 / bands) ** 0.5, FLOAT32)
 
 
 def _mel_filterbank(node: Node, bins: int, rate: int, bands: int) -> tuple[Array, Array]:
-    """Returns the bins within the frequency limits, and their weights as [bin, band].
+    """Return the bins within the frequency limits, and their weights as [bin, band].
 
     The bands are triangles, evenly spaced in mels. Each falls to zero at its neighbours' peaks.
     """
@@ -73,7 +75,9 @@ def _mel_filterbank(node: Node, bins: int, rate: int, bands: int) -> tuple[Array
     hertz_per_bin = 0.5 * rate / (bins - 1)
     first, last = int(low / hertz_per_bin + 1.5), int(high / hertz_per_bin)
     if last >= bins:
-        raise misfit(node, f"its upper limit, {high} Hz, is over half the sample rate of {rate}", 1)
+        raise mismatch_error(
+            node, f"its upper limit, {high} Hz, is over half the sample rate of {rate}", 1
+        )
     used = np.arange(first, last + 1)
     edges, spacing = np.linspace(_mels(low), _mels(high), bands + 2, retstep=True)
     distances = np.abs(_mels(used * hertz_per_bin)[:, None] - edges[1:-1])
@@ -85,5 +89,5 @@ def _mels(hertz: Array | float) -> Array:
 
 
 def _integer_options(node: Node, *names: str) -> list[int]:
-    """Reads options as LiteRT does: a float is truncated, and an absent option is 0."""
+    """Read options as LiteRT does: a float is truncated, and an absent option is 0."""
     return [int(node.options.get(name, 0)) for name in names]

@@ -1,4 +1,4 @@
-"""Operators that run other subgraphs. The executor does their work, so none is a fallback."""
+"""Operators that run other subgraphs. The executor does their work, so they are not fallbacks."""
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def call_once(runtime: Runtime, node: Node) -> list[Array]:
 
 
 def chosen_branch(node: Node, selector: Array) -> int:
-    """The subgraph that an IF or a STABLEHLO_CASE runs."""
+    """Return the index of the subgraph that an IF or a STABLEHLO_CASE runs."""
     if node.op == "IF":
         return int(
             node.options["then_subgraph_index" if truth(selector) else "else_subgraph_index"]
@@ -47,7 +47,7 @@ def chosen_branch(node: Node, selector: Array) -> int:
 
 
 def truth(*results: Array) -> bool:
-    """What a condition says."""
+    """Return the value of a condition, which must be a single bool."""
     if len(results) != 1 or results[0].dtype != np.bool_ or results[0].size != 1:
         raise ModelError("a condition must be one bool")
     return bool(results[0].item())

@@ -30,7 +30,7 @@ def cumsum(node: Node, x: Array, given: Array) -> Array:
 
 @lowering("CUMSUM")
 def lower_cumsum(build: Builder, node: Node, x: View, given: View) -> View:
-    """Each pass adds neighbouring partial sums of the one before, so all elements go at once."""
+    """Scan in parallel: each pass sums up to 16 partial sums of the pass before."""
     axis = _axis(node, x, build.value(given))
     backwards = 1 if node.options["reverse"] else -1
 

@@ -14,7 +14,7 @@ from tflrun.ops.registry import F, Operation, Runtime, operations, register
 
 
 def custom_op(name: str) -> Callable[[F], F]:
-    """Declares the function for a custom operator, in every model that is loaded afterwards.
+    """Declare the function for a custom operator, in every model that is loaded afterwards.
 
         @tflrun.custom_op("ScaledAtan")
         def scaled_atan(x, *, scale=1.0):
@@ -29,7 +29,7 @@ def custom_op(name: str) -> Callable[[F], F]:
         raise InputError(f"{name} is a builtin operator, and cannot be replaced")
 
     def declare(function: F) -> F:
-        # As one with effects it is never folded, so the function may keep state or be random.
+        # An operation with effects is never folded, so the function may keep state or be random.
         register(Operation(name, _as_reference(function), custom=True, effects=True))
         return function
 
@@ -63,7 +63,7 @@ def _as_reference(function: Callable[..., Any]) -> Callable[..., list[Array]]:
 
 
 def _copied(result: Any, dtype: DType) -> Array:
-    """NumPy widens freely, so a result may be a wider number of the output's kind."""
+    """Copy a result into the output's type. NumPy widens freely, so wider numbers are accepted."""
     array = np.asarray(result)
     if dtype == STRING and array.dtype.kind in "SU":
         return as_strings(result)

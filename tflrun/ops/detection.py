@@ -15,7 +15,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array
 from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
-from tflrun.ops.operands import check_kind, misfit
+from tflrun.ops.operands import check_kind, mismatch_error
 from tflrun.ops.registry import operation
 
 # Candidates are decoded and compared this many at a time: most are never reached.
@@ -23,7 +23,7 @@ _BATCH = 64
 
 
 def _overlaps(first: Array, second: Array) -> Array:
-    """Intersection over union, for each of the first boxes with each of the second."""
+    """Return the intersection over union of each of the first boxes with each of the second."""
 
     def area(low: Array, high: Array) -> Array:
         height, width = np.maximum(high - low, 0)
@@ -36,7 +36,7 @@ def _overlaps(first: Array, second: Array) -> Array:
 
 
 class _Candidate(float):
-    """A box's negated score. Ties are left to the heap, which breaks them as LiteRT's does."""
+    """A box's negated score. The heap breaks ties in the same way as LiteRT's."""
 
     __slots__ = ("box",)
     box: int
@@ -58,14 +58,14 @@ def non_max_suppression(
     score_threshold: Array,
     sigma: Array | None = None,
 ) -> list[Array]:
-    """A positive `sigma` also lowers the scores of boxes that overlap too little to be dropped."""
+    """Select boxes greedily. A positive `sigma` (soft NMS) lowers overlapping boxes' scores."""
     if boxes.dtype != FLOAT32 or scores.dtype != FLOAT32:
         raise ModelError("boxes and scores must be float32")
     if scores.ndim != 1 or boxes.shape != (scores.size, 4):
         raise ModelError(f"boxes {list(boxes.shape)} do not fit scores {list(scores.shape)}")
     for position, operand in ((2, limit), (5, sigma)):
         if operand is not None and operand < 0:
-            raise misfit(node, f"operand {position} may not be negative", position)
+            raise mismatch_error(node, f"operand {position} may not be negative", position)
     check_tensor([limit.item()], INT32.itemsize)
     boxes = np.sort(boxes.reshape(-1, 2, 2), axis=1).reshape(-1, 4)  # any two opposite corners
     chosen, chosen_scores = np.zeros(limit.item(), INT32), np.zeros(limit.item(), FLOAT32)
@@ -127,7 +127,7 @@ def _real(tensor: Tensor, stored: Array) -> Array:
 
 
 def _decode(options: _Options, encodings: Array, anchors: Array) -> Array:
-    """Both are (y, x, height, width), the encodings relative to their anchors."""
+    """Return boxes from encodings relative to anchors. Both are (y, x, height, width)."""
     scales = options.y_scale, options.x_scale, options.h_scale, options.w_scale
     relative = encodings.astype(FLOAT64) / np.array(scales, FLOAT32)
     centres = (relative[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(FLOAT32)
@@ -140,7 +140,7 @@ def _best_first(scores: Array) -> Array:
 
 
 def _candidates(scores: Array, floor: float) -> Iterator[Array]:
-    """Batches of the places that score `floor` or more, best first. It sorts only as it goes."""
+    """Yield batches of the positions that score at least `floor`, best first, sorting lazily."""
     waiting, wanted = scores >= floor, _BATCH
     while (remaining := scores[waiting]).size:
         wanted = min(8 * wanted, remaining.size)
@@ -153,7 +153,7 @@ def _candidates(scores: Array, floor: float) -> Iterator[Array]:
 def _suppress(
     options: _Options, boxes: Callable[[Array], Array], scores: Array, most_per_class: int
 ) -> tuple[Array, Array]:
-    """The classes and anchors of the best boxes that overlap no better one of their class.
+    """Return the classes and anchors of the best boxes that overlap no better one of their class.
 
     `scores` is [classes, anchors], and `boxes` decodes the boxes of some anchors.
     """
@@ -183,7 +183,7 @@ def _suppress(
 def detection_postprocess(
     node: Node, encodings: Array, predictions: Array, anchors: Array
 ) -> list[Array]:
-    """Boxes, classes, scores and their count. Rows that no detection fills are zero."""
+    """Return boxes, classes, scores and their count. Unused rows are zero."""
     options = _read_options(node.options)
     background = predictions.shape[-1] - options.num_classes
     counts = {encodings.shape[:-1], predictions.shape[:-1], (1, *anchors.shape[:-1])}

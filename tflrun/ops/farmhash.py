@@ -12,7 +12,7 @@ _BLOCK = 64  # bytes
 
 
 def fingerprint64(keys: Array) -> Array:
-    """A uint64 for each row of bytes. The rows must have at least four."""
+    """Return a uint64 hash of each row of bytes. Rows must be at least four bytes long."""
     length = keys.shape[1]
     if length > _BLOCK:
         return _long(keys)

@@ -1,4 +1,4 @@
-"""Fused activations."""
+"""The activation functions that an operator's options can fuse into it."""
 
 from enum import IntEnum
 from typing import NoReturn
@@ -30,18 +30,19 @@ def fused_activation(node: Node) -> Activation:
 
 
 def bounds(activation: Activation) -> tuple[int | None, int | None]:
+    """Return the lower and upper limits of an activation. None means no limit."""
     return _BOUNDS.get(activation, (None, None))
 
 
 def clamp_to(activation: Activation, x: Expr) -> Expr:
-    """What most operators do with an activation: apply its bounds, and so ignore TANH."""
+    """Apply only an activation's bounds. Most LiteRT operators do this, and so ignore TANH."""
     low, high = bounds(activation)
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 
 
 def activate(activation: Activation, x: Expr) -> Expr:
-    """The whole function, as recurrent operators apply it."""
+    """Apply the whole activation, as recurrent operators do."""
     if activation == Activation.SIGN_BIT:
         return (x.bitcast("int32") < 0).cast(x.dtype)
     return tanh(x) if activation == Activation.TANH else clamp_to(activation, x)

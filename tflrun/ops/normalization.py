@@ -22,7 +22,7 @@ from tflrun.ops.quant.fixed_point_math import inverse_sqrt
 from tflrun.ops.reduce_axes import reduce_axes
 from tflrun.ops.registry import lowering, operation
 
-_LEAST_NORM = 1e-6
+_MIN_NORM = 1e-6
 
 
 @in_primitives("L2_NORMALIZATION")
@@ -36,7 +36,7 @@ def l2_normalization(build: Builder, node: Node, x: View) -> View:
 
     def normalized(value: Expr, squares: Expr) -> Expr:
         if not quantized:
-            return narrowed(node, number(value) / maximum(sqrt(squares), _LEAST_NORM))
+            return narrowed(node, number(value) / maximum(sqrt(squares), _MIN_NORM))
         # The output spans [-1, 1), whatever its scale says.
         significand, shift = inverse_sqrt(squares)
         if x.dtype.kind == "u":
@@ -56,7 +56,7 @@ def local_response(node: Node, x: Array) -> Array:
     spend(2 * radius * (PYTHON_STEP + x.size * KERNEL_ELEMENT))
     squares = np.pad(np.square(x), [(0, 0)] * (x.ndim - 1) + [(radius, radius)])
     total = sum(squares[..., start : start + depth] for start in range(2 * radius + 1))
-    return apply(partial(_damped, node), x, np.asarray(total))
+    return apply(partial(_scaled_by_neighbours, node), x, np.asarray(total))
 
 
 @lowering("LOCAL_RESPONSE_NORMALIZATION")
@@ -68,7 +68,7 @@ def lower_local_response(build: Builder, node: Node, x: View) -> View:
             neighbour = x.get((*at[:-1], at[-1] + step - radius), 0)
             return neighbour * neighbour
 
-        return _damped(node, x[at], reduce("add", 2 * radius + 1, square))
+        return _scaled_by_neighbours(node, x[at], reduce("add", 2 * radius + 1, square))
 
     return build.map(x.shape, x.dtype, element)
 
@@ -80,6 +80,6 @@ def _radius(node: Node, x: Array | View) -> int:
     return int(min(node.options["radius"], x.shape[-1]))
 
 
-def _damped(node: Node, x: Expr, squares: Expr) -> Expr:
+def _scaled_by_neighbours(node: Node, x: Expr, squares: Expr) -> Expr:
     options = node.options
     return x * power(squares * options["alpha"] + options["bias"], -options["beta"])

@@ -1,4 +1,4 @@
-"""Operators that are written once, in primitives: NumPy computes those for their reference."""
+"""Declares an operator by its lowering alone. Its reference runs that lowering in NumPy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from tflrun.ops.registry import F, lowering, operation
 
 
 def in_primitives(*names: str, **traits: Any) -> Callable[[F], F]:
-    """Declares operators by their lowering. Their reference is that lowering, run on constants."""
+    """Declare operators by their lowering. `traits` are fields of `Operation`."""
 
     def declare(lower: F) -> F:
         def reference(node: Node, *arrays: Array | None) -> list[Array]:
@@ -35,7 +35,7 @@ def in_primitives(*names: str, **traits: Any) -> Callable[[F], F]:
 
 
 class _EagerBuilder(Builder):
-    """Emits no kernel. Any builder computes a map of constants at once; this adds the rest."""
+    """A builder for constant operands. `Builder` already folds maps; this folds the rest too."""
 
     def assemble(self, shape: Sequence[int], dtype: DType, parts: Sequence[Placed]) -> View:
         result = View.new(shape, dtype)
@@ -56,8 +56,8 @@ class _EagerBuilder(Builder):
         check_tensor(shape, core.dtype.itemsize)
         if 0 in (*shape, core.x.size, core.depth):
             return View.of(np.zeros(shape, core.dtype))
-        seen_by_a_tap = math.prod(shape[:-1]) * core.x.shape[-1]
-        gathering = core.sliding.taps * (PYTHON_STEP + seen_by_a_tap * KERNEL_ELEMENT)
+        elements_per_tap = math.prod(shape[:-1]) * core.x.shape[-1]
+        gathering = core.sliding.taps * (PYTHON_STEP + elements_per_tap * KERNEL_ELEMENT)
         spend(gathering + math.prod(shape) * core.depth)
         return View.of(evaluate_core(core, _values))
 

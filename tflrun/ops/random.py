@@ -14,7 +14,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, Array, ceil_div, round_up
 from tflrun.limits import NUMPY_ELEMENT, PYTHON_STEP, check_tensor, spend
-from tflrun.ops.operands import misfit
+from tflrun.ops.operands import mismatch_error
 from tflrun.ops.registry import Runtime, operation
 
 _WORD = 2**32
@@ -22,14 +22,14 @@ _THREEFRY = 2  # in the schema's RngAlgorithm; the others mean Philox
 
 
 def _counters(first: int, count: int) -> tuple[Array, Array]:
-    """The low and the high words of consecutive 64-bit numbers."""
-    spend(count * 100 * NUMPY_ELEMENT)  # the passes that will scramble them
+    """Return the low and the high words of `count` consecutive 64-bit counters."""
+    spend(count * 100 * NUMPY_ELEMENT)  # for the rounds that will scramble them
     numbers = np.arange(count, dtype=np.uint64) + np.uint64(first % 2**64)
     return numbers % _WORD, numbers // _WORD
 
 
 def _philox(key: int, stream: int, first: int, words: int) -> Array:
-    """Philox-4x32-10: four words for each counter."""
+    """Generate words with Philox-4x32-10, four for each counter."""
     a, b = _counters(first, ceil_div(words, 4))
     c, d = np.full_like(a, stream % _WORD), np.full_like(a, stream // _WORD)
     for step in range(10):
@@ -41,23 +41,23 @@ def _philox(key: int, stream: int, first: int, words: int) -> Array:
 
 
 def _threefry(key: int, first: int, words: int) -> Array:
-    """Threefry-2x32-20: two words for each counter."""
+    """Generate words with Threefry-2x32-20, two for each counter."""
     high, low = divmod(key, _WORD)
     keys = low, high, low ^ high ^ 0x1BD11BDA
     halves = _counters(first, ceil_div(words, 2))
     a: Array = halves[0].astype(np.uint32) + low
     b: Array = halves[1].astype(np.uint32) + high
     for step in range(1, 6):
-        for turn in (13, 15, 26, 6) if step % 2 else (17, 29, 16, 24):
+        for rotation in (13, 15, 26, 6) if step % 2 else (17, 29, 16, 24):
             a = a + b
-            b = (b << turn | b >> 32 - turn) ^ a
+            b = (b << rotation | b >> 32 - rotation) ^ a
         a, b = a + keys[step % 3], b + keys[(step + 1) % 3] + step
     return np.stack([a, b], axis=1).ravel()[:words]
 
 
 @dataclass
 class _Generator:
-    """One operator's place in its stream, which carries over from run to run."""
+    """One operator's position in its random stream, which persists between runs."""
 
     key: int
     stream: int
@@ -82,14 +82,14 @@ def _generator(runtime: Runtime, node: Node) -> _Generator:
 
 
 def _fractions(words: Array, bits: int) -> Array:
-    """In [0, 1), from the low bits."""
+    """Turn the low bits of each word into a number in [0, 1)."""
     return np.asarray(words % 2**bits / 2**bits, FLOAT64)
 
 
 @operation("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", effects=True)
 def random_numbers(runtime: Runtime, node: Node, shape: Array) -> Array:
     if (shape < 0).any():
-        raise misfit(node, f"the shape {shape.tolist()} has a negative extent", 0)
+        raise mismatch_error(node, f"the shape {shape.tolist()} has a negative extent", 0)
     check_tensor(shape, FLOAT32.itemsize)
     size = math.prod(shape.tolist())
     numbers = _fractions(_generator(runtime, node).draw(round_up(size, 2)), 23)
@@ -104,7 +104,7 @@ def random_numbers(runtime: Runtime, node: Node, shape: Array) -> Array:
 def multinomial(runtime: Runtime, node: Node, logits: Array, samples: Array) -> Array:
     (batch, classes), count = logits.shape, samples.item()
     if count < 0 or not classes:
-        raise misfit(node, f"cannot draw {count} samples from {classes} classes", 1)
+        raise mismatch_error(node, f"cannot draw {count} samples from {classes} classes", 1)
     check_tensor((batch, count), node.output.dtype.itemsize)
     spend(batch * PYTHON_STEP)
     reserved = 512 * batch * round_up(count, 4)  # TensorFlow sets aside far more than it uses
@@ -122,12 +122,14 @@ def multinomial(runtime: Runtime, node: Node, logits: Array, samples: Array) -> 
 
 @operation("STABLEHLO_RNG_BIT_GENERATOR")
 def rng_bit_generator(node: Node, state: Array) -> list[Array]:
-    """The state is a key, a counter and, for Philox, optionally a stream."""
+    """Return the next state and random bits. A state is (key, counter[, Philox stream])."""
     output = node.outputs[1]
     words = math.prod(output.shape) * output.dtype.itemsize // 4
     key, counter, *rest = state.tolist()
     if state.dtype != np.uint64 or len(rest) > (node.options["algorithm"] != _THREEFRY):
-        raise ModelError(f"{state.size} {state.dtype} values are no state of its algorithm")
+        raise ModelError(
+            f"{state.size} {state.dtype} values are not a valid state for its algorithm"
+        )
     if node.options["algorithm"] == _THREEFRY:
         bits, used = _threefry(key, counter, words), ceil_div(words, 2)
     else:

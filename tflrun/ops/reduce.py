@@ -29,11 +29,11 @@ from tflrun.ops.registry import F
 
 Axes = list[int]
 
-_MOST_FACTORS = 256  # each is a step of a kernel
+_MAX_FACTORS = 256  # each factor is unrolled in the kernel
 
 
 def _reduction(*names: str, kinds: str = "fiu") -> Callable[[F], F]:
-    """Declares operators by `work(build, node, x, axes)`, which keeps the axes that it reduces."""
+    """Declare reductions by `work(build, node, x, axes)`, which keeps the reduced axes."""
 
     def declare(work: F) -> F:
         @in_primitives(*names)
@@ -69,7 +69,7 @@ def mean(build: Builder, node: Node, x: View, axes: Axes) -> View:
 def _quantized_sum(build: Builder, node: Node, x: View, axes: Axes, divisor: int) -> View:
     source = node.input(0).quantized
     significand, shift = quantize_multiplier(source.scale / node.output.quantized.scale)
-    # The division goes into the multiplier, which first gains the bits that it will lose.
+    # The multiplier also does the division. It is first shifted left by the bits that this loses.
     spare = min(divisor.bit_length() - 1, 31 + shift)
     significand, shift = (significand << spare) // divisor, shift - spare
     zeros = np.int64(source.zero_point * _count(x.shape, axes)).astype(INT32)
@@ -88,10 +88,11 @@ def product(build: Builder, node: Node, x: View, axes: Axes) -> View:
     source, count = node.input(0), _count(x.shape, axes)
     if not count:
         raise InputError("a quantized product needs at least one factor")
-    if count > _MOST_FACTORS and x.data is None:
+    if count > _MAX_FACTORS and x.data is None:
         raise Refused(f"its {count} quantized factors have to be multiplied one after another")
     spend(count * 5 * PYTHON_STEP)
-    # Every factor takes an equal share of the output's scale, and is rounded: so order matters.
+    # Each product is rescaled by an equal share of the output's scale and rounded, so order
+    # matters.
     gain = source.quantized.scale / node.output.quantized.scale ** (1 / count)
 
     def times(so_far: Expr, factor: Expr) -> Expr:
@@ -119,7 +120,7 @@ def smallest(build: Builder, node: Node, x: View, axes: Axes) -> View:
 
 
 def _extreme(build: Builder, node: Node, combine: Combine, x: View, axes: Axes) -> View:
-    """As in LiteRT, the search passes over NaN, and starts from the last finite number."""
+    """Reduce to the maximum or minimum. As in LiteRT, skip NaN and start from a finite limit."""
     if is_quantized(node.input(0)):
         source, target = node.input(0).quantized, node.output.quantized
         if (source.scale, source.zero_point) != (target.scale, target.zero_point):
@@ -134,7 +135,7 @@ def _extreme(build: Builder, node: Node, combine: Combine, x: View, axes: Axes) 
 
 @in_primitives("ARG_MAX", "ARG_MIN")
 def position_of_extreme(build: Builder, node: Node, x: View, given: View) -> View:
-    """The first of equals. NaN is never chosen, unless there is nothing else."""
+    """Return the first position of the extreme. NaN is only chosen if every element is NaN."""
     check_kind(node.input(0), "fiub")
     if given.size != 1:
         raise ModelError(f"it takes one axis, not {given.size}")
@@ -155,7 +156,7 @@ def position_of_extreme(build: Builder, node: Node, x: View, given: View) -> Vie
 
 
 def _comparable(combine: Combine, x: Expr) -> Expr:
-    """With NaN as the value that never wins."""
+    """Replace NaN with the value that never wins the comparison."""
     x = widened(x)
     return where(equal(x, x), x, identity(combine, x.dtype)) if x.dtype.kind == "f" else x
 

@@ -20,15 +20,15 @@ from tflrun.ir.view import View
 def reduce_axes(
     build: Builder, combine: Combine, axes: Sequence[int], formula: Formula, *operands: View
 ) -> View:
-    """What `build.apply` would give, combined along `axes`. They stay, with an extent of 1."""
+    """Apply a formula as `build.apply` does, then reduce `axes` to an extent of 1."""
     shape = common_shape(*(view.shape for view in operands))
     if not math.prod(shape):
-        return _at_once(
+        return _reduce_in_numpy(
             combine, axes, apply(formula, *(np.empty(shape, v.dtype) for v in operands))
         )
     constants = [data for view in operands if (data := view.data) is not None]
     if len(constants) == len(operands):
-        return _at_once(combine, axes, apply(formula, *constants))
+        return _reduce_in_numpy(combine, axes, apply(formula, *constants))
     reduced = sorted(range(len(shape))[axis] for axis in axes)
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
     rows = [view.broadcast(shape).transpose((*kept, *reduced)) for view in operands]
@@ -43,8 +43,8 @@ def reduce_axes(
     return build.map(outer, total(coordinates(outer)).dtype, total).expand(*reduced)
 
 
-def _at_once(combine: Combine, axes: Sequence[int], terms: Array) -> View:
-    # NumPy adds in plain order along most axes, which would lose digits in a long sum.
+def _reduce_in_numpy(combine: Combine, axes: Sequence[int], terms: Array) -> View:
+    # NumPy sums sequentially along all but the last axis, so a long float32 sum would lose digits.
     working = FLOAT64 if combine == "add" and terms.dtype.kind == "f" else terms.dtype
     ufunc: Any = NUMPY[combine]
     start = identity(combine, terms.dtype).payload

@@ -1,4 +1,4 @@
-"""The operation factory: one declaration per operator, found by the operator's name."""
+"""The registry of operations, which finds an operator's implementation by its name."""
 
 from __future__ import annotations
 
@@ -37,20 +37,20 @@ FAMILIES = (
 # What NumPy and the builder raise when operands or options make no sense together.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 _FAULTS = (Error, MemoryError, RecursionError, *_MALFORMED)
-_MOST_LISTED = 8  # operands, in a message
+_MAX_LISTED = 8  # operands, in a message
 
 
 class Runtime(Protocol):
-    """What the executor lends to an operation with effects."""
+    """The executor's services to an operation with effects."""
 
     @property
     def resources(self) -> MutableMapping[Hashable, Any]:
-        """Shared by every subgraph, and emptied by a reset."""
+        """State that every subgraph shares, and that a reset empties."""
 
     def call(self, subgraph: int, inputs: Sequence[Operand]) -> list[Array]: ...
 
     def loop(self, condition: int, body: int, inputs: Sequence[Operand]) -> list[Array]:
-        """Runs one subgraph on its own results for as long as the other says so."""
+        """Run `body` on its own results for as long as `condition` is true."""
 
 
 @dataclass
@@ -66,15 +66,16 @@ class Operation:
     reference: Reference
     lowering: Lowering | None = None
     custom: bool = False
-    # The operands that are variables which it rewrites. Their new values follow its outputs.
+    # Positions of the variable operands that it updates. It returns their new values after its
+    # outputs.
     updates: tuple[int, ...] | Callable[[Node], tuple[int, ...]] = ()
-    # It gets a `Runtime` before the node, runs in order, and is never folded.
+    # It has side effects: it takes a `Runtime` before the node, runs in order, and is never folded.
     effects: bool = False
-    # It reads only its operands' shapes, so it is known as soon as they are.
+    # It reads only its operands' shapes, and so is folded once those are known.
     shapes_only: bool = False
-    # It is the executor's own work, so running on the host is no fallback.
+    # It is control flow or a variable access, so running it on the host is not a fallback.
     steers: bool = False
-    # Its operands from this one on only go to a subgraph, and are left on their devices.
+    # Operands from this position on are only passed to a subgraph, and stay on their devices.
     forwards: int | None = None
 
     def updated(self, node: Node) -> tuple[int, ...]:
@@ -83,6 +84,7 @@ class Operation:
     def compute(
         self, node: Node, operands: Sequence[Array | None], runtime: Runtime | None = None
     ) -> list[Array]:
+        """Run the reference, check its results, and turn any failure into a user's error."""
         leading = (runtime, node) if self.effects else (node,)
         try:
             with np.errstate(all="ignore"):
@@ -90,15 +92,17 @@ class Operation:
             results = returned if isinstance(returned, list | tuple) else [returned]
             arrays = [np.asarray(result) for result in results]
             _check_results(node, arrays)
-            # A reference that does more than visit each element counts the rest beforehand.
+            # This charges for one visit to each element. A costlier reference charges the rest
+            # itself.
             read = () if self.shapes_only else operands[: self.forwards]
             elements = sum(array.size for array in (*read, *arrays) if array is not None)
             spend(4 * PYTHON_STEP + elements * NUMPY_ELEMENT)
         except (*_FAULTS, Refused) as error:
-            raise _blamed(node, operands, error) from error
+            raise _user_error(node, operands, error) from error
         return arrays
 
     def lower(self, build: Builder, operands: Sequence[View | None]) -> list[View]:
+        """Run the lowering, check its results, and turn any failure into a user's error."""
         if self.lowering is None:
             raise Refused("it has only a reference implementation")
         try:
@@ -107,12 +111,12 @@ class Operation:
             views = [returned] if isinstance(returned, View) else list(returned)
             _check_results(build.node, views)
         except _FAULTS as error:
-            raise _blamed(build.node, operands, error) from error
+            raise _user_error(build.node, operands, error) from error
         return views
 
 
 class Alias(Node):
-    """What a pass leaves of an operator that only hands a value on. It keeps its name and index."""
+    """An identity node that a pass leaves in place of an operator, with its name and index."""
 
     __slots__ = ()
 
@@ -147,7 +151,7 @@ def operations() -> Mapping[str, Operation]:
 
 
 def operation(*names: str, **traits: Any) -> Callable[[F], F]:
-    """Declares operators by their reference. `traits` are fields of `Operation`."""
+    """Declare operators by their reference function. `traits` are fields of `Operation`."""
 
     def declare(reference: F) -> F:
         for name in names:
@@ -158,7 +162,7 @@ def operation(*names: str, **traits: Any) -> Callable[[F], F]:
 
 
 def lowering(*names: str) -> Callable[[F], F]:
-    """Gives declared operators their lowering."""
+    """Attach a lowering to operators that `operation` has declared."""
 
     def declare(lower: F) -> F:
         for name in names:
@@ -184,15 +188,15 @@ def _check_results(node: Node, results: Sequence[Array | View]) -> None:
         check_tensor(result.shape, result.dtype.itemsize)
 
 
-def _blamed(node: Node, operands: Sequence[Array | View | None], error: Exception) -> Error:
-    """The error as users see it. NumPy's and Python's own messages say nothing about a model."""
+def _user_error(node: Node, operands: Sequence[Array | View | None], error: Exception) -> Error:
+    """Return the error to show users. NumPy's own messages say nothing about the model."""
     if isinstance(error, MemoryError):
         return BackendError(f"{node}: out of memory. {error}")
     if isinstance(error, Error | OperandError | Refused):
         return (type(error) if isinstance(error, Error) else ModelError)(f"{node}: {error}")
     given = [f"{_type_name(x.dtype)}{list(x.shape)}" for x in operands if x is not None]
     wanted = [_type_name(tensor.dtype) for tensor in node.outputs]
-    made, taken = (", ".join(names[:_MOST_LISTED]) or "nothing" for names in (wanted, given))
+    made, taken = (", ".join(names[:_MAX_LISTED]) or "nothing" for names in (wanted, given))
     options = " with its options" if node.options else ""
     return ModelError(f"{node}: it cannot make {made} from {taken}{options}")
 

@@ -1,4 +1,4 @@
-"""Resizing pictures. Each type has the arithmetic that LiteRT's reference kernel gives it."""
+"""Resizing of pictures, with the arithmetic of LiteRT's reference kernel for each type."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from tflrun.ir.index import Index, clamped
 from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
-from tflrun.ops.operands import misfit
+from tflrun.ops.operands import mismatch_error
 from tflrun.ops.primitives import in_primitives
 
 _FRACTION_BITS = 10  # of the positions that int8 and int16 pictures are sampled at
@@ -28,7 +28,7 @@ class _Tap(NamedTuple):
 
 
 class _Axis(NamedTuple):
-    """Where the outputs along the height or the width lie among the inputs."""
+    """Maps output positions to input positions along the height or the width."""
 
     inputs: int
     outputs: int
@@ -52,7 +52,7 @@ class _Axis(NamedTuple):
         def pixel(output: Expr) -> Index:
             return self.pixel((round_away if self.align_corners else floor)(self.centre(output)))
 
-        # A whole factor is plain index arithmetic, which simplifies and vectorizes.
+        # An integer factor needs only index arithmetic, which simplifies and vectorizes.
         every, factor = np.arange(self.outputs, dtype=INT32), self.outputs // self.inputs
         if factor and np.array_equal(apply(pixel, every), every // factor):
             return output // factor
@@ -76,7 +76,7 @@ class _Axis(NamedTuple):
 def _axes(build: Builder, node: Node, x: View, size: View) -> tuple[_Axis, _Axis]:
     wanted = build.integers(size)
     if x.ndim != 4 or len(wanted) != 2 or min(*wanted, *x.shape[1:3]) < 1:
-        raise misfit(node, f"cannot resize {list(x.shape)} to {wanted}", 1)
+        raise mismatch_error(node, f"cannot resize {list(x.shape)} to {wanted}", 1)
     modes = bool(node.options["align_corners"]), bool(node.options["half_pixel_centers"])
     return _Axis(x.shape[1], wanted[0], *modes), _Axis(x.shape[2], wanted[1], *modes)
 

@@ -1,6 +1,6 @@
 """Resource variables and hash tables. A handle is a tensor that holds its resource's name.
 
-Most variables never get here: `passes/variables.py` turns them into state that stays on the device.
+Most variables never get here: `compiler/graph/variables.py` turns them into state on the device.
 """
 
 from collections.abc import Hashable
@@ -44,7 +44,7 @@ def hashtable(node: Node) -> Array:
 def hashtable_import(
     runtime: Runtime, node: Node, handle: Array, keys: Array, values: Array
 ) -> list[Array]:
-    """Only a table's first import counts, and only a key's first value."""
+    """Fill a table. As in LiteRT, later imports and repeated keys are ignored."""
     if keys.shape != values.shape:
         raise ModelError(f"keys {list(keys.shape)} do not match values {list(values.shape)}")
     if _key("table", handle) not in runtime.resources:

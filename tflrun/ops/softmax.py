@@ -57,7 +57,7 @@ def log_softmax(build: Builder, node: Node, x: View) -> View:
 
 
 def _by_rows(build: Builder, x: View, power: Formula, share: Formula) -> View:
-    """share(value, top, total), where total sums power(value, top) and top is the row's largest."""
+    """Emit share(x, top, total), where top is the row's maximum and total sums power(x, top)."""
     if not x.ndim:
         raise ModelError("its operand is a scalar")
     tops = reduce_axes(build, "max", [-1], widened if x.dtype.kind == "f" else _as_int32, x)
@@ -65,13 +65,13 @@ def _by_rows(build: Builder, x: View, power: Formula, share: Formula) -> View:
 
 
 class _Logits:
-    """Tables over the 256 distances that a value can lie below the largest of its row."""
+    """Tables indexed by how far an 8-bit value lies below the maximum of its row."""
 
     def __init__(self, step: float, depth: int) -> None:
         if not step >= 0:
             raise ModelError("its beta and its input's scale must not be negative")
         self.multiplier = quantize_multiplier(min(step * 2 ** (31 - _LOGIT_BITS), INT32_MAX))
-        # Anything further below would overflow, and adds nothing.
+        # A greater distance would overflow, and its exponential is zero.
         self.reach = int(np.ldexp(2**_LOGIT_BITS - 1, 31 - _LOGIT_BITS - self.multiplier.shift))
         distances = np.arange(256, dtype=INT32)
         self.logits = apply(
@@ -101,7 +101,7 @@ def _8_bit_softmax(build: Builder, node: Node, x: View) -> View:
 
 
 def _8_bit_log_softmax(build: Builder, node: Node, x: View) -> View:
-    """The output has four integer bits, and zero at its largest value."""
+    """Lower LOG_SOFTMAX for an output with four integer bits, and zero at its maximum."""
     table, limits = _Logits(node.input(0).quantized.scale, x.shape[-1]), np.iinfo(x.dtype)
     significand, shift = table.multiplier
 
@@ -120,7 +120,7 @@ def _8_bit_log_softmax(build: Builder, node: Node, x: View) -> View:
 
 
 def _int16_softmax(build: Builder, node: Node, x: View) -> View:
-    """By two tables: exp over [-10, 0], and 1 / (1 + x) over [0, 1]."""
+    """Lower SOFTMAX with two tables: exp over [-10, 0], and 1 / (1 + x) over [0, 1]."""
     unit = np.float64(1 / 65535)
     powers = int16_table(np.exp, (10 / np.float64(65535), 32767), (2 * unit, 0))
     inverses = int16_table(lambda v: 1 / (1 + v), (unit, -32768), (2 * unit, 0))

@@ -1,4 +1,4 @@
-"""Refuses a model that needs what the factory lacks, with the cause and the remedy."""
+"""Rejects a model that has unsupported operators, with the cause and a remedy."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Node
 from tflrun.ops.registry import find_operation
 
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 _COMPILED = {
     "edgetpu-custom-op": "The model was compiled for the Edge TPU",
     "ethos-u": "The model was compiled by Vela for an Ethos-U",
@@ -16,7 +16,7 @@ _COMPILED = {
 
 
 def check_supported(graphs: Iterable[Graph]) -> None:
-    """Names every operator that is missing, not just the first."""
+    """Raise a `ModelError` that lists every unsupported operator, if there are any."""
     missing: dict[tuple[str, bool], list[Node]] = defaultdict(list)
     for graph in graphs:
         for node in graph.nodes:
@@ -35,8 +35,8 @@ def _name(op: str, custom: bool) -> str:
 
 def _places(nodes: list[Node]) -> str:
     places = [f"{n.index} of subgraph {n.subgraph}" if n.subgraph else str(n.index) for n in nodes]
-    more = f" and {len(places) - _MOST_LISTED} more" if len(places) > _MOST_LISTED else ""
-    return ", ".join(places[:_MOST_LISTED]) + more
+    more = f" and {len(places) - _MAX_LISTED} more" if len(places) > _MAX_LISTED else ""
+    return ", ".join(places[:_MAX_LISTED]) + more
 
 
 def _remedy(op: str, custom: bool) -> str:

@@ -21,7 +21,7 @@ def skip_gram(node: Node, sentence: Array) -> Array:
     size, reach = node.options["ngram_size"], node.options["max_skip_size"] + 1
 
     def grams(chosen: list[int]) -> Iterator[bytes]:
-        """Those that begin with the chosen words, longer ones first."""
+        """Yield the n-grams that begin with the chosen words, longer ones first."""
         spend(PYTHON_STEP)
         if len(chosen) < size:
             for following in range(len(words))[chosen[-1] + 1 :][:reach]:
@@ -35,7 +35,7 @@ def skip_gram(node: Node, sentence: Array) -> Array:
 
 @operation("LSH_PROJECTION")
 def lsh_projection(node: Node, seeds: Array, x: Array, weights: Array | None = None) -> Array:
-    """One bit for each seed: the sign of the weighted sum of the hashes of x's rows."""
+    """Hash x to one bit per seed: the sign of the weighted sum of the hashes of its rows."""
     functions, width = seeds.shape
     if node.options["type"] not in (_SPARSE, _DENSE) or seeds.dtype != FLOAT32 or width > 32:
         raise ModelError("it needs a projection type, and at most 32 float32 seeds for a hash")

@@ -1,6 +1,6 @@
-"""Kernels in plain NumPy: what each primitive means, for checking lowerings, passes and backends.
+"""An interpreter of kernels in NumPy, against which tests check lowerings, passes and backends.
 
-The `reference` row of the backend table needs none of this: it calls each operation's reference.
+The `reference` backend does not use it: that calls each operation's reference function.
 """
 
 from tflrun.backends.reference.interpreter import KernelInterpreter

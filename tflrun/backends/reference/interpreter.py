@@ -1,4 +1,4 @@
-"""Runs a segment one kernel at a time."""
+"""Runs a segment in NumPy, one kernel at a time."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -51,6 +51,7 @@ class _Interpreted(Program):
 
 @np.errstate(all="ignore")
 def run_kernel(kernel: Kernel, memory: Memory) -> None:
+    """Perform a kernel's stores, allocating their buffers in `memory` on first use."""
     shape = (*kernel.shape, 1)  # the last axis is for the steps of reductions
     variables = position_grid(kernel.shape)
     if kernel.core is not None:

@@ -1,4 +1,4 @@
-"""Which subgraph runs which."""
+"""The call graph of a module's subgraphs."""
 
 from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
@@ -9,7 +9,7 @@ from tflrun.limits import check_limit
 
 
 def callees(node: Node) -> list[int]:
-    """The subgraphs that a builtin names in its options."""
+    """Return the indices of the subgraphs that a builtin operator's options name."""
     found: list[int] = []
     for key, value in () if node.custom else node.options.items():
         if key.endswith("subgraph_index"):
@@ -20,7 +20,7 @@ def callees(node: Node) -> list[int]:
 
 
 def callees_first(module: Module) -> list[Graph]:
-    """Every subgraph, after those that it runs. Refuses recursion."""
+    """Return the subgraphs with each after those that it calls. Recursion is an error."""
     called: dict[int, set[int]] = {index: set() for index in range(len(module.graphs))}
     for index, graph in enumerate(module.graphs):
         for node in graph.nodes:
@@ -40,7 +40,7 @@ def callees_first(module: Module) -> list[Graph]:
 
 
 def called_from(module: Module, entries: Iterable[int]) -> set[int]:
-    """The subgraphs that running these may lead to."""
+    """Return the subgraphs that these call, directly or not."""
     pending = list(entries)
     found: set[int] = set()
     while pending:
@@ -51,7 +51,9 @@ def called_from(module: Module, entries: Iterable[int]) -> set[int]:
 
 
 def loop_parts(module: Module) -> tuple[set[int], set[int]]:
-    """The subgraphs that are conditions of loops, and those that are bodies."""
+    """Return the indices of the subgraphs that are loop conditions, and of the loop bodies."""
     loops = [node.options for g in module.graphs for node in g.nodes if node.op == "WHILE"]
-    loops = [options for options in loops if options]  # not what inlining left of one
+    loops = [
+        options for options in loops if options
+    ]  # an unrolled loop leaves aliases, with no options
     return {o["cond_subgraph_index"] for o in loops}, {o["body_subgraph_index"] for o in loops}

@@ -1,15 +1,15 @@
-"""Finds the integer arithmetic that counts a loop's turns. It is cheapest on the host."""
+"""Finds the integer arithmetic that counts a loop's iterations, which is cheapest on the host."""
 
 import math
 
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ops import operation_of
 
-_LARGEST = 8  # elements: an index for each axis, at most
+_LARGEST = 8  # elements, which is enough for an index into each axis
 
 
 def counting(graph: Graph) -> set[Node]:
-    """The operators of a loop's condition or body that see only counters and constants."""
+    """Return the operators of a loop's condition or body that read only counters and constants."""
     counters = {tensor for tensor in graph.inputs if _is_small_integer(tensor)}
     nodes = set()
     for node in graph.nodes:
@@ -21,7 +21,7 @@ def counting(graph: Graph) -> set[Node]:
 
 
 def hoist_counters(graph: Graph) -> None:
-    """Counting goes first, so that it does not cut the device's work into pieces."""
+    """Move the counting operators to the front, so that they do not split the device's segment."""
     first = counting(graph)
     graph.nodes.sort(key=lambda node: node not in first)
 

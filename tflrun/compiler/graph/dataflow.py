@@ -1,4 +1,4 @@
-"""Checks that every tensor is written once, before it is read, in a type that has arithmetic."""
+"""Checks that every tensor is written once, before it is read, and in a supported type."""
 
 import math
 
@@ -7,11 +7,12 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Tensor
 
-# The loader widens such a constant exactly, but a result would not be rounded as its type asks.
+# The loader widens constants of these types exactly, but no operator rounds its result to them.
 _ONLY_CONSTANTS = ("FLOAT8_E4M3FN", "FLOAT8_E5M2", "VARIANT")
 
 
 def check_dataflow(graph: Graph) -> None:
+    """Check a graph's reads and writes, and clear the stored data of every computed tensor."""
     written = {*graph.inputs, *(slot.before for slot in graph.state)}
     constants: set[Tensor] = set()
     for tensor in set(graph.inputs):
@@ -25,7 +26,7 @@ def check_dataflow(graph: Graph) -> None:
             return
         if math.prod(tensor.shape):
             raise ModelError(f"{reader} reads tensor {tensor.index}, which nothing has written")
-        # An empty constant has no bytes to tell it apart by.
+        # An empty constant stores no bytes, so in the file it looks like a computed tensor.
         tensor.data = np.empty(tensor.shape, tensor.dtype)
 
     for node in graph.nodes:

@@ -1,7 +1,7 @@
-"""Folds constants, and replaces a call with the operators that it is certain to run.
+"""Folds constants, and inlines calls whose target is known at compile time.
 
-That covers a composite, a branch on a constant, and a short loop that counts with constants. Their
-operators then fuse with their neighbours, and a run need not come back to the host between them.
+That covers a composite, a branch on a constant, and a short loop with a constant trip count. Their
+operators can then fuse with their neighbours, and a run need not return to the host between them.
 """
 
 from collections.abc import Sequence
@@ -14,9 +14,9 @@ from tflrun.limits import PYTHON_STEP, check_limit, spend
 from tflrun.ops import Alias, operation_of
 from tflrun.ops.control_flow import chosen_branch, truth
 
-# In operators. Past these, compiling every turn of a loop costs more than running it saves.
-_MOST_UNROLLED = 1024
-_MOST_UNROLLED_IN_ALL = 8192
+# Counted in operators. Beyond these, compiling an unrolled loop costs more than it saves.
+_MAX_UNROLLED = 1024
+_MAX_UNROLLED_IN_MODULE = 8192
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Emitted:
 
 
 class Inliner:
-    """Takes one module's graphs, callees first."""
+    """Simplifies the graphs of one module, which must be given callees first."""
 
     def __init__(self, module: Module) -> None:
         self._graphs = module.graphs
@@ -58,7 +58,7 @@ class Inliner:
                 self._emit(Alias.of(node, result, output), into)
 
     def _inlined(self, node: Node, into: _Emitted) -> list[Tensor] | None:
-        """The tensors that hold a call's results, if it can be done away with."""
+        """Inline a call and return the tensors that hold its results, or None if it must stay."""
         if operation_of(node).forwards is None or not node.outputs:
             return None
         if node.op == "WHILE":
@@ -73,24 +73,25 @@ class Inliner:
         return self._copy(callee, node, operands, into) if _can_be_copied(callee) else None
 
     def _unroll(self, node: Node, into: _Emitted) -> list[Tensor] | None:
+        """Unroll a WHILE whose condition folds to a constant in every iteration."""
         condition, body = (
             self._graphs[node.options[f"{p}_subgraph_index"]] for p in ("cond", "body")
         )
         if not (_can_be_copied(condition) and _can_be_copied(body)):
             return None
-        values, turns, start = _operands(node), _Emitted(), self._visited
-        allowed = min(_MOST_UNROLLED, _MOST_UNROLLED_IN_ALL - self._unrolled)
+        values, unrolled, start = _operands(node), _Emitted(), self._visited
+        allowed = min(_MAX_UNROLLED, _MAX_UNROLLED_IN_MODULE - self._unrolled)
         try:
             while self._visited - start < allowed:
-                self._visited += 1  # a turn may have no operator of its own
-                answers = [t.data for t in self._copy(condition, node, values, turns)]
+                self._visited += 1  # an iteration may have no operators
+                answers = [t.data for t in self._copy(condition, node, values, unrolled)]
                 if any(answer is None for answer in answers):
                     return None
                 if not truth(*(answer for answer in answers if answer is not None)):
-                    into.nodes += turns.nodes
-                    into.folded += turns.folded
+                    into.nodes += unrolled.nodes
+                    into.folded += unrolled.folded
                     return values
-                values = self._copy(body, node, values, turns)
+                values = self._copy(body, node, values, unrolled)
             return None
         finally:
             self._unrolled += self._visited - start
@@ -98,7 +99,7 @@ class Inliner:
     def _copy(
         self, callee: Graph, call: Node, operands: Sequence[Tensor], into: _Emitted
     ) -> list[Tensor]:
-        """Emits the callee's operators on tensors of their own, and returns its outputs."""
+        """Emit a copy of the callee's operators on new tensors, and return its outputs."""
         if [t.dtype for t in operands] != [t.dtype for t in callee.inputs]:
             raise ModelError(f"{call}: its operands do not match the inputs of its subgraph")
         copies: dict[Tensor, Tensor] = {}
@@ -125,6 +126,6 @@ def _operands(call: Node) -> list[Tensor]:
 
 
 def _can_be_copied(graph: Graph) -> bool:
-    """State that belongs to one operator, such as a random generator's, must stay single."""
+    """Return whether inlining is safe: a copy would duplicate state, such as a generator's."""
     operations = map(operation_of, graph.nodes)
     return not graph.state and all(op.steers or not op.effects for op in operations)

@@ -1,4 +1,4 @@
-"""Hands an operator the small subgraph that says how it combines two elements."""
+"""Attaches to a StableHLO operator its region: the subgraph that combines two elements."""
 
 from tflrun.compiler.graph.calls import callees
 from tflrun.ir.graph import Graph, Module

@@ -2,10 +2,10 @@
 
 Direct convolution gives exactly 0 for a window of zeros, whole numbers for whole numbers, and equal
 results for equal windows. Winograd adds about 1e-6 of a tile's largest input to each result. Most
-operators pass that on as a small error, but one with a step or a pole turns it into a large one.
+operators pass that on as a small error. A step (FLOOR) or a pole (RSQRT) turns it into a large one.
 
-A forward pass finds the values that stay clear of zero. A backward pass then carries what each
-consumer needs to everything that feeds it, across subgraphs and state.
+A forward pass finds the values that stay clear of zero. A backward pass then propagates each
+consumer's need to its producers, across subgraphs and state.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ from tflrun.ops import operation_of
 
 
 class Need(IntEnum):
-    """What a consumer needs a tensor to keep exactly. Each includes those before it."""
+    """What a consumer needs to be exact in a tensor. Each level includes those before it."""
 
     NOTHING = 0
     ZERO_VECTORS = 1  # a norm scales a vector of noise up to length 1
@@ -44,7 +44,7 @@ _KEEP_CHANNELS = {
     "SQUEEZE",
 }  # fmt: skip
 _STEEP_GAIN = 1e4  # a constant factor that makes noise visible, as in tanh(1e6 * x)
-_LEAST_BIAS = 1e-4  # well above the noise
+_MIN_BIAS = 1e-4  # well above the noise
 _ROUND_STEP = 2**-8  # sums of its multiples are exact, so they can land exactly on a step
 
 # A tensor, or something that carries tensors between graphs or runs.
@@ -58,10 +58,13 @@ def mark_noise_sensitive(module: Module) -> None:
     convolutions = [n for n in nodes if n.op in _CONVOLUTIONS and any(map(_is_float, n.outputs))]
     if not convolutions:
         return
-    makers = {tensor: node for node in nodes for tensor in node.outputs}
+    producers = {tensor: node for node in nodes for tensor in node.outputs}
     known = signs(nodes)
     pending: list[tuple[_Place, Need]] = [
-        (tensor, need) for n in nodes for tensor, need in _operand_needs(n, known, makers) if need
+        (tensor, need)
+        for n in nodes
+        for tensor, need in _operand_needs(n, known, producers)
+        if need
     ]
     if not pending:
         return
@@ -75,10 +78,10 @@ def mark_noise_sensitive(module: Module) -> None:
         place, need = pending.pop()
         if need > needs[place]:
             needs[place] = need
-            maker = makers.get(place) if isinstance(place, Tensor) else None
-            if need == Need.VALUES and maker and _is_difference(maker):
+            producer = producers.get(place) if isinstance(place, Tensor) else None
+            if need == Need.VALUES and producer and _is_difference(producer):
                 need = Need.TIES
-            if need == Need.TIES or not (maker and _is_trained(maker)):
+            if need == Need.TIES or not (producer and _is_trained(producer)):
                 pending += [(source, need) for source in sources[place]]
     for node in convolutions:
         if need := needs[node.output]:
@@ -86,9 +89,9 @@ def mark_noise_sensitive(module: Module) -> None:
 
 
 def _operand_needs(
-    node: Node, known: dict[Tensor, Sign], makers: dict[Tensor, Node]
+    node: Node, known: dict[Tensor, Sign], producers: dict[Tensor, Node]
 ) -> list[tuple[Tensor, Need]]:
-    """What the operator itself needs of its computed float operands."""
+    """Return what an operator itself needs of its computed float operands."""
     operands, operation = _computed(node.inputs), operation_of(node)
     if not operands or operation.shapes_only or operation.steers:
         return []
@@ -120,18 +123,18 @@ def _operand_needs(
     elif node.op in ("L2_NORMALIZATION", "LOCAL_RESPONSE_NORMALIZATION"):
         need = Need.ZERO_VECTORS
     elif node.op in _RANKINGS:
-        need = Need.VALUES if _ranks_classes(node, makers) else Need.TIES
+        need = Need.VALUES if _ranks_classes(node, producers) else Need.TIES
     elif node.op in _COMPARISONS:
         need = Need.VALUES if constants else Need.TIES
     elif node.op in _STEPS or not all(tensor.dtype.kind in "fc" for tensor in node.outputs):
         need = Need.VALUES
     elif node.custom and node.op not in _CONVOLUTIONS:
-        need = Need.TIES  # it may do anything
+        need = Need.TIES  # a custom operator may do anything
     return [(tensor, need) for tensor in operands]
 
 
 def _flows(graph: Graph, module: Module) -> Iterator[tuple[_Place, _Place]]:
-    """Each pair of a source and a result that noise can pass between."""
+    """Yield each (source, result) pair along which noise can pass."""
     for slot in graph.state:
         yield from ((slot.after, ("state", slot.key)), (("state", slot.key), slot.before))
     for node in graph.nodes:
@@ -141,7 +144,7 @@ def _flows(graph: Graph, module: Module) -> Iterator[tuple[_Place, _Place]]:
             for callee in (module.graphs[index] for index in called):
                 yield from zip(arguments, callee.inputs, strict=False)
                 yield from zip(callee.outputs, node.outputs, strict=False)
-                if node.op == "WHILE":  # its results stand for the values of every turn
+                if node.op == "WHILE":  # its outputs stand for the values of every iteration
                     yield from zip(node.outputs, callee.inputs, strict=False)
                     yield from zip(arguments, node.outputs, strict=False)
         elif node.op == "ASSIGN_VARIABLE":
@@ -149,13 +152,13 @@ def _flows(graph: Graph, module: Module) -> Iterator[tuple[_Place, _Place]]:
         elif node.op == "READ_VARIABLE":
             yield from ((_RESOURCE_VARIABLES, tensor) for tensor in node.outputs)
         elif not operation.shapes_only:
-            # Through the node, so that there is not a pair for each operand and each output.
+            # Passing through the node avoids a pair for every combination of operand and output.
             yield from ((tensor, node) for tensor in _computed(node.inputs))
             yield from ((node, tensor) for tensor in node.outputs)
 
 
 def _is_trained(node: Node) -> bool:
-    """Whether it is a layer whose biases are varied, not round, and clear of zero.
+    """Return whether the node is a layer whose biases are varied, not round, and clear of zero.
 
     Such a layer maps exact zeros and whole numbers to arbitrary values, so no later step or pole
     can depend on their being exact. An epsilon or a threshold folded into a bias does not count.
@@ -166,12 +169,12 @@ def _is_trained(node: Node) -> bool:
     if bias is None or bias.dtype.kind != "f" or bias.size < 2:
         return False
     varied = len(set(bias.ravel().tolist())) > bias.size / 2
-    clear = np.all((np.abs(bias) >= _LEAST_BIAS) & np.isfinite(bias))
+    clear = np.all((np.abs(bias) >= _MIN_BIAS) & np.isfinite(bias))
     return bool(varied and clear and np.any(bias % _ROUND_STEP))
 
 
-def _ranks_classes(node: Node, makers: dict[Tensor, Node]) -> bool:
-    """Whether it ranks the channels of a trained layer, whose biases break any ties."""
+def _ranks_classes(node: Node, producers: dict[Tensor, Node]) -> bool:
+    """Return whether the node ranks the channels of a trained layer, whose biases break ties."""
     scores = node.inputs[0]
     if scores is None or not scores.shape or node.op == "UNIQUE":
         return False
@@ -180,15 +183,15 @@ def _ranks_classes(node: Node, makers: dict[Tensor, Node]) -> bool:
         if axis is None or axis.ravel().tolist() not in ([-1], [len(scores.shape) - 1]):
             return False
     classes = scores.shape[-1:]
-    while scores and scores.shape[-1:] == classes and (maker := makers.get(scores)):
-        if maker.op not in _KEEP_CHANNELS or not maker.inputs:
-            return _is_trained(maker)
-        scores = maker.inputs[0]
+    while scores and scores.shape[-1:] == classes and (producer := producers.get(scores)):
+        if producer.op not in _KEEP_CHANNELS or not producer.inputs:
+            return _is_trained(producer)
+        scores = producer.inputs[0]
     return False
 
 
 def _is_difference(node: Node) -> bool:
-    """Whether its result is zero exactly where two computed tensors are equal."""
+    """Return whether the node's result is zero exactly where two computed tensors are equal."""
     return node.op in ("SUB", "SQUARED_DIFFERENCE") and len(_computed(node.inputs)) == 2
 
 

@@ -20,7 +20,7 @@ class Sign(Enum):
     CLEAR = auto()  # positive, and far larger than any noise in it
 
 
-# The least constant that, added, lifts a value clear of zero.
+# The least constant that, when added, lifts a value of each sign clear of zero.
 _EPSILONS = {Sign.SQUARES: 1e-6, Sign.NORM: 1e-3, Sign.NON_NEGATIVE: 0.1}
 _RESULTS = {
     **dict.fromkeys(["EXP", "LOGISTIC", "SOFTMAX"], Sign.CLEAR),
@@ -34,7 +34,7 @@ _KEEP_SIGN = {
 
 
 def signs(nodes: Sequence[Node]) -> dict[Tensor, Sign]:
-    """The sign of each result of `nodes`, which are in order of execution."""
+    """Return the sign of each float result of `nodes`, which must be in execution order."""
     known: dict[Tensor, Sign] = {}
     for node in nodes:
         operands = [tensor for tensor in node.inputs if tensor]

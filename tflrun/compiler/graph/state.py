@@ -1,4 +1,4 @@
-"""Makes variable tensors explicit, so that no later stage has to think about mutation."""
+"""Rewrites variable tensors in single-assignment form, so that later passes see no mutation."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from tflrun.ops import operation_of
 
 
 def expose_state(graph: Graph) -> None:
-    """Give each update its own tensor; a run takes the first version and leaves the last."""
+    """Give each update of a variable a new tensor, and make a state slot of the first and last."""
     latest: dict[Tensor, Tensor] = {}
     for node in graph.nodes:
         updated = [node.inputs[i] for i in operation_of(node).updated(node) if i < len(node.inputs)]

@@ -1,7 +1,7 @@
 """Turns resource variables into state slots, so that a streaming model is one device segment.
 
-It takes a variable that CALL_ONCE sets to a constant, and that is otherwise only read and assigned
-by the graphs that users run. Any other stays a resource, on the host.
+A variable qualifies if CALL_ONCE sets it to a constant, and if otherwise only the entry graphs read
+and assign it. Any other remains a resource on the host.
 """
 
 from collections.abc import Iterator, Mapping
@@ -19,6 +19,7 @@ _ARITY = {"READ_VARIABLE": (1, 1), "ASSIGN_VARIABLE": (2, 0)}
 
 
 def expose_variables(module: Module) -> None:
+    """Replace the reads and assignments of each qualifying variable with a state slot."""
     entries = {0, *(signature.subgraph for signature in module.signatures.values())}
     called = called_from(module, entries)
     roots = [module.graphs[index] for index in sorted(entries - called)]
@@ -47,14 +48,14 @@ def expose_variables(module: Module) -> None:
 
 
 def _variable(node: Node) -> str | None:
-    """The name of the variable that a well-formed read or assignment uses, if that is constant."""
+    """Return the name of the variable that a well-formed read or assignment uses, if constant."""
     if _ARITY.get(node.op) != (len(node.inputs), len(node.outputs)) or None in node.inputs:
         return None
     return next(_names(node.inputs[:1]), None)
 
 
 def _names(tensors: tuple[Tensor | None, ...]) -> Iterator[str]:
-    """The resources that constant handles among these name. Strings are bytes, and handles text."""
+    """Yield the names in constant resource handles. A handle holds `str`, and a string `bytes`."""
     for tensor in filter(None, tensors):
         if tensor.dtype == STRING and tensor.data is not None:
             yield from (name for name in tensor.data.flat if isinstance(name, str))
@@ -66,6 +67,7 @@ def _drop(initial: dict[str, Tensor], tensors: tuple[Tensor | None, ...]) -> Non
 
 
 def _constant_assignments(initializer: Graph) -> dict[str, Tensor]:
+    """Return the initial value of each variable that the initializer only sets to a constant."""
     initial, rest = {}, []
     for node in initializer.nodes:
         name = _variable(node)
@@ -79,7 +81,7 @@ def _constant_assignments(initializer: Graph) -> dict[str, Tensor]:
 
 
 def _drop_irregular(initial: dict[str, Tensor], graph: Graph) -> None:
-    """Those used before CALL_ONCE, as another type, or in any way but to read and assign."""
+    """Drop variables used before CALL_ONCE, as another type, or other than to read and assign."""
     initialized = False
     for node in graph.nodes:
         initialized |= node.op == "CALL_ONCE"

@@ -1,4 +1,4 @@
-"""Activations, as operators of their own."""
+"""Activation functions as standalone operators."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ from tflrun.ops.quant.fixed_point import (
     to_output,
 )
 from tflrun.ops.quant.fixed_point_math import saturating_shift_left
-from tflrun.ops.quant.tables import from_c, sampled
+from tflrun.ops.quant.tables import libm_function, sampled
 
 _CUBIC, _SQRT_2_OVER_PI = 0.044715, math.sqrt(2 / math.pi)
 
@@ -85,7 +85,7 @@ def elu(node: Node, x: Expr) -> Expr:
 
 @elu.quantized
 def quantized_elu(node: Node, x: Expr) -> Expr:
-    return sampled(lambda real: np.where(real < 0, from_c("expm1f")(real), real), node, x)
+    return sampled(lambda real: np.where(real < 0, libm_function("expm1f")(real), real), node, x)
 
 
 @formula("GELU")
@@ -99,8 +99,10 @@ def gelu(node: Node, x: Expr) -> Expr:
 def quantized_gelu(node: Node, x: Expr) -> Expr:
     def real_gelu(x: Array) -> Any:
         if node.options["approximate"]:
-            return 0.5 * x * (1 + from_c("tanhf")(_SQRT_2_OVER_PI * (x + _CUBIC * x * x * x)))
-        return 0.5 * x * from_c("erfcf")(x * -math.sqrt(0.5))
+            return (
+                0.5 * x * (1 + libm_function("tanhf")(_SQRT_2_OVER_PI * (x + _CUBIC * x * x * x)))
+            )
+        return 0.5 * x * libm_function("erfcf")(x * -math.sqrt(0.5))
 
     return sampled(real_gelu, node, x)
 
@@ -112,7 +114,7 @@ def hard_swish(node: Node, x: Expr) -> Expr:
 
 @hard_swish.quantized
 def quantized_hard_swish(node: Node, x: Expr) -> Expr:
-    """In int16, with seven more bits of x. The gate spans [-3, 3] as a fraction."""
+    """Compute in int16, with x scaled by 2**7. The gate maps [-3, 3] to a fixed-point fraction."""
     x_scale, scale = map(np.float32, scales(node))
     fine, fine_scale = (centred(x, node.input(0)) << 7).cast(INT16), x_scale / 128
     gain, shift = quantize_multiplier(fine_scale / scale)
@@ -135,7 +137,7 @@ def logistic(node: Node, x: Expr) -> Expr:
 @logistic.quantized
 def quantized_logistic(node: Node, x: Expr) -> Expr:
     if x.dtype != INT16:
-        return sampled(lambda real: 1 / (1 + from_c("expf")(-real)), node, x)
+        return sampled(lambda real: 1 / (1 + libm_function("expf")(-real)), node, x)
     steps = _in_table_steps(node, x, exact_powers=(-12,))
     upper = _upper_logistic(abs(steps), 9, saturated=0x7FFF << 10)
     return (where(steps >= 0, upper + 2**9, 2**25 + 2**9 - 1 - upper) >> 10).cast(INT16)
@@ -149,7 +151,7 @@ def tanh(node: Node, x: Expr) -> Expr:
 @tanh.quantized
 def quantized_tanh(node: Node, x: Expr) -> Expr:
     if x.dtype != INT16:
-        return sampled(from_c("tanhf"), node, x)
+        return sampled(libm_function("tanhf"), node, x)
     steps = _in_table_steps(node, x, exact_powers=(-12, -11))
     # tanh(x) = 2 * logistic(2 * x) - 1
     upper = _upper_logistic(abs(steps), 8, saturated=0xFFFF << 8) - 2**23
@@ -157,7 +159,7 @@ def quantized_tanh(node: Node, x: Expr) -> Expr:
 
 
 def _in_table_steps(node: Node, x: Expr, exact_powers: tuple[int, ...]) -> Expr:
-    """An int16 as a count of 1 / (3 * 4096)."""
+    """Rescale an int16 input to units of 1 / (3 * 4096), which index the logistic table."""
     x_scale, scale = scales(node)
     if power_of_two(scale) != -15:
         raise ModelError(f"its int16 output must have the scale 1/32768, not {scale}")
@@ -166,16 +168,16 @@ def _in_table_steps(node: Node, x: Expr, exact_powers: tuple[int, ...]) -> Expr:
     gain, shift = x_scale * 3 * 4096, 0
     while gain <= 32767 / 2 and shift <= 30:
         gain, shift = gain * 2, shift + 1
-    if gain >= 2**16:  # two steps of x saturate, and more would overflow
+    if gain >= 2**16:  # |x| = 2 already saturates, and more would overflow
         return clamp(x.cast(INT32), -2, 2) * int(min(gain, 2**17))
     return (x.cast(INT32) * int(gain) + (1 << shift >> 1)) >> shift
 
 
 def _upper_logistic(x: Expr, bits: int, saturated: int) -> Expr:
-    """65536 * logistic(x / 24), where both x and the result have `bits` more bits."""
+    """Interpolate 65536 * logistic(x / 24) for x >= 0. x and the result gain `bits` bits."""
     heights = 65536 / (1 + np.exp(np.arange(512) / -48))
     ends, middles = heights[::2], heights[1:-1:2]
-    # Each chord starts higher by half of its sag.
+    # Each segment is raised by half of its error at the midpoint.
     starts = np.round(ends[:-1] + (middles - (ends[:-1] + ends[1:]) / 2) / 2).astype(INT32)
     rises = np.append(np.diff(starts, append=0xFFFF), 0).astype(INT32)
     starts = np.append(starts << bits, saturated).astype(INT32)

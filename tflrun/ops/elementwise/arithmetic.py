@@ -81,7 +81,7 @@ def mul(node: Node, x: Expr, y: Expr) -> Expr:
 def quantized_mul(node: Node, x: Expr, y: Expr) -> Expr:
     x_scale, y_scale, scale = scales(node)
     if x.dtype == INT16 and node.output.dtype != INT16:
-        # The gates of old LSTM cells: two fractions, whatever their scales say.
+        # Old LSTM cells multiply gates like this: as two fractions, ignoring their scales.
         product = rounding_shift_right(saturating_rounding_doubling_high_mul(x, y).cast(INT32), 8)
     else:
         product = centred(x, node.input(0)) * centred(y, node.input(1))
@@ -108,7 +108,7 @@ def quantized_div(node: Node, x: Expr, y: Expr) -> Expr:
     quotient = rounding_doubling_high_mul(x << headroom, inverse)
     significand, exponent = quantize_multiplier(x_scale / (y_scale * scale))
     shift = exponent - count - headroom
-    # The quotient fills its bits, so beyond these shifts the result is zero or saturates.
+    # The quotient is normalized, so beyond these shifts the result is zero or saturates.
     scaled = multiply_by_quantized_multiplier(quotient, significand, clamp(shift, -31, -1))
     return to_output(where(shift < -31, 0, scaled), node.output, fused_activation(node))
 
@@ -123,7 +123,7 @@ def is_divisible(node: Node, x: Expr, y: Expr) -> Expr:
 @formula("FLOOR_MOD", kinds="fiu")
 def floor_mod(node: Node, x: Expr, y: Expr) -> Expr:
     rest = remainder(x, y)
-    return where(_opposes(rest, y), rest + y, rest)
+    return where(_rounded_up(rest, y), rest + y, rest)
 
 
 floor_mod.requires(_ZERO_DIVISOR)(is_divisible)
@@ -133,7 +133,7 @@ floor_mod.requires(_ZERO_DIVISOR)(is_divisible)
 def floor_div(node: Node, x: Expr, y: Expr) -> Expr:
     quotient = x / y
     if x.dtype.kind != "f":
-        return quotient - _opposes(remainder(x, y), y).cast(x.dtype)
+        return quotient - _rounded_up(remainder(x, y), y).cast(x.dtype)
     # LiteRT divides in float64, which does not round up to a whole number as float32 may.
     whole = floor(quotient)
     rounded_up = equal(whole, quotient) & (abs(floor_mod.plain(node, x, y)) > abs(y) * 0.5)
@@ -142,7 +142,7 @@ def floor_div(node: Node, x: Expr, y: Expr) -> Expr:
 
 @floor_div.requires(_ZERO_DIVISOR)
 def is_floor_divisible(node: Node, x: Expr, y: Expr) -> Expr:
-    return not_equal(y, 0)  # in LiteRT, of floats too
+    return not_equal(y, 0)  # LiteRT also rejects a float zero
 
 
 @formula("POW", kinds="fi")
@@ -151,7 +151,7 @@ def pow_(node: Node, x: Expr, y: Expr) -> Expr:
         return functools.reduce(operator.mul, [x] * int(y.payload))
     if x.dtype.kind == "f":
         return power(x, y)
-    # Past the width of the type, only -1, 0 and 1 do not overflow, so only parity matters.
+    # With an exponent over the type's width, only -1, 0 and 1 do not overflow: parity decides.
     bits = 8 * x.dtype.itemsize
     y, result = minimum(y, (y & 1) + (bits - 2)), constant(1, x.dtype)
     for bit in range(bits.bit_length() - 1):
@@ -171,12 +171,12 @@ def squared_difference(node: Node, x: Expr, y: Expr) -> Expr:
 
 @squared_difference.quantized
 def quantized_squared_difference(node: Node, x: Expr, y: Expr) -> Expr:
-    x, y, step = _on_one_scale(node, x, y, 7 if x.dtype.itemsize == 1 else 0)
+    x, y, step = _to_common_scale(node, x, y, 7 if x.dtype.itemsize == 1 else 0)
     square = rescale((x - y) * (x - y), step * step / node.output.quantized.scale)
     return to_output(square, node.output)
 
 
-# Which side's NaN comes through follows from the direction of each comparison.
+# The direction of each comparison decides which operand results when one is NaN.
 formula("MAXIMUM", kinds="fiu")(lambda node, x, y: where(x > y, x, y))
 formula("MINIMUM", kinds="fiu")(lambda node, x, y: where(x < y, x, y))
 formula("STABLEHLO_MAXIMUM", kinds="fiub")(lambda node, x, y: where(x < y, y, x))
@@ -188,7 +188,7 @@ formula("ATAN2")(lambda node, y, x: atan2(y, x))
 
 @in_primitives("ADD_N")
 def add_n(build: Builder, node: Node, first: View, *others: View) -> View:
-    """Term by term, so that fusion bounds the size of a kernel however many there are."""
+    """Add term by term, so that fusion can limit a kernel's size however many terms there are."""
     check_kind(node.input(0), "fiu")
     total = build.apply(widened, first)
     for term in others:
@@ -196,8 +196,8 @@ def add_n(build: Builder, node: Node, first: View, *others: View) -> View:
     return build.apply(functools.partial(narrowed, node), total)
 
 
-def _opposes(rest: Expr, divisor: Expr) -> Expr:
-    """Whether a division that truncates went up."""
+def _rounded_up(rest: Expr, divisor: Expr) -> Expr:
+    """Return whether a truncating division rounded up, given its remainder."""
     return not_equal(rest, 0) & not_equal(rest < 0, divisor < 0)
 
 
@@ -206,7 +206,7 @@ def _quantized_sum(node: Node, combine: Callable[[Expr, Expr], Expr], x: Expr, y
         if counts := _shifts_to_output(node):
             x, y = map(rounding_shift_right, (x.cast(INT32), y.cast(INT32)), counts)
             return to_output(combine(x, y), node.output, fused_activation(node))
-        x, y, step = _on_one_scale(node, x, y, 15 if x.dtype == INT16 else 20)
+        x, y, step = _to_common_scale(node, x, y, 15 if x.dtype == INT16 else 20)
         total = rescale(combine(x, y), step / node.output.quantized.scale)
         return to_output(total, node.output, fused_activation(node))
 
@@ -216,7 +216,7 @@ def _quantized_sum(node: Node, combine: Callable[[Expr, Expr], Expr], x: Expr, y
 
 
 def _shifts_to_output(node: Node) -> list[int] | None:
-    """For int16 whose scales are powers of two, the right shift of each operand."""
+    """Return each operand's right shift if all scales are powers of two and int16, else None."""
     if node.output.dtype != INT16 or not node.options["pot_scale_int16"]:
         return None
     x_power, y_power, output_power = map(power_of_two, scales(node))
@@ -225,15 +225,15 @@ def _shifts_to_output(node: Node) -> list[int] | None:
     return [min(output_power - each, 31) for each in (x_power, y_power)]
 
 
-def _on_one_scale(node: Node, x: Expr, y: Expr, extra_bits: int) -> tuple[Expr, Expr, float]:
-    """Both operands as int32 counts of one fine step, and that step."""
+def _to_common_scale(node: Node, x: Expr, y: Expr, extra_bits: int) -> tuple[Expr, Expr, float]:
+    """Rescale both operands to int32 with one common, finer scale. Return them and that scale."""
     unit = 2 * max(node.input(0).quantized.scale, node.input(1).quantized.scale)
 
-    def counted(value: Expr, position: int) -> Expr:
+    def rescaled(value: Expr, position: int) -> Expr:
         tensor = node.input(position)
         ratio, steps = tensor.quantized.scale / unit, centred(value, tensor)
         if ratio == 0.5 and extra_bits:
             return steps << extra_bits - 1
         return rescale(steps << extra_bits, ratio)
 
-    return counted(x, 0), counted(y, 1), math.ldexp(unit, -extra_bits)
+    return rescaled(x, 0), rescaled(y, 1), math.ldexp(unit, -extra_bits)

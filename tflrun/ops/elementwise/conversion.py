@@ -26,7 +26,7 @@ _PACKED_RANGES = {"INT2": (-2, 1), "INT4": (-8, 7), "UINT4": (0, 15)}
 
 @in_primitives("DENSIFY")
 def densify(build: Builder, node: Node, x: View) -> View:
-    """The loader expands every sparse constant."""
+    """Return x, since the loader has already expanded every sparse constant."""
     return x
 
 
@@ -45,7 +45,7 @@ def bitcast(node: Node, x: Array) -> Array:
 
 @lowering("BITCAST")
 def lower_bitcast(build: Builder, node: Node, x: View) -> View:
-    """The parts of a number lie along the last axis, lowest first."""
+    """Split or merge elements along the last axis, least significant part first."""
     dtype = node.output.dtype
     source, target = np.dtype(f"u{x.dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
     width = 8 * min(source.itemsize, target.itemsize)
@@ -104,7 +104,7 @@ def dequantize(build: Builder, node: Node, x: View) -> View:
 
 
 def _parameters(encoding: Quantization, shape: Shape) -> list[Array]:
-    """The float32 scales and the int32 zero points, shaped to broadcast with their tensor."""
+    """Return float32 scales and int32 zero points, shaped to broadcast with their tensor."""
 
     def spread(values: Array) -> Array:
         if values.size == 1 or (values == values.flat[0]).all():
@@ -118,7 +118,7 @@ def _parameters(encoding: Quantization, shape: Shape) -> list[Array]:
 
 @formula("FAKE_QUANT")
 def fake_quant(node: Node, x: Expr) -> Expr:
-    """The range moves so that zero is one of its steps."""
+    """Round x to a grid over [min, max], which is first shifted so that it includes zero."""
     low, high, bits = (node.options[name] for name in ("min", "max", "num_bits"))
     if not (low < high and 2 <= bits <= 16):
         raise ModelError(f"[{low}, {high}] cannot be divided into steps of {bits} bits")
@@ -132,7 +132,7 @@ def fake_quant(node: Node, x: Expr) -> Expr:
 
 @formula("BUCKETIZE", kinds="fi")
 def bucketize(node: Node, x: Expr) -> Expr:
-    """How many boundaries are not above x, by bisection."""
+    """Count the boundaries that are not above x, by binary search."""
     boundaries = np.array(node.options["boundaries"] or (), FLOAT32)
     if (boundaries[1:] < boundaries[:-1]).any():
         raise ModelError("its boundaries are not sorted")

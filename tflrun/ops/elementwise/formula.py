@@ -1,4 +1,4 @@
-"""Elementwise operators: a formula on numbers, and perhaps another on quantized integers.
+"""Declares an elementwise operator by one formula, and optionally another for quantized operands.
 
 @formula("DIV", kinds="fi")
 def div(node, x, y): ...
@@ -28,18 +28,20 @@ from tflrun.ops.quant.shortcuts import tabulated
 
 @dataclass
 class Elementwise:
+    """The formulas and run-time conditions of one elementwise operator."""
+
     plain: Formula
     kinds: str
     on_quantized: Formula | None = None
     conditions: list[tuple[Formula, str]] = field(default_factory=list)
 
     def quantized(self, variant: Formula) -> Formula:
-        """Declares the formula for operands with a scale; else `plain` sees the stored values."""
+        """Declare the formula for quantized operands. Otherwise `plain` gets stored values."""
         self.on_quantized = variant
         return variant
 
     def requires(self, message: str) -> Callable[[Formula], Formula]:
-        """Declares a condition on the operands. Where it is false, the run fails with `message`."""
+        """Declare a condition on the operands. Where it is false, the run fails with `message`."""
 
         def declare(condition: Formula) -> Formula:
             self.conditions.append((condition, message))
@@ -63,7 +65,7 @@ class Elementwise:
 
 
 def formula(*names: str, kinds: str = "f") -> Callable[[Formula], Elementwise]:
-    """Declares operators by `plain(node, *elements)`. `kinds` are the NumPy kinds that it takes."""
+    """Declare operators by `plain(node, *elements)`. `kinds` are the accepted NumPy kinds."""
 
     def declare(plain: Formula) -> Elementwise:
         declared = Elementwise(plain, kinds)

@@ -24,7 +24,8 @@ def _comparison(name: str, compare: Callable[[Expr, Expr], Expr], kinds: str = "
         x, y = centred(x, first), centred(y, second)
         x_scale, y_scale = first.quantized.scale, second.quantized.scale
         if first.dtype == INT16 and compare not in (equal, not_equal):
-            # LiteRT orders the stored values. This agrees wherever that is right.
+            # LiteRT compares the stored values and ignores the scales. This agrees when they are
+            # equal.
             unit = max(x_scale, y_scale) / 2**40
             x_step, y_step = round(x_scale / unit), round(y_scale / unit)
             return compare(x.cast(INT64) * x_step, y.cast(INT64) * y_step)
@@ -54,7 +55,7 @@ def right_shift(node: Node, x: Expr, count: Expr) -> Expr:
 
 @formula("STABLEHLO_SHIFT_LEFT", kinds="iu")
 def shift_left(node: Node, x: Expr, count: Expr) -> Expr:
-    """Any count beyond the width of the type gives zero, as StableHLO says."""
+    """Shift left. As StableHLO specifies, a count outside the type's width gives zero."""
     within = count & np.iinfo(x.dtype).bits - 1
     return where(equal(within, count), x << within, 0)
 
@@ -66,7 +67,7 @@ def select_v2(build: Builder, node: Node, condition: View, x: View, y: View) -> 
 
 @in_primitives("SELECT")
 def select(build: Builder, node: Node, condition: View, x: View, y: View) -> View:
-    """A condition of rank 1 picks along the first axis, not the last."""
+    """Select elementwise. Unlike in SELECT_V2, a condition of rank 1 runs along the first axis."""
     single = condition.size == x.size == y.size == 1
     if not single and (x.shape != y.shape or condition.shape not in (x.shape, x.shape[:1], ())):
         shapes = ", ".join(str(list(operand.shape)) for operand in (condition, x, y))

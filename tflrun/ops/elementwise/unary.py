@@ -16,7 +16,7 @@ from tflrun.ops.quant.fixed_point import (
     to_output,
 )
 from tflrun.ops.quant.fixed_point_math import inverse_sqrt
-from tflrun.ops.quant.tables import from_c, sampled
+from tflrun.ops.quant.tables import libm_function, sampled
 from tflrun.ops.registry import operation
 
 formula("SIN")(lambda node, x: functions.sin(x))
@@ -51,7 +51,7 @@ def exp(node: Node, x: Expr) -> Expr:
 
 @exp.quantized
 def quantized_exp(node: Node, x: Expr) -> Expr:
-    return sampled(from_c("expf"), node, x)
+    return sampled(libm_function("expf"), node, x)
 
 
 @formula("LOG")
@@ -63,7 +63,7 @@ def log(node: Node, x: Expr) -> Expr:
 def quantized_log(node: Node, x: Expr) -> Expr:
     output = node.output.quantized
     least = (np.iinfo(x.dtype).min - output.zero_point) * np.float32(output.scale)
-    return sampled(lambda real: np.where(real > 0, from_c("logf")(real), least), node, x)
+    return sampled(lambda real: np.where(real > 0, libm_function("logf")(real), least), node, x)
 
 
 @formula("SQRT")
@@ -73,7 +73,7 @@ def root(node: Node, x: Expr) -> Expr:
 
 @root.quantized
 def quantized_root(node: Node, x: Expr) -> Expr:
-    """It truncates."""
+    """Take the root in float32, and truncate it as LiteRT does."""
     x_scale, scale = scales(node)
     steps = sqrt(centred(x, node.input(0)).cast(FLOAT32) * x_scale) / scale
     return to_output(clamp(steps, 0, 2**16).cast(INT32), node.output)

@@ -10,7 +10,7 @@ from tflrun.ir.graph import Node
 from tflrun.ir.index import clamped
 from tflrun.ir.types import FLOAT32, INT8, INT32, STRING, UINT8
 from tflrun.ir.view import View
-from tflrun.ops.indexing.indices import combine_at, flat_positions, require_within, take
+from tflrun.ops.indexing.indices import flat_positions, require_within, scatter_combine, take
 from tflrun.ops.operands import axis_of
 from tflrun.ops.primitives import in_primitives
 
@@ -35,7 +35,7 @@ def gather_nd(build: Builder, node: Node, x: View, positions: View) -> View:
 
 
 def _per_row(build: Builder, values: View, like: View) -> View:
-    """With trailing axes of extent 1, so that it broadcasts along the rows of `like`."""
+    """Append axes of extent 1 to `values`, so that it broadcasts along the rows of `like`."""
     return build.reshape(values, values.shape + (1,) * (like.ndim - values.ndim))
 
 
@@ -68,7 +68,7 @@ def embedding_lookup(build: Builder, node: Node, ids: View, table: View) -> View
 def embedding_lookup_sparse(
     build: Builder, node: Node, ids: View, places: View, extents: View, weights: View, table: View
 ) -> View:
-    """The last axis of the sparse tensor of ids is combined away."""
+    """Look up rows, and combine them along the last axis of the sparse tensor of ids."""
     shape, combiner = tuple(build.integers(extents)[:-1]), node.options["combiner"]
     buckets = flat_positions(build, places.slice(slice(None), slice(-1)), shape)
     require_within(build, ids, table.shape[0])
@@ -76,7 +76,7 @@ def embedding_lookup_sparse(
     weights = _per_row(build, weights, rows)
 
     def totals(values: View) -> View:
-        return combine_at(build, "add", buckets, values, math.prod(shape), 0)
+        return scatter_combine(build, "add", buckets, values, math.prod(shape), 0)
 
     def normalize(total: Expr, norm: Expr, members: Expr) -> Expr:
         return where(members > 0, total / (norm if combiner == _MEAN else sqrt(norm)), 0)
@@ -97,7 +97,7 @@ def hashtable_lookup(
         raise ModelError(f"{keys.size} keys do not fit the values {list(values.shape)}")
 
     def bisect(key: Expr) -> Expr:
-        """The last of the sorted keys that is not above this one."""
+        """Return the position of the last of the sorted keys that is not above this one."""
         found = constant(0, INT32)
         for bit in reversed(range((keys.size - 1).bit_length())):
             probe = minimum(found + (1 << bit), keys.size - 1)

@@ -1,6 +1,7 @@
-"""Reading and combining by indices that come from data.
+"""Gathering and scattering with indices that come from data.
 
-Kernels clamp an index, so that they never stray; `require_within` then fails the run that gave it.
+Kernels clamp every index, so they never access memory out of bounds. `require_within` separately
+fails a run that gives a bad index.
 """
 
 import math
@@ -20,19 +21,20 @@ from tflrun.ir.types import INT32, INT64, Shape
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 
-# No kernel scatters or sorts: it compares all pairs instead. That beats a trip to the host while
-# the pairs are few, or not many more than the elements.
+# There is no scatter or sort primitive, so kernels compare all pairs instead. That is faster than
+# a trip to the host while the pairs are few, or not many more than the elements.
 _FEW_PAIRS = 2**22
 _PAIRS_PER_ELEMENT = 32
 
 
-def refuse_if_many(pairs: int, elements: int) -> None:
+def refuse_if_quadratic(pairs: int, elements: int) -> None:
+    """Refuse to lower an all-pairs kernel that would be slower than the host."""
     if pairs > max(_FEW_PAIRS, _PAIRS_PER_ELEMENT * elements):
         raise Refused(f"a kernel would take {pairs:,} steps for {elements:,} elements")
 
 
 def require_within(build: Builder, indices: View, extents: int | Shape) -> None:
-    """`extents` is one number for all the indices, or one for each place on their last axis."""
+    """Fail the run if an index is out of range. `extents` broadcasts along the last axis."""
     if indices.dtype.kind not in "iu":
         raise ModelError(f"indices must be integers, not {indices.dtype}")
     dtype = INT32 if np.can_cast(indices.dtype, INT32) else INT64
@@ -48,7 +50,7 @@ def require_within(build: Builder, indices: View, extents: int | Shape) -> None:
 
 
 def flat_positions(build: Builder, positions: View, shape: Shape) -> View:
-    """Checks the positions along the last axis, and numbers each in row-major order of `shape`."""
+    """Check the index vectors on the last axis, and return their row-major offsets in `shape`."""
     if positions.shape[-1:] != (len(shape),):
         raise ModelError(f"indices {list(positions.shape)} do not fit the shape {list(shape)}")
     require_within(build, positions, shape)
@@ -61,12 +63,12 @@ def flat_positions(build: Builder, positions: View, shape: Shape) -> View:
 
 
 def take(build: Builder, x: View, indices: View, axis: int = 0, batch_rank: int = 0) -> View:
-    """x with one axis replaced by the indices' own. The first `batch_rank` axes are shared."""
+    """Gather along an axis of x. The first `batch_rank` axes of x and the indices correspond."""
     before, picked, after = x.shape[:axis], indices.shape[batch_rank:], x.shape[axis + 1 :]
     shape, last = (*before, *picked, *after), x.shape[axis] - 1
     check_tensor(shape, x.dtype.itemsize)
     table, chosen = x.data, indices.data
-    if table is not None and chosen is not None:  # NumPy also has strings, and 64-bit addresses
+    if table is not None and chosen is not None:  # this also covers strings and 64-bit addresses
         batch = math.prod(before[:batch_rank])
         table = table.reshape(batch, math.prod(before[batch_rank:]), last + 1, math.prod(after))
         chosen = chosen.astype(np.intp).clip(0, last).reshape(batch, 1, math.prod(picked), 1)
@@ -80,12 +82,13 @@ def take(build: Builder, x: View, indices: View, axis: int = 0, batch_rank: int 
     return build.map(shape, x.dtype, element)
 
 
-def combine_at(
+def scatter_combine(
     build: Builder, combine: Combine, targets: View, updates: View, count: int, neutral: Any
 ) -> View:
-    """`count` rows, each combining the updates that name it. Other targets are dropped.
+    """Return `count` rows, each of which combines the updates that target it.
 
-    The targets are int32, and have the shape of the leading axes of the updates.
+    The targets are int32, and have the shape of the updates' leading axes. A target out of range is
+    dropped. A row with no update is `neutral`.
     """
     row = updates.shape[targets.ndim :]
     if updates.shape != (*targets.shape, *row):
@@ -102,7 +105,7 @@ def combine_at(
         ufunc: Any = NUMPY[combine]
         ufunc.at(result, places[kept], values[kept])
         return View.of(result)
-    refuse_if_many(count * updates.size, count * math.prod(row) + updates.size)
+    refuse_if_quadratic(count * updates.size, count * math.prod(row) + updates.size)
 
     def contribution(at: Position) -> Callable[[Index], Expr]:
         return lambda r: where(equal(targets[r], at[0]), updates[(r, *at[1:])], neutral)
@@ -112,11 +115,11 @@ def combine_at(
     )
 
 
-def overwrite_at(build: Builder, targets: View, updates: View, x: View) -> View:
-    """x with the elements at these flat positions replaced. Of several updates, the last wins."""
+def scatter_replace(build: Builder, targets: View, updates: View, x: View) -> View:
+    """Replace the elements of x at flat positions. If several updates target one, the last wins."""
     if not targets.size:
         return x
     order = View.of(np.arange(targets.size, dtype=INT32).reshape(targets.shape))
-    last = build.reshape(combine_at(build, "max", targets, order, x.size, -1), x.shape)
+    last = build.reshape(scatter_combine(build, "max", targets, order, x.size, -1), x.shape)
     chosen = take(build, build.reshape(updates.broadcast(targets.shape), [targets.size]), last)
     return build.apply(lambda update, new, old: where(update < 0, old, new), last, chosen, x)

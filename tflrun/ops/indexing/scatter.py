@@ -10,8 +10,8 @@ from tflrun.ir.graph import Node
 from tflrun.ir.reduction import Combine
 from tflrun.ir.types import BOOL, INT32, Shape
 from tflrun.ir.view import View
-from tflrun.ops.indexing.indices import combine_at, flat_positions, overwrite_at
-from tflrun.ops.operands import check_kind, misfit
+from tflrun.ops.indexing.indices import flat_positions, scatter_combine, scatter_replace
+from tflrun.ops.operands import check_kind, mismatch_error
 from tflrun.ops.primitives import in_primitives
 
 _SEGMENT_COMBINERS: dict[str, Combine] = {
@@ -25,7 +25,7 @@ _SEGMENT_COMBINERS: dict[str, Combine] = {
 def _extents(build: Builder, node: Node, position: int, operand: View) -> Shape:
     extents = build.integers(operand)
     if min(extents, default=0) < 0:
-        raise misfit(node, f"the shape {extents} has a negative extent", position)
+        raise mismatch_error(node, f"the shape {extents} has a negative extent", position)
     return tuple(extents)
 
 
@@ -34,10 +34,14 @@ def scatter_nd(build: Builder, node: Node, positions: View, updates: View, exten
     shape = _extents(build, node, 2, extents)
     indexed, row = shape[: positions.shape[-1]], shape[positions.shape[-1] :]
     if updates.shape != (*positions.shape[:-1], *row):
-        raise misfit(node, f"updates {list(updates.shape)} do not fit the shape {list(shape)}", 2)
+        raise mismatch_error(
+            node, f"updates {list(updates.shape)} do not fit the shape {list(shape)}", 2
+        )
     targets = flat_positions(build, positions, indexed)
     combine: Combine = "max" if updates.dtype == BOOL else "add"
-    return build.reshape(combine_at(build, combine, targets, updates, math.prod(indexed), 0), shape)
+    return build.reshape(
+        scatter_combine(build, combine, targets, updates, math.prod(indexed), 0), shape
+    )
 
 
 @in_primitives("SPARSE_TO_DENSE")
@@ -48,7 +52,7 @@ def sparse_to_dense(
     if positions.ndim < 2:
         positions = build.reshape(positions, (positions.size, 1))
     background = build.reshape(default, ()).broadcast(shape)
-    return overwrite_at(build, flat_positions(build, positions, shape), values, background)
+    return scatter_replace(build, flat_positions(build, positions, shape), values, background)
 
 
 @in_primitives("SEGMENT_SUM")
@@ -58,17 +62,17 @@ def segment_sum(build: Builder, node: Node, x: View, ids: View) -> View:
     if known is None:
         raise Refused("its shape depends on segment ids that are not constant")
     if (np.diff(known, prepend=0) < 0).any():
-        raise misfit(node, "segment ids must be sorted, and not negative", 1)
-    return combine_at(build, "add", ids, x, int(known.max(initial=-1)) + 1, 0)
+        raise mismatch_error(node, "segment ids must be sorted, and not negative", 1)
+    return scatter_combine(build, "add", ids, x, int(known.max(initial=-1)) + 1, 0)
 
 
 @in_primitives(*_SEGMENT_COMBINERS)
 def unsorted_segment(build: Builder, node: Node, x: View, ids: View, segments: View) -> View:
-    """A negative id drops its row. An empty segment's extreme is the type's last finite value."""
+    """Reduce rows by segment. Negative ids are dropped, and empty segments stay finite."""
     (count,), combine = _extents(build, node, 2, segments), _SEGMENT_COMBINERS[node.op]
     if ids.dtype != INT32:
         raise ModelError(f"segment ids must be int32, not {ids.dtype}")
     build.require(build.apply(lambda id_: id_ < count, ids), f"a segment id is not below {count}")
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     neutral = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[combine]
-    return combine_at(build, combine, ids, x, count, x.dtype.type(neutral))
+    return scatter_combine(build, combine, ids, x, count, x.dtype.type(neutral))

@@ -1,4 +1,4 @@
-"""Operators that find elements: the largest, the distinct, and those that are not zero."""
+"""Operators that search a tensor: TOPK_V2, UNIQUE and WHERE."""
 
 import functools
 import math
@@ -14,8 +14,8 @@ from tflrun.ir.index import Index, clamped
 from tflrun.ir.reduction import reduce
 from tflrun.ir.types import INT32, INT64, Array, ceil_div
 from tflrun.ir.view import View
-from tflrun.ops.indexing.indices import refuse_if_many, take
-from tflrun.ops.operands import misfit
+from tflrun.ops.indexing.indices import refuse_if_quadratic, take
+from tflrun.ops.operands import mismatch_error
 from tflrun.ops.quant.fixed_point import INT32_MAX
 from tflrun.ops.registry import lowering, operation
 
@@ -24,7 +24,7 @@ _SHORT_ROW = 64
 
 
 def _sort_key(x: Expr) -> Expr:
-    """An integer that is smallest for the largest x. NaN counts as larger than any number."""
+    """Return an integer that sorts x in descending order, with NaN before every number."""
     if x.dtype.kind != "f":
         return ~x
     bits = abs(x).bitcast(f"i{x.dtype.itemsize}")
@@ -34,14 +34,14 @@ def _sort_key(x: Expr) -> Expr:
 def _count(node: Node, x: Array | View, k: Array) -> int:
     count = int(k.item())
     if not 0 <= count <= x.shape[-1]:
-        raise misfit(node, f"cannot take the top {count} of {x.shape[-1]}", 1)
+        raise mismatch_error(node, f"cannot take the top {count} of {x.shape[-1]}", 1)
     return count
 
 
 @operation("TOPK_V2")
 def top_k(node: Node, x: Array, k: Array) -> list[Array]:
     count, keys = _count(node, x, k), apply(_sort_key, x)
-    if count and keys.itemsize <= 4:  # with its position behind it, each key is unique
+    if count and keys.itemsize <= 4:  # appending its position makes each key unique
         keys = np.partition(keys.astype(INT64) << 31 | np.arange(x.shape[-1]), count - 1)
         order = np.sort(keys[..., :count]) & INT32_MAX
     else:
@@ -53,7 +53,7 @@ def top_k(node: Node, x: Array, k: Array) -> list[Array]:
 def lower_top_k(build: Builder, node: Node, x: View, k: View) -> list[View]:
     count = _count(node, x, build.value(k))
     ranked = min(x.shape[-1], _longest_ranked(count))
-    refuse_if_many(math.prod(x.shape[:-1]) * ranked**2, x.size)
+    refuse_if_quadratic(math.prod(x.shape[:-1]) * ranked**2, x.size)
     order = _least(build, build.apply(_sort_key, x), count)
     values = take(build, x, order, x.ndim - 1, x.ndim - 1)
     return [values, build.apply(lambda index: index.cast(node.outputs[1].dtype), order)]
@@ -64,20 +64,21 @@ def _longest_ranked(count: int) -> int:
 
 
 def _least(build: Builder, keys: View, count: int) -> View:
-    """Where the `count` least keys of each row are, in order. Of equals, the first comes first.
+    """Return the positions of the `count` least keys of each row, in stable order.
 
-    They all lie in the `count` groups of neighbours whose own least keys are least.
+    A long row is cut into groups. The answers all lie in the `count` groups with the least minima,
+    which a recursive call finds.
     """
     *rows, length = keys.shape
     if length <= _longest_ranked(count):
         return _ranked(build, keys, View.of(np.arange(length, dtype=INT32)), count)
     groups, last = ceil_div(length, _GROUP), np.iinfo(keys.dtype).max
 
-    def leader(at: Position) -> Expr:
+    def group_minimum(at: Position) -> Expr:
         neighbours = [keys.get((*at[:-1], at[-1] * _GROUP + i), last) for i in range(_GROUP)]
         return functools.reduce(minimum, neighbours)
 
-    chosen = _least(build, build.map((*rows, groups), keys.dtype, leader), count)
+    chosen = _least(build, build.map((*rows, groups), keys.dtype, group_minimum), count)
 
     def member(at: Position) -> Index:
         group = clamped(chosen[(*at[:-1], at[-1] // _GROUP)], 0, groups - 1)
@@ -89,7 +90,7 @@ def _least(build: Builder, keys: View, count: int) -> View:
 
 
 def _ranked(build: Builder, keys: View, positions: View, count: int) -> View:
-    """As `_least`: a key's place in its sorted row is the number of those that go before it."""
+    """Do as `_least` by rank sort: a key's rank is the number of keys that go before it."""
     length, positions = keys.shape[-1], positions.broadcast(keys.shape)
 
     def place(at: Position) -> Expr:
@@ -102,19 +103,19 @@ def _ranked(build: Builder, keys: View, positions: View, count: int) -> View:
 
     places = build.map(keys.shape, INT32, place)
 
-    def holder(at: Position) -> Expr:
+    def position_with_rank(at: Position) -> Expr:
         def if_placed_here(step: Index) -> Expr:
             other = (*at[:-1], step)
             return where(equal(places[other], at[-1]), positions[other], 0)
 
         return reduce("max", length, if_placed_here)
 
-    return build.map((*keys.shape[:-1], count), INT32, holder)
+    return build.map((*keys.shape[:-1], count), INT32, position_with_rank)
 
 
 @operation("UNIQUE")
 def unique(node: Node, x: Array) -> list[Array]:
-    """In order of first appearance."""
+    """Return the distinct values in order of first appearance, and each element's index in them."""
     _, firsts, groups = np.unique(x, return_index=True, return_inverse=True)
     places = np.argsort(np.argsort(firsts))
     return [x[np.sort(firsts)], places[groups].astype(node.outputs[1].dtype)]

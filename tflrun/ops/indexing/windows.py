@@ -13,12 +13,12 @@ from tflrun.ir.reduction import Combine, identity, reduce
 from tflrun.ir.types import BOOL, INT32, DType
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
-from tflrun.ops.indexing.indices import combine_at, overwrite_at
-from tflrun.ops.movement.parts import surround
+from tflrun.ops.indexing.indices import scatter_combine, scatter_replace
+from tflrun.ops.movement.parts import pad_and_dilate
 from tflrun.ops.operands import axis_of, scalar
 from tflrun.ops.primitives import in_primitives
 
-# By the schema's ReduceWindowFunction, and by the operator in a region.
+# Keyed by the schema's ReduceWindowFunction, and by the name of a region's operator.
 _COMBINERS: dict[int | str, Combine] = {
     1: "add", "STABLEHLO_ADD": "add",
     2: "mul", "STABLEHLO_MULTIPLY": "mul",
@@ -40,7 +40,7 @@ def _combiner(name: int | str, dtype: DType) -> Combine:
 
 
 def _region(node: Node) -> str:
-    """What its region does, which is one operator's name if it is supported."""
+    """Return the operators of the node's region as text. A supported region has at most one."""
     assert node.region is not None
     return " and ".join(step.op for step in node.region.nodes)
 
@@ -48,7 +48,7 @@ def _region(node: Node) -> str:
 def _reduce_windows(
     build: Builder, combine: Combine, x: View, start: Expr, *geometry: Sequence[int]
 ) -> View:
-    """The geometry is the window's sizes, strides and dilations."""
+    """Reduce each window of x. `geometry` is the window's sizes, strides and dilations."""
     if any(len(numbers) != x.ndim or min(numbers, default=1) < 1 for numbers in geometry):
         raise ModelError(f"its window does not fit a tensor of rank {x.ndim}")
     sizes, strides, dilations = geometry
@@ -80,13 +80,13 @@ def stablehlo_reduce_window(build: Builder, node: Node, x: View, start: View) ->
         for name in ("window_dimensions", "window_strides", "window_dilations", "base_dilations")
     )
     padding, first = node.options["padding"] or (0, 0) * x.ndim, scalar(build, start)
-    x = surround(build, x, list(zip(padding[::2], padding[1::2], strict=True)), first, spread)
+    x = pad_and_dilate(build, x, list(zip(padding[::2], padding[1::2], strict=True)), first, spread)
     combine = _combiner(_region(node), x.dtype)
     return _reduce_windows(build, combine, x, first, sizes, strides, dilations)
 
 
 def _index_vectors(node: Node, indices: View) -> View:
-    """The indices with each vector along the last axis."""
+    """Return the indices transposed so that each index vector lies along the last axis."""
     axis = node.options["index_vector_dim"]
     if axis == indices.ndim:
         return indices.expand(-1)
@@ -102,10 +102,11 @@ def _position(
     indexed_axes: Sequence[int],
     start_ranges: Sequence[tuple[int, int]],
 ) -> list[Index]:
-    """Where in the operand an element of a batch of windows lies.
+    """Return the operand position that element `at` of a batch of windows refers to.
 
-    The `window_axes` of `at` are its offset in a window, which lacks the operand's `dropped_axes`.
-    The others choose a vector: the window's start on the `indexed_axes`, kept in `start_ranges`.
+    The `window_axes` of `at` give the offset within a window, which lacks the operand's
+    `dropped_axes`. Its other axes select an index vector. That vector gives the window's start on
+    the `indexed_axes`, and is clamped to `start_ranges`.
     """
     batch = [index for axis, index in enumerate(at) if axis not in window_axes]
     position = [at[axis] for axis in window_axes]
@@ -118,7 +119,7 @@ def _position(
 
 @in_primitives("STABLEHLO_GATHER")
 def stablehlo_gather(build: Builder, node: Node, x: View, indices: View) -> View:
-    """A window that would reach outside is moved back in."""
+    """Gather windows. One that would reach outside x is moved back inside."""
     vectors, sizes = _index_vectors(node, indices), node.options["slice_sizes"]
     window_axes, dropped, indexed = (
         node.options[name] for name in ("offset_dims", "collapsed_slice_dims", "start_index_map")
@@ -138,13 +139,13 @@ def stablehlo_gather(build: Builder, node: Node, x: View, indices: View) -> View
 
 @in_primitives("STABLEHLO_SCATTER")
 def stablehlo_scatter(build: Builder, node: Node, x: View, indices: View, updates: View) -> View:
-    """Elements that fall outside are dropped. An empty region replaces."""
+    """Scatter windows, dropping elements that fall outside. An empty region means replace."""
     vectors = _index_vectors(node, indices)
     window_axes, dropped, indexed = (
         node.options[name]
         for name in ("update_window_dims", "inserted_window_dims", "scatter_dims_to_operand_dims")
     )
-    ranges = [(-extent, extent) for extent in x.shape]  # from either end, nothing lands
+    ranges = [(-extent, extent) for extent in x.shape]  # a window at either limit lies outside x
 
     def target(at: Position) -> Expr:
         position = _position(at, vectors, window_axes, dropped, indexed, ranges)
@@ -152,9 +153,9 @@ def stablehlo_scatter(build: Builder, node: Node, x: View, indices: View, update
 
     targets = build.map(updates.shape, INT32, target)
     if not _region(node):
-        return overwrite_at(build, targets, updates, x)
+        return scatter_replace(build, targets, updates, x)
     combine = _combiner(_region(node), x.dtype)
-    combined = combine_at(
+    combined = scatter_combine(
         build, combine, targets, updates, x.size, identity(combine, x.dtype).payload
     )
     return build.apply(lambda a, b: binary(combine, a, b), x, build.reshape(combined, x.shape))

@@ -7,7 +7,7 @@ from tflrun.ir.functions import exp, tanh
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32
 from tflrun.ir.view import View
-from tflrun.ops.operands import misfit
+from tflrun.ops.operands import mismatch_error
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.reduce_axes import reduce_axes
 
@@ -24,7 +24,7 @@ def attention(
     mask: View | None = None,
     _ignored: View | None = None,  # some files have a fifth operand, which LiteRT does not read
 ) -> View:
-    """Computes softmax(scale * query @ key.T + mask) @ value over [batch, tokens, heads, depth].
+    """Compute softmax(scale * query @ key.T + mask) @ value over [batch, tokens, heads, depth].
 
     Consecutive query heads share a key head when the keys have fewer. Such a group becomes the
     rows of one product, so keys and values are never repeated.
@@ -58,11 +58,11 @@ def _check_operands(node: Node, query: View, key: View, value: View) -> None:
         and query.shape[2] % key.shape[2] == 0
     ):
         shapes = ", ".join(str(list(x.shape)) for x in (query, key, value))
-        raise misfit(node, f"the shapes of its query, key and value do not fit: {shapes}")
+        raise mismatch_error(node, f"the shapes of its query, key and value do not fit: {shapes}")
 
 
 def _score(node: Node, product: Expr, depth: int) -> Expr:
-    """Scales a product, and squashes it to within `logit_cap` if that option is set."""
+    """Scale a product, and soft-cap it with tanh if `logit_cap` is set."""
     score = product * float(node.options.get("scale", depth**-0.5))
     cap = float(node.options.get("logit_cap", 0))
     return tanh(score / cap) * cap if cap else score

@@ -29,7 +29,7 @@ def conv_2d(build: Builder, node: Node, x: View, w: View, bias: View | None = No
         total = build.contract(x, w, sliding, dtype, x_zero, w_zero).transpose((1, 2, 3, 0, 4))
         return build.reshape(total, (*total.shape[:3], outputs))
 
-    # LiteRT's hybrid kernel for one scale and one group gives the input no zero point.
+    # LiteRT quantizes a hybrid layer's input symmetrically if it has one scale and one group.
     quantization = node.input(1).quantization
     asymmetric = groups > 1 or (quantization is not None and np.ptp(quantization.scales) > 0)
     layer = Layer(
@@ -49,7 +49,7 @@ def depthwise_conv_2d(
     sliding, outputs = slide(node.options, x.shape[1:3], w.shape[1:3]), w.shape[3]
 
     def product(x: View, w: View, dtype: DType, x_zero: int, w_zero: int) -> View:
-        """A window knows no zero points: that of x is the padding here, and part of the bias."""
+        """Sum over a window, which has no zero points: x_zero pads x, and is in the bias."""
         if outputs != x.shape[3]:
             copies = x.expand(4).broadcast((*x.shape, outputs // x.shape[3]))
             x = build.reshape(copies, (*x.shape[:3], outputs))
@@ -58,12 +58,13 @@ def depthwise_conv_2d(
         return build.window(Window(x, build.reshape(w, w.shape[1:]), sliding, dtype, fill=x_zero))
 
     if x.dtype.kind != "f" and w.dtype.kind in "iu" and node.input(0).quantized.zero_point:
-        bias = _without_input_zero_point(build, node, w, bias)
+        bias = _corrected_bias(build, node, w, bias)
     layer = Layer(build, node.input(0), node.input(1), fused_activation(node), output_axis=3)
     return layer.compute(product, x, w, bias)
 
 
-def _without_input_zero_point(build: Builder, node: Node, w: View, bias: View | None) -> View:
+def _corrected_bias(build: Builder, node: Node, w: View, bias: View | None) -> View:
+    """Return the bias with the input's zero point folded in."""
     x_zero, w_zero = node.input(0).quantized.zero_point, weight_zero_point(node.input(1))
     by_channel = build.reshape(w, (w.shape[1] * w.shape[2], w.shape[3])).transpose((1, 0))
     correction = build.zero_point_correction(by_channel, x_zero, w_zero)

@@ -1,7 +1,7 @@
 """Convolutions over depth, height and width.
 
-The slices that an output slice sees are stacked as channels, which leaves a convolution over
-height and width.
+The input slices that one output slice reads are stacked as channels. That leaves an ordinary
+convolution over height and width.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,11 +28,13 @@ def conv_3d(build: Builder, node: Node, x: View, w: View, bias: View | None = No
     slices, front = _along_depth(node, x.shape[1], w)
     sliding = slide(node.options, x.shape[2:4], w.shape[1:3])
 
-    def seen(at: Position, tap: Index) -> Expr:
+    def tap_input(at: Position, tap: Index) -> Expr:
         return x.get((at[0], at[1] * stride + tap * dilation - front, *at[2:]), 0)
 
     filters = _merged_channels(build, w.transpose((4, 1, 2, 0, 3)))
-    total = build.contract(_stacked(build, x, slices, w.shape[0], seen), filters, sliding, x.dtype)
+    total = build.contract(
+        _stacked(build, x, slices, w.shape[0], tap_input), filters, sliding, x.dtype
+    )
     total = build.reshape(total, (x.shape[0], slices, *total.shape[1:]))
     return Layer(build, node.input(0), node.input(1), fused_activation(node)).finish(total, bias)
 
@@ -48,8 +50,8 @@ def conv_3d_transpose(
     forward = slide(node.options, extents[2:4], w.shape[1:3])
     check_input_size(node, x, extents, (slices, *forward.output))
 
-    def seen(at: Position, tap: Index) -> Expr:
-        return _spread(x, (at[0], at[1] + front - tap * dilation, *at[2:]), (1, stride, 1, 1, 1))
+    def tap_input(at: Position, tap: Index) -> Expr:
+        return _dilated(x, (at[0], at[1] + front - tap * dilation, *at[2:]), (1, stride, 1, 1, 1))
 
     filters = _merged_channels(build, w.transpose((3, 1, 2, 0, 4)))
     rows, columns = (
@@ -58,11 +60,11 @@ def conv_3d_transpose(
     dilated = build.map(
         (filters.shape[0], rows, columns, filters.shape[3]),
         w.dtype,
-        lambda at: _spread(filters, at, (1, *forward.dilation, 1)),
+        lambda at: _dilated(filters, at, (1, *forward.dilation, 1)),
     )
     forward = Sliding(forward.output, (rows, columns), forward.stride, padding=forward.padding)
     product = transposed_product(build, forward, extents[2:4])
-    total = product(_stacked(build, x, extents[1], w.shape[0], seen), dilated, x.dtype, 0, 0)
+    total = product(_stacked(build, x, extents[1], w.shape[0], tap_input), dilated, x.dtype, 0, 0)
     layer = Layer(build, node.input(2), node.input(1), fused_activation(node))
     return layer.finish(build.reshape(total, extents), bias)
 
@@ -81,12 +83,12 @@ def _along_depth(node: Node, extent: int, w: View) -> Pair:
 
 
 def _stacked(
-    build: Builder, x: View, slices: int, taps: int, seen: Callable[[Position, Index], Expr]
+    build: Builder, x: View, slices: int, taps: int, tap_input: Callable[[Position, Index], Expr]
 ) -> View:
-    """[batch * slices, height, width, taps * channels], from what each tap sees at a position."""
+    """Stack the depth taps as channels, giving [batch * slices, height, width, taps * channels]."""
     batch, _, height, width, channels = x.shape
     shape = (batch, slices, height, width, taps, channels)
-    stack = build.map(shape, x.dtype, lambda at: seen((*at[:4], at[5]), at[4]))
+    stack = build.map(shape, x.dtype, lambda at: tap_input((*at[:4], at[5]), at[4]))
     return build.reshape(stack, (batch * slices, height, width, taps * channels))
 
 
@@ -94,8 +96,8 @@ def _merged_channels(build: Builder, w: View) -> View:
     return build.reshape(w, (*w.shape[:3], w.shape[3] * w.shape[4]))
 
 
-def _spread(x: View, at: Position, gaps: Sequence[int]) -> Expr:
-    """An element of x with zeros put in, so that its own elements are `gaps` apart."""
+def _dilated(x: View, at: Position, gaps: Sequence[int]) -> Expr:
+    """Load an element of x dilated with zeros, so that its own elements are `gaps` apart."""
     value = x.get([index // gap for index, gap in zip(at, gaps, strict=True)], 0)
     for index, gap in zip(at, gaps, strict=True):
         value = where(equal(index % gap, 0), value, 0)

@@ -21,7 +21,7 @@ class Padding(IntEnum):
 def output_and_padding(
     padding: Padding, extent: int, size: int, stride: int, dilation: int = 1
 ) -> Pair:
-    """Along one axis: how many outputs there are, and how much padding comes first."""
+    """Return the output's extent and the leading padding along one axis."""
     if min(size, stride, dilation) < 1:
         raise ModelError("its filter size, stride and dilation must be positive")
     span = (size - 1) * dilation + 1
@@ -30,7 +30,7 @@ def output_and_padding(
 
 
 def slide(options: Mapping[str, Any], image: Sequence[int], size: Sequence[int]) -> Sliding:
-    """A filter of `size` over an `image`, both as (height, width)."""
+    """Return the geometry of a filter of `size` over an `image`. Both are (height, width)."""
     stride = (options["stride_h"], options["stride_w"])
     dilation = (options.get("dilation_h_factor", 1), options.get("dilation_w_factor", 1))
     (height, top), (width, left) = (

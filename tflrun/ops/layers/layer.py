@@ -1,4 +1,4 @@
-"""What convolutions and matrix products share: how each type of operand is summed and scaled."""
+"""What convolutions and matrix products share: accumulation, bias, requantization, activation."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from tflrun.ops.quant.fixed_point import INT32_MAX, activation_range, to_output
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 from tflrun.ops.quant.requantize import scale_as_float64, scale_in_fixed_point
 
-# (x, w, dtype, x_zero, w_zero), as `Builder.matmul`. The outputs are the result's last axis.
+# Takes (x, w, dtype, x_zero, w_zero), as `Builder.matmul` does. Its last axis is the channels.
 Product = Callable[[View, View, DType, int, int], View]
 
 _SCHEMA_INT32 = 2
@@ -29,16 +29,17 @@ class Layer(NamedTuple):
     x: Tensor
     w: Tensor
     activation: Activation
-    fixed_point: bool = True  # whether integer sums are scaled so, or as a float64 product
-    output_axis: int = 0  # of the weights
-    # For hybrid operands: whether x gets a zero point, and how many of its axes vary its scale.
+    fixed_point: bool = True  # requantize with a fixed-point multiplier, else with a float64 one
+    output_axis: int = 0  # the weights' axis of output channels
+    # For hybrid operands: whether x gets a zero point, and how many leading axes have their own
+    # scale.
     asymmetric: bool = True
     scaled_axes: int = 1
 
     def compute(
         self, product: Product, x: View, w: View, bias: View | None, matrix: View | None = None
     ) -> View:
-        """`matrix` is w as [..., outputs, depth], if none of it ever meets padding."""
+        """Lower the layer. `matrix` is w as [..., outputs, depth], if x needs no padding."""
         if x.dtype.kind != "f":
             return self._quantized(product, x, w, bias)
         if w.dtype.kind == "f":
@@ -54,7 +55,7 @@ class Layer(NamedTuple):
         return self.finish(total, bias)
 
     def finish(self, total: View, bias: View | None) -> View:
-        """The bias and the activation, for a float sum."""
+        """Add the bias to a float sum, and apply the activation."""
         return self.build.apply(lambda x: clamp_to(self.activation, x), self._biased(total, bias))
 
     def _quantized(self, product: Product, x: View, w: View, bias: View | None) -> View:
@@ -79,7 +80,7 @@ class Layer(NamedTuple):
         return build.apply(lambda x: to_output(x, output, self.activation), steps)
 
     def _accumulator(self, bias: View | None) -> DType:
-        """The type that LiteRT sums in, which also decides how it rounds."""
+        """Return the type that LiteRT accumulates in, which also decides how it rounds."""
         narrow = self.build.node.options.get("quantized_bias_type") == _SCHEMA_INT32
         narrow |= bias is not None and bias.dtype == INT32
         return INT64 if self.w.dtype == INT16 or (self.x.dtype == INT16 and not narrow) else INT32
@@ -104,5 +105,5 @@ class Layer(NamedTuple):
 
 
 def weight_zero_point(w: Tensor) -> int:
-    """Weights with a scale for each channel are symmetric."""
+    """Return the zero point of weights. It is 0 if they have a scale for each channel."""
     return w.quantized.zero_point if w.quantized.per_tensor else 0

@@ -36,9 +36,9 @@ def fully_connected(
         w = _unshuffled(build, w) if shuffled else w
         result = layer.compute(build.matmul, rows, w, bias, matrix=w)
     if activation >= Activation.TANH and x.dtype.kind == "f" and w.dtype.kind != "f":
-        result = build.apply(lambda x: activate(activation, x), result)  # only hybrid layers do
+        result = build.apply(lambda x: activate(activation, x), result)  # as only hybrid layers do
     result = build.reshape(result, (*leading, w.shape[0]))
-    # The second output is only LiteRT's workspace.
+    # A shuffled layer has a second output, which is LiteRT's workspace.
     return [result, x] if shuffled else [result]
 
 
@@ -52,13 +52,13 @@ def _leading_shape(node: Node, x: View, w: View) -> Shape:
 
 
 def _unshuffled(build: Builder, w: View) -> View:
-    """From tiles of 4 outputs by 16 inputs, with the sign bits flipped."""
+    """Restore weights stored in tiles of 4 outputs by 16 inputs, with sign bits flipped."""
     tiles = build.reshape(w, (w.shape[0] // 4, w.shape[1] // 16, 4, 16)).transpose((0, 2, 1, 3))
     return build.reshape(build.apply(lambda w: w ^ 0x80, tiles), w.shape)
 
 
 def _blockwise_product(build: Builder, x: View, w: View, quantization: Quantization) -> View:
-    """A hybrid product with weights that have a scale for each block of their depth."""
+    """Lower a hybrid product whose weights have a scale for each block of their depth."""
     (rows, depth), outputs, size = x.shape, w.shape[0], quantization.block_size
     if x.dtype != FLOAT32 or depth % size:
         raise ModelError(f"blockwise weights need a float32 input, in whole blocks of {size}")
@@ -78,8 +78,8 @@ def _blockwise_product(build: Builder, x: View, w: View, quantization: Quantizat
         total = build.reshape(total, (rows, outputs))
     else:
         w = build.apply(lambda w, scale: w.cast(FLOAT32) * scale, w, scales[..., None])
-        centered = build.apply(lambda x: x.cast(FLOAT32), quantized.centered(build))
-        total = build.matmul(centered, build.reshape(w, (outputs, depth)))
+        centred = build.apply(lambda x: x.cast(FLOAT32), quantized.centred(build))
+        total = build.matmul(centred, build.reshape(w, (outputs, depth)))
     return build.apply(lambda t, scale: t * scale, total, quantized.scale)
 
 
@@ -92,12 +92,12 @@ def batch_matmul(build: Builder, node: Node, x: View, y: View) -> View:
         flat = x.layout.reshaped((math.prod(x.shape[:-1]), x.shape[-1]))
         if math.prod(w.shape[:-2]) != 1 or flat is None:
             return build.matmul(x, w, dtype, x_zero, w_zero)
-        # One matrix for every batch: a single, taller product.
+        # All batches share one matrix, so they form a single, taller product.
         total = build.matmul(View(x.buffer, flat), w, dtype, x_zero, w_zero)
         return build.reshape(total, (1,) * (w.ndim - x.ndim) + (*x.shape[:-1], w.shape[-2]))
 
-    x = _flipped(x) if node.options["adj_x"] else x
-    w = y if node.options["adj_y"] else _flipped(y)
+    x = _transposed(x) if node.options["adj_x"] else x
+    w = y if node.options["adj_y"] else _transposed(y)
     if (x.dtype, w.dtype, node.output.dtype) == (INT8, INT8, INT32):
         return product(x, w, INT32, 0, 0)
     layer = Layer(
@@ -112,5 +112,5 @@ def batch_matmul(build: Builder, node: Node, x: View, y: View) -> View:
     return layer.compute(product, x, w, None, matrix=w)
 
 
-def _flipped(matrices: View) -> View:
+def _transposed(matrices: View) -> View:
     return matrices.transpose((*range(matrices.ndim - 2), -1, -2))

@@ -22,7 +22,7 @@ from tflrun.ops.primitives import in_primitives
 _STRIDE_FIELDS = ("padding", "stride_w", "stride_h")
 _POOL_FIELDS = (*_STRIDE_FIELDS, "filter_width", "filter_height", "activation")
 _PADDINGS = {1: Padding.SAME, 2: Padding.VALID}
-_MOST_TAPS = 256  # each is a term of a formula
+_MAX_TAPS = 256  # each tap is unrolled in the kernel
 
 
 @in_primitives("Convolution2DTransposeBias", custom=True)
@@ -33,7 +33,7 @@ def transpose_conv_bias(build: Builder, node: Node, x: View, w: View, bias: View
         extent * stride if same else (extent - 1) * stride + size
         for extent, stride, size in zip(x.shape[1:3], strides, w.shape[1:3], strict=True)
     ]
-    # Several sizes shrink to one under a stride. The file says which, unless the input is resized.
+    # Several output sizes fit one input size. Use the file's, unless the input was resized.
     if x.shape[1:3] == node.input(0).shape[1:3] and len(node.output.shape) == 4:
         declared = node.output.shape[1:3]
         if slide(options, declared, w.shape[1:3]).output == x.shape[1:3]:
@@ -44,11 +44,11 @@ def transpose_conv_bias(build: Builder, node: Node, x: View, w: View, bias: View
 
 @in_primitives("MaxPoolingWithArgmax2D", custom=True)
 def max_pool_with_argmax(build: Builder, node: Node, x: View) -> list[View]:
-    """The second output numbers the maximum's tap, row by row. A tie goes left, as in XNNPACK."""
+    """Return each maximum and its tap's row-major index. The leftmost tie wins, as in XNNPACK."""
     options = _options(node, _POOL_FIELDS, x)
     sliding = slide(options, x.shape[1:3], (options["filter_height"], options["filter_width"]))
-    if sliding.taps > _MOST_TAPS:
-        raise ModelError(f"a window of over {_MOST_TAPS} taps is not supported")
+    if sliding.taps > _MAX_TAPS:
+        raise ModelError(f"a window of over {_MAX_TAPS} taps is not supported")
     largest = build.window(Window(x, None, sliding, FLOAT32, "max", -float("inf")))
 
     def winner(at: Position) -> Expr:
@@ -69,7 +69,7 @@ def max_pool_with_argmax(build: Builder, node: Node, x: View) -> list[View]:
 
 @in_primitives("MaxUnpooling2D", custom=True)
 def max_unpool(build: Builder, node: Node, x: View, taps: View) -> View:
-    """Each value goes to its tap of a window of zeros."""
+    """Put each value at its tap of a window of zeros."""
     options = _options(node, _POOL_FIELDS, x, taps)
     rows, columns = options["filter_height"], options["filter_width"]
     if (rows, columns) != (options["stride_h"], options["stride_w"]) or min(rows, columns) < 1:

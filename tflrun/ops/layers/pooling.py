@@ -22,12 +22,12 @@ from tflrun.ops.layers.geometry import slide
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.quant.fixed_point import activation_range
 
-_MOST_WINDOW_TAPS = 64
+_MAX_WINDOW_TAPS = 64
 
 
 @in_primitives("MAX_POOL_2D")
 def max_pool_2d(build: Builder, node: Node, x: View) -> View:
-    """As in LiteRT, the search skips NaN, and starts from the least finite number."""
+    """Pool by maximum. As in LiteRT, skip NaN and start from the least finite number."""
     largest = _pooled(build, "max", x, _window(node, x), x.dtype)
     if x.dtype.kind == "f":
         largest = build.apply(lambda each: maximum(each, np.finfo(x.dtype).min), largest)
@@ -57,7 +57,7 @@ def _window(node: Node, x: View) -> Sliding:
 
 
 def _trimmed(sliding: Sliding, axis: int, extent: int) -> Pair:
-    """The size and the padding along an axis, without the taps that never fall on the input."""
+    """Return the size and the padding along an axis, without taps that never fall on the input."""
     size, padding = sliding.size[axis], sliding.padding[axis]
     first = max(padding - max(sliding.output[axis] - 1, 0) * sliding.stride[axis], 0)
     return max(min(size, padding + extent) - first, 1), padding - first
@@ -66,26 +66,26 @@ def _trimmed(sliding: Sliding, axis: int, extent: int) -> Pair:
 def _pooled(
     build: Builder, combine: Literal["add", "max"], x: View, sliding: Sliding, dtype: DType
 ) -> View:
-    nothing = identity(combine, dtype).payload.item()
-    if sliding.taps <= max(_MOST_WINDOW_TAPS, math.prod(sliding.output)):
-        return build.window(Window(x, None, sliding, dtype, combine, nothing))
+    neutral = identity(combine, dtype).payload.item()
+    if sliding.taps <= max(_MAX_WINDOW_TAPS, math.prod(sliding.output)):
+        return build.window(Window(x, None, sliding, dtype, combine, neutral))
 
-    # Few, large windows: a reduction shares out their taps as well.
+    # With few, large windows, a reduction is better: it also runs their taps in parallel.
     def element(at: Position) -> Expr:
-        def seen(step: Index) -> Expr:
+        def tap_value(step: Index) -> Expr:
             tap = unravel(step, sliding.size)
             row, column = (sliding.source(axis, at[1 + axis], tap[axis]) for axis in (0, 1))
-            value = x.get((at[0], row, column, at[3]), nothing).cast(dtype)
+            value = x.get((at[0], row, column, at[3]), neutral).cast(dtype)
             skips_nan = combine == "max" and dtype.kind == "f"
-            return where(equal(value, value), value, nothing) if skips_nan else value
+            return where(equal(value, value), value, neutral) if skips_nan else value
 
-        return reduce(combine, sliding.taps, seen)
+        return reduce(combine, sliding.taps, tap_value)
 
     return build.map((x.shape[0], *sliding.output, x.shape[3]), dtype, element)
 
 
 def _mean(build: Builder, x: View, sliding: Sliding) -> View:
-    """Of the taps that fall on the input. Integers round away from zero, and keep their scale."""
+    """Average the taps that fall on the input. Integers round ties away from zero."""
     counts = (
         _inside(sliding, 0, x.shape[1])[:, None, None] * _inside(sliding, 1, x.shape[2])[:, None]
     )
@@ -103,7 +103,7 @@ def _mean(build: Builder, x: View, sliding: Sliding) -> View:
 
 
 def _inside(sliding: Sliding, axis: int, extent: int) -> Array:
-    """How many taps along an axis fall on the input, for each output or once for them all."""
+    """Count the taps on the input along an axis: for each output, or once if all are equal."""
     first = np.arange(sliding.output[axis]) * sliding.stride[axis] - sliding.padding[axis]
     counts: Array = np.minimum(first + sliding.size[axis], extent) - np.maximum(first, 0)
     return counts[:1] if (counts == counts[:1]).all() else counts

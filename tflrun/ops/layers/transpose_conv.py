@@ -1,4 +1,4 @@
-"""Transposed convolution."""
+"""Transposed convolution, and the parts of it that its 3-D and MediaPipe forms share."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from tflrun.ir.view import View
 from tflrun.ops.fused_activation import fused_activation
 from tflrun.ops.layers.geometry import slide
 from tflrun.ops.layers.layer import Layer, Product
-from tflrun.ops.operands import misfit
+from tflrun.ops.operands import mismatch_error
 from tflrun.ops.primitives import in_primitives
 
 
@@ -40,7 +40,7 @@ def output_shape(build: Builder, shape: View, x: View, channels: int) -> list[in
         extents = [x.shape[0], *extents[1:]]
     if len(extents) != x.ndim or (extents[0], extents[-1]) != (x.shape[0], channels):
         message = f"the output shape {extents} does not fit its input and weights"
-        raise misfit(build.node, message, 0)
+        raise mismatch_error(build.node, message, 0)
     return extents
 
 
@@ -49,16 +49,17 @@ def check_input_size(node: Node, x: View, extents: Sequence[int], size: Sequence
     if x.shape[1:-1] != tuple(size):
         needed = [x.shape[0], *size, x.shape[-1]]
         message = f"the output shape {extents} needs an input of {needed}, not {list(x.shape)}"
-        raise misfit(node, message, 0)
+        raise mismatch_error(node, message, 0)
 
 
 def transposed_product(build: Builder, forward: Sliding, image: Sequence[int]) -> Product:
-    """The transpose of the convolution `forward`, whose input has the height and width `image`.
+    """Return the transpose of the convolution `forward`, whose input has the size `image`.
 
-    Each phase of the stride is an ordinary convolution, so no product is with an inserted zero.
+    Each offset within the stride (a phase) is an ordinary convolution, and all are computed as
+    extra output channels. That avoids multiplying by inserted zeros.
     """
     top, left = forward.padding
-    # Under any stride that spans the image, only the first input lands on it.
+    # All strides that span the image are equivalent, since only the first input lands on it.
     rows, columns = map(min, forward.stride, (image[0] + top or 1, image[1] + left or 1))
     size = (ceil_div(forward.size[0], rows), ceil_div(forward.size[1], columns))
     cells = (ceil_div(image[0] + top, rows), ceil_div(image[1] + left, columns))

@@ -5,8 +5,8 @@ import math
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Node
 from tflrun.ir.view import View
-from tflrun.ops.movement.parts import surround
-from tflrun.ops.operands import misfit, zero_of
+from tflrun.ops.movement.parts import pad_and_dilate
+from tflrun.ops.operands import mismatch_error, zero_of
 from tflrun.ops.primitives import in_primitives
 
 
@@ -14,7 +14,9 @@ from tflrun.ops.primitives import in_primitives
 def space_to_depth(build: Builder, node: Node, x: View) -> View:
     block, (batch, height, width, depth) = node.options["block_size"], x.shape
     if height % block or width % block:
-        raise misfit(node, f"{list(x.shape)} does not divide into blocks of {block} by {block}")
+        raise mismatch_error(
+            node, f"{list(x.shape)} does not divide into blocks of {block} by {block}"
+        )
     rows, columns = height // block, width // block
     x = build.reshape(x, (batch, rows, block, columns, block, depth))
     return build.reshape(x.transpose((0, 1, 3, 2, 4, 5)), (batch, rows, columns, block**2 * depth))
@@ -31,28 +33,30 @@ def depth_to_space(build: Builder, node: Node, x: View) -> View:
 def _geometry(
     build: Builder, node: Node, x: View, block_shape: View, amounts: View
 ) -> tuple[list[int], list[list[int]]]:
-    """The block size and the two margins of every axis after the batch."""
+    """Return the block size and the two margins of every axis after the batch."""
     blocks, margins = build.integers(block_shape), build.value(amounts)
     if not 0 < len(blocks) < x.ndim or min(blocks) < 1:
-        raise misfit(node, f"blocks of {blocks} do not fit {list(x.shape)}", 1)
+        raise mismatch_error(node, f"blocks of {blocks} do not fit {list(x.shape)}", 1)
     if margins.shape != (len(blocks), 2) or (margins < 0).any():
-        raise misfit(node, f"the margins {margins.tolist()} do not fit blocks of {blocks}", 2)
+        raise mismatch_error(
+            node, f"the margins {margins.tolist()} do not fit blocks of {blocks}", 2
+        )
     rest = x.ndim - 1 - len(blocks)
     return blocks + [1] * rest, margins.tolist() + [[0, 0]] * rest
 
 
 def _blocks_first(axes: int) -> list[int]:
-    """The order that takes (batch, cell, block, cell, block...) to (blocks, batch, cells)."""
+    """Return the order from (batch, cell, block, cell, block...) to (blocks, batch, cells)."""
     return [*range(2, 2 * axes + 1, 2), 0, *range(1, 2 * axes, 2)]
 
 
 @in_primitives("SPACE_TO_BATCH_ND")
 def space_to_batch(build: Builder, node: Node, x: View, block_shape: View, padding: View) -> View:
     blocks, margins = _geometry(build, node, x, block_shape, padding)
-    x = surround(build, x, [(0, 0), *margins], zero_of(node))
+    x = pad_and_dilate(build, x, [(0, 0), *margins], zero_of(node))
     batch, *extents = x.shape
     if any(extent % block for extent, block in zip(extents, blocks, strict=True)):
-        raise misfit(
+        raise mismatch_error(
             node, f"the padded {list(x.shape)} does not divide into blocks of {blocks}", 1, 2
         )
     cells = [extent // block for extent, block in zip(extents, blocks, strict=True)]
@@ -68,7 +72,7 @@ def batch_to_space(build: Builder, node: Node, x: View, block_shape: View, crops
     extents = [cell * block for cell, block in zip(cells, blocks, strict=True)]
     cuts = [slice(low, n - high) for n, (low, high) in zip(extents, margins, strict=True)]
     if spare or any(cut.start > cut.stop for cut in cuts):
-        raise misfit(
+        raise mismatch_error(
             node, f"blocks of {blocks} cropped by {margins} do not fit {list(x.shape)}", 1, 2
         )
     order = _blocks_first(len(blocks))

@@ -14,12 +14,12 @@ from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, UINT8
 from tflrun.ir.view import View
 from tflrun.ops.movement.parts import join, part
-from tflrun.ops.operands import axis_of, misfit
+from tflrun.ops.operands import axis_of, mismatch_error
 from tflrun.ops.primitives import in_primitives
 
 
 def _rescaling(node: Node, position: int) -> Formula | None:
-    """What takes a part to the output's scale, if it has another. Only uint8 parts may."""
+    """Return the formula that requantizes a uint8 operand to the output's scale, or None."""
     source, target = node.input(position).quantization, node.output.quantization
     if node.output.dtype.kind not in "iu" or not (source and target):
         return None
@@ -58,7 +58,7 @@ def pack(build: Builder, node: Node, *operands: View) -> View:
 def _join(build: Builder, node: Node, parts: Sequence[View], axis: int) -> View:
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         shapes = ", ".join(str(list(x.shape)) for x in parts)
-        raise misfit(node, f"cannot join {shapes} along axis {axis}")
+        raise mismatch_error(node, f"cannot join {shapes} along axis {axis}")
     return join(build, parts, axis)
 
 
@@ -71,7 +71,9 @@ def _split(x: View, axis: int, sizes: Sequence[int]) -> list[View]:
 def unpack(build: Builder, node: Node, x: View) -> list[View]:
     axis = axis_of(node.options["axis"], x.ndim)
     if x.shape[axis] != len(node.outputs):
-        raise misfit(node, f"axis {axis} of {list(x.shape)} is not {len(node.outputs)} long")
+        raise mismatch_error(
+            node, f"axis {axis} of {list(x.shape)} is not {len(node.outputs)} long"
+        )
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     return [build.reshape(part(x, axis, index, 1), shape) for index in range(x.shape[axis])]
 
@@ -80,7 +82,7 @@ def unpack(build: Builder, node: Node, x: View) -> list[View]:
 def split(build: Builder, node: Node, along: View, x: View) -> list[View]:
     axis, count = axis_of(build.value(along).item(), x.ndim), len(node.outputs)
     if x.shape[axis] % count:
-        raise misfit(node, f"axis {axis} of {list(x.shape)} has no {count} equal parts", 0)
+        raise mismatch_error(node, f"axis {axis} of {list(x.shape)} has no {count} equal parts", 0)
     return _split(x, axis, [x.shape[axis] // count] * count)
 
 
@@ -90,5 +92,5 @@ def split_unevenly(build: Builder, node: Node, x: View, lengths: View, along: Vi
     rest = x.shape[axis] - sum(size for size in wanted if size != -1)
     sizes = [rest if size == -1 else size for size in wanted]
     if sum(sizes) != x.shape[axis] or min(sizes) < 0 or wanted.count(-1) > 1:
-        raise misfit(node, f"cannot split axis {axis} of {list(x.shape)} into {wanted}", 1)
+        raise mismatch_error(node, f"cannot split axis {axis} of {list(x.shape)} into {wanted}", 1)
     return _split(x, axis, sizes)

@@ -11,8 +11,8 @@ from tflrun.ir.index import Index, clamped
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
-from tflrun.ops.movement.parts import surround
-from tflrun.ops.operands import misfit, scalar, zero_of
+from tflrun.ops.movement.parts import pad_and_dilate
+from tflrun.ops.operands import mismatch_error, scalar, zero_of
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.registry import lowering, operation
 
@@ -20,7 +20,9 @@ from tflrun.ops.registry import lowering, operation
 def _margins(node: Node, x: Array | View, amounts: Array) -> list[list[int]]:
     margins: list[list[int]] = amounts.tolist()
     if amounts.shape != (x.ndim, 2) or amounts.dtype.kind not in "iu" or (amounts < 0).any():
-        raise misfit(node, f"the padding {margins} does not fit a tensor of rank {x.ndim}", 1)
+        raise mismatch_error(
+            node, f"the padding {margins} does not fit a tensor of rank {x.ndim}", 1
+        )
     return margins
 
 
@@ -40,7 +42,7 @@ def lower_pad(
 ) -> View:
     margins = _margins(node, x, build.value(amounts))
     value = value or View.of(zero_of(node), x.dtype)
-    padded = surround(build, x, margins, scalar(build, value))
+    padded = pad_and_dilate(build, x, margins, scalar(build, value))
     if x.ndim == 4 and not any(margins[0] + margins[3]) and padded != x and value.data is not None:
         build.borders[padded] = Border(x, (margins[1][0], margins[2][0]), value.data.item())
     return padded
@@ -52,7 +54,9 @@ def mirror_pad(build: Builder, node: Node, x: View, amounts: View) -> View:
     repeats_edge = int(node.options["mode"])
     axes = list(zip(x.shape, margins, strict=True))
     if any(max(margin) > max(extent - 1 + repeats_edge, 0) for extent, margin in axes):
-        raise misfit(node, f"the padding {margins} is wider than {list(x.shape)} can mirror", 1)
+        raise mismatch_error(
+            node, f"the padding {margins} is wider than {list(x.shape)} can mirror", 1
+        )
 
     def reflected(index: Index, extent: int) -> Index:
         after = where(index < extent, index, 2 * extent - 2 + repeats_edge - index)
@@ -66,11 +70,15 @@ def mirror_pad(build: Builder, node: Node, x: View, amounts: View) -> View:
 
 @in_primitives("DILATE")
 def dilate(build: Builder, node: Node, x: View, dilations: View, value: View) -> View:
-    return surround(build, x, [(0, 0)] * x.ndim, scalar(build, value), build.integers(dilations))
+    return pad_and_dilate(
+        build, x, [(0, 0)] * x.ndim, scalar(build, value), build.integers(dilations)
+    )
 
 
 @in_primitives("STABLEHLO_PAD")
 def stablehlo_pad(build: Builder, node: Node, x: View, value: View) -> View:
     low, high = node.options["edge_padding_low"], node.options["edge_padding_high"]
     dilations = [gap + 1 for gap in node.options["interior_padding"]]
-    return surround(build, x, list(zip(low, high, strict=True)), scalar(build, value), dilations)
+    return pad_and_dilate(
+        build, x, list(zip(low, high, strict=True)), scalar(build, value), dilations
+    )

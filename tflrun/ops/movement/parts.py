@@ -1,4 +1,4 @@
-"""Taking a view apart along one axis, and joining views."""
+"""Slicing, splitting, joining and padding of views, for use in lowerings."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,16 +14,18 @@ from tflrun.limits import check_tensor
 
 
 def part(x: View, axis: int, start: int, length: int) -> View:
+    """Return `length` elements along an axis, from `start`."""
     return x.slice(*[slice(None)] * (axis % x.ndim), slice(start, start + length))
 
 
 def split(x: View, axis: int, count: int) -> list[View]:
+    """Split a view into `count` equal parts along an axis."""
     length = x.shape[axis] // count
     return [part(x, axis, index * length, length) for index in range(count)]
 
 
 def join(build: Builder, parts: Sequence[View], axis: int) -> View:
-    """Concatenation, which gives a constant if every part is one."""
+    """Concatenate views along an axis. The result is a constant if every part is."""
     first, axis = parts[0], axis % parts[0].ndim
     if len(parts) == 1:
         return first
@@ -41,14 +43,14 @@ def join(build: Builder, parts: Sequence[View], axis: int) -> View:
     return build.assemble(shape, first.dtype, list(map(placed, parts, starts)))
 
 
-def surround(
+def pad_and_dilate(
     build: Builder,
     x: View,
     margins: Sequence[Sequence[int]],
     fill: Term,
     dilations: Sequence[int] | None = None,
 ) -> View:
-    """x with its elements `dilations` apart, in margins of `fill`. A negative margin crops."""
+    """Pad x with `fill`, and space its elements `dilations` apart. A negative margin crops."""
     steps = [1] * x.ndim if dilations is None else dilations
     if len(margins) != x.ndim or len(steps) != x.ndim or min(steps, default=1) < 1:
         raise ModelError(f"its padding or dilation does not fit a tensor of rank {x.ndim}")

@@ -1,4 +1,4 @@
-"""Operators that keep every element once, and change only how it is indexed."""
+"""Operators that keep every element, and change only its position."""
 
 import math
 
@@ -11,18 +11,19 @@ from tflrun.ir.index import clamped
 from tflrun.ir.types import INT32, Array
 from tflrun.ir.view import View
 from tflrun.ops.indexing.indices import require_within
-from tflrun.ops.operands import axis_of, misfit
+from tflrun.ops.operands import axis_of, mismatch_error
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.registry import lowering, operation
 
 
 def _target(node: Node, x: Array | View, given: Array | None) -> list[int]:
+    """Return the new shape, from the shape operand or else the options, with any -1 resolved."""
     if given is not None and given.ndim == 1:
         wanted: list[int] = given.tolist()
     else:
         wanted = list(node.options["new_shape"] or ())
         wanted = [] if wanted == [0] else wanted  # how old converters wrote a scalar
-    # Where both shapes have a zero, their other extents still say what -1 stands for.
+    # If both shapes have a zero, their other extents still determine the -1.
     size = math.prod(filter(None, x.shape)) if 0 in wanted else x.size
     inferred = size // math.prod(extent for extent in wanted if extent > 0)
     shape = [inferred if extent == -1 else extent for extent in wanted]
@@ -46,7 +47,7 @@ def squeeze(build: Builder, node: Node, x: View) -> View:
     ones = {axis for axis, extent in enumerate(x.shape) if extent == 1}
     dropped = {axis_of(axis, x.ndim) for axis in node.options["squeeze_dims"] or ones}
     if not dropped <= ones:
-        raise misfit(node, f"cannot squeeze the axes {sorted(dropped)} of {list(x.shape)}")
+        raise mismatch_error(node, f"cannot squeeze the axes {sorted(dropped)} of {list(x.shape)}")
     return build.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
 
 

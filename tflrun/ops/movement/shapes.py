@@ -10,8 +10,8 @@ from tflrun.ir.graph import Node
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
-from tflrun.ops.movement.parts import surround
-from tflrun.ops.operands import axis_of, misfit, scalar
+from tflrun.ops.movement.parts import pad_and_dilate
+from tflrun.ops.operands import axis_of, mismatch_error, scalar
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.registry import lowering, operation
 
@@ -29,7 +29,7 @@ def lower_measure(build: Builder, node: Node, x: View) -> View:
 @in_primitives("BROADCAST_ARGS")
 def broadcast_args(build: Builder, node: Node, first: View, second: View) -> View:
     rank = max(first.size, second.size)
-    a, b = (surround(build, shape, [(rank - shape.size, 0)], 1) for shape in (first, second))
+    a, b = (pad_and_dilate(build, shape, [(rank - shape.size, 0)], 1) for shape in (first, second))
     agree = build.apply(lambda m, n: equal(m, n) | equal(m, 1) | equal(n, 1), a, b)
     build.require(agree, "the shapes do not broadcast together")
     return build.apply(lambda m, n: where(equal(m, 1), n, m), a, b)
@@ -41,7 +41,7 @@ def _broadcast(build: Builder, node: Node, x: View, shape: View, position: int) 
     try:
         return x.broadcast(extents)
     except ValueError as error:
-        raise misfit(node, str(error), position) from error
+        raise mismatch_error(node, str(error), position) from error
 
 
 @in_primitives("BROADCAST_TO")
@@ -63,7 +63,7 @@ def zeros_like(build: Builder, node: Node, x: View) -> View:
 def tile(build: Builder, node: Node, x: View, multiples: View) -> View:
     counts = build.integers(multiples)
     if len(counts) != x.ndim or min(counts, default=0) < 0:
-        raise misfit(node, f"cannot tile {list(x.shape)} by {counts}", 1)
+        raise mismatch_error(node, f"cannot tile {list(x.shape)} by {counts}", 1)
     pairs = list(zip(counts, x.shape, strict=True))
     shape = [count * extent for count, extent in pairs]
     check_tensor(shape, x.dtype.itemsize)
@@ -73,17 +73,17 @@ def tile(build: Builder, node: Node, x: View, multiples: View) -> View:
 
 @in_primitives("RANGE")
 def range_(build: Builder, node: Node, *operands: View) -> View:
-    """All three operands decide its length, so it is a constant of the plan."""
+    """Compute the range as a constant of the plan, since every operand affects its length."""
     start, limit, delta = (build.value(operand).flat[0] for operand in operands)
     heading = (delta > 0 and start <= limit) or (delta < 0 and start >= limit)
     if not heading or not np.isfinite([start, limit, delta]).all():
-        raise misfit(node, f"steps of {delta} do not lead from {start} to {limit}", 0, 1, 2)
+        raise mismatch_error(node, f"steps of {delta} do not lead from {start} to {limit}", 0, 1, 2)
     if delta.dtype.kind == "f":
         length = int(np.ceil((limit - start) / delta))
     else:
         length = len(range(start, limit, delta))
     check_tensor([length], delta.itemsize)
-    # LiteRT adds step after step, and so gathers rounding errors that a product would not.
+    # LiteRT adds the step repeatedly, which rounds differently from multiplying it.
     steps = np.full(length, delta)
     steps[:1] = start
     return View.of(np.cumsum(steps, dtype=delta.dtype))
@@ -93,7 +93,7 @@ def range_(build: Builder, node: Node, *operands: View) -> View:
 def one_hot(build: Builder, node: Node, indices: View, depth: View, on: View, off: View) -> View:
     count = build.value(depth).item()
     if count < 0:
-        raise misfit(node, f"its depth {count} is negative", 1)
+        raise mismatch_error(node, f"its depth {count} is negative", 1)
     indices = indices.expand(axis := axis_of(node.options["axis"], indices.ndim + 1))
     shape = (*indices.shape[:axis], count, *indices.shape[axis + 1 :])
     check_tensor(shape, on.dtype.itemsize)

@@ -1,7 +1,7 @@
-"""Reading and replacing a box within a tensor.
+"""Slicing a tensor, and updating a slice of it.
 
-Where the box's shape does not depend on where it starts, a start that is known only at run time is
-read by the kernel, so one plan serves every step of a loop.
+If the slice's shape does not depend on its start, the kernel reads a computed start at run time.
+One plan then serves every iteration of a loop.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from tflrun.ir.graph import Node
 from tflrun.ir.index import clamped
 from tflrun.ir.types import BOOL, Array
 from tflrun.ir.view import View
-from tflrun.ops.operands import misfit
+from tflrun.ops.operands import mismatch_error
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.registry import lowering, operation
 
@@ -32,7 +32,7 @@ class _Cut(NamedTuple):
     step: int = 1
 
     def starts(self, extent: int) -> tuple[int, int]:
-        """The lowest and the highest start that keep it inside."""
+        """Return the lowest and the highest start that keep the cut inside an axis."""
         reach = (self.length - 1) * self.step if self.length else -1
         return (0, extent - 1 - reach) if self.step > 0 else (-reach, extent - 1)
 
@@ -44,7 +44,8 @@ def _entry(vector: View, position: int) -> int | Expr:
     return vector[position] if data is None else int(data[position])
 
 
-def _box(build: Builder, node: Node, x: View, cuts: Sequence[_Cut]) -> View:
+def _sliced(build: Builder, node: Node, x: View, cuts: Sequence[_Cut]) -> View:
+    """Slice x: as a view if every start is constant, else with a kernel and a bounds check."""
     shape = [cut.length for cut in cuts]
     message = f"a slice of shape {shape} reaches outside {list(x.shape)}"
     starts, inside = [], TRUE
@@ -55,7 +56,7 @@ def _box(build: Builder, node: Node, x: View, cuts: Sequence[_Cut]) -> View:
         else:
             inside &= (cut.start >= low) & (cut.start <= high)
         if low > high or cut.length < 0:
-            raise misfit(node, message, 1, 2)
+            raise mismatch_error(node, message, 1, 2)
         starts.append(cut.start if isinstance(cut.start, int) else clamped(cut.start, low, high))
 
     if inside is TRUE:
@@ -80,18 +81,22 @@ def slice_(build: Builder, node: Node, x: View, begin: View, size: View) -> View
         begin = View.of(build.value(begin))
         rests = (x.shape - build.value(begin)).tolist()
         lengths = [rest if n == -1 else n for n, rest in zip(lengths, rests, strict=True)]
-    return _box(build, node, x, [_Cut(_entry(begin, i), n) for i, n in enumerate(lengths)])
+    return _sliced(build, node, x, [_Cut(_entry(begin, i), n) for i, n in enumerate(lengths)])
 
 
-def _masks(node: Node, name: str, entry: int) -> bool:
+def _mask_bit(node: Node, name: str, entry: int) -> bool:
     return bool(node.options[f"{name}_mask"] >> entry & 1)
 
 
-def _spelled_out(node: Node, x: View, count: int) -> tuple[View, list[int | None]]:
-    """x with its new axes, and which of the `count` entries cuts each axis. None keeps it whole."""
+def _expand_ellipsis(node: Node, x: View, count: int) -> tuple[View, list[int | None]]:
+    """Resolve the ellipsis and the new axes of a STRIDED_SLICE with `count` entries.
+
+    Return x with the new axes, and for each axis the entry that slices it, or None to keep it
+    whole.
+    """
     masked = range(min(count, _MASK_BITS))
-    ellipsis = next((i for i in masked if _masks(node, "ellipsis", i)), count)
-    added = [i for i in masked if i != ellipsis and _masks(node, "new_axis", i)]
+    ellipsis = next((i for i in masked if _mask_bit(node, "ellipsis", i)), count)
+    added = [i for i in masked if i != ellipsis and _mask_bit(node, "new_axis", i)]
     before, after = range(ellipsis), range(ellipsis + 1, count)
     elided = x.ndim + len(added) - len(before) - len(after)
     if elided < 0:
@@ -106,35 +111,35 @@ def strided_slice(
 ) -> View:
     steps = build.integers(strides)
     if 0 in steps:
-        raise misfit(node, "a stride is zero", 3)
-    x, entries = _spelled_out(node, x, begin.size)
-    shrunk = {i for i in entries if i is not None and _masks(node, "shrink_axis", i)}
+        raise mismatch_error(node, "a stride is zero", 3)
+    x, entries = _expand_ellipsis(node, x, begin.size)
+    shrunk = {i for i in entries if i is not None and _mask_bit(node, "shrink_axis", i)}
 
     def bound(name: str, vector: View, i: int) -> int | None:
-        return None if _masks(node, name, i) else int(build.value(vector)[i])
+        return None if _mask_bit(node, name, i) else int(build.value(vector)[i])
 
     def cut(i: int | None, extent: int) -> _Cut:
         if i is None:
             return _Cut(0, extent)
         if i in shrunk:
             length = 1
-        elif node.options["offset"] and not _masks(node, "end", i):  # `end` counts from `begin`
+        elif node.options["offset"] and not _mask_bit(node, "end", i):  # `end` counts from `begin`
             length = len(range(0, build.value(end)[i], steps[i]))
         else:
             kept = range(extent)[bound("begin", begin, i) : bound("end", end, i) : steps[i]]
             return _Cut(kept.start, len(kept), kept.step) if kept else _Cut(0, 0)
-        start = -(steps[i] < 0) if _masks(node, "begin", i) else _entry(begin, i)
+        start = -(steps[i] < 0) if _mask_bit(node, "begin", i) else _entry(begin, i)
         if isinstance(start, int):
             return _Cut(start + extent if start < 0 else start, length, steps[i])
         return _Cut(where(start < 0, start + extent, start), length, steps[i])
 
-    box = _box(build, node, x, list(map(cut, entries, x.shape)))
+    box = _sliced(build, node, x, list(map(cut, entries, x.shape)))
     shape = [extent for i, extent in zip(entries, box.shape, strict=True) if i not in shrunk]
     return build.reshape(box, shape)
 
 
 def _last_starts(x: Array | View, update: Array | View, start: Array | View) -> list[int]:
-    """A start beyond these is moved back, so that the whole update lands."""
+    """Return the highest start on each axis at which the whole update fits."""
     lasts = [extent - length for extent, length in zip(x.shape, update.shape, strict=False)]
     if update.ndim != x.ndim or start.shape != (x.ndim,) or min(lasts, default=0) < 0:
         raise ModelError(f"an update of shape {list(update.shape)} does not fit {list(x.shape)}")

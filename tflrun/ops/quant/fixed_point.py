@@ -24,7 +24,7 @@ class Multiplier(NamedTuple):
 
 
 def quantize_multiplier(real: ArrayLike) -> Multiplier:
-    """The nearest multiplier to a number, or to each of an array; below 2**-32 it is zero."""
+    """Return the nearest multiplier to a number, or to each of many. Below 2**-32 it is zero."""
     reals = np.asarray(real, FLOAT64)
     if not np.isfinite(reals).all():
         raise ModelError("its scales must be finite, and not zero")
@@ -32,7 +32,7 @@ def quantize_multiplier(real: ArrayLike) -> Multiplier:
     significand = compute("round", FLOAT64, fraction * 2**31)
     carried = significand == 2**31
     significand, shift = np.where(carried, 2**30, significand), shift + carried
-    kept, shift = shift >= -31, np.minimum(shift, 31)  # backends differ on a shift past the word
+    kept, shift = shift >= -31, np.minimum(shift, 31)  # backends differ on shifts of 32 or more
     significand, shift = (significand * kept).astype(INT32), (shift * kept).astype(INT32)
     if reals.ndim:
         return Multiplier(significand, shift)
@@ -40,7 +40,7 @@ def quantize_multiplier(real: ArrayLike) -> Multiplier:
 
 
 def rounding_doubling_high_mul(a: Expr, b: Term) -> Expr:
-    """The product of two int16 or int32 fractions, ties upwards. It wraps if both are -1."""
+    """Multiply two int16 or int32 fractions, rounding ties upwards. -1 times -1 wraps."""
     bits = 8 * a.dtype.itemsize - 1
     wide = np.dtype(f"i{2 * a.dtype.itemsize}")
     product = a.cast(wide) * (b.cast(wide) if isinstance(b, Expr) else b)
@@ -48,7 +48,7 @@ def rounding_doubling_high_mul(a: Expr, b: Term) -> Expr:
 
 
 def saturating_rounding_doubling_high_mul(a: Expr, b: Term) -> Expr:
-    """As `rounding_doubling_high_mul`, but -1 times -1 is the largest fraction."""
+    """Multiply as `rounding_doubling_high_mul` does, but saturate -1 times -1."""
     product, limits = rounding_doubling_high_mul(a, b), np.iinfo(a.dtype)
     if not isinstance(b, Expr) and b != limits.min:
         return product
@@ -57,7 +57,7 @@ def saturating_rounding_doubling_high_mul(a: Expr, b: Term) -> Expr:
 
 
 def rounding_shift_right(x: Expr, count: Expr | int) -> Expr:
-    """x / 2**count with ties away from zero, for any signed x and a count in [0, bits)."""
+    """Return x / 2**count with ties away from zero, for any signed x and a count in [0, bits)."""
     sign = x >> 8 * x.dtype.itemsize - 1
     if isinstance(count, Expr):
         mask: Term = (1 << count) - 1
@@ -69,9 +69,10 @@ def rounding_shift_right(x: Expr, count: Expr | int) -> Expr:
 
 
 def multiply_by_quantized_multiplier(x: Expr, significand: Expr | int, shift: Expr | int) -> Expr:
-    """The int32 nearest x * significand * 2**(shift - 31), for a significand above -2**31.
+    """Return x * significand * 2**(shift - 31) as an int32, for a significand above -2**31.
 
-    An int32 is rounded twice. An int64 is rounded once, and meets only 16 bits of the significand.
+    An int32 x is rounded twice. An int64 is rounded once, and multiplied by only the top 16 bits of
+    the significand.
     """
     if x.dtype == INT64:
         if isinstance(significand, Expr):
@@ -84,22 +85,22 @@ def multiply_by_quantized_multiplier(x: Expr, significand: Expr | int, shift: Ex
         high = rounding_doubling_high_mul(x << maximum(shift, 0), significand)
         return rounding_shift_right(high, maximum(-shift, 0))
     high = rounding_doubling_high_mul(x << max(shift, 0), significand)
-    # `high` is at neither end of its range, which allows a shorter form.
+    # `high` cannot be at either end of its range, so this shorter rounding cannot overflow.
     return high if shift >= 0 else (((high + (high >> 31)) >> (-shift - 1)) + 1) >> 1
 
 
 def rescale(x: Expr, real: float) -> Expr:
-    """An int32 or int64 times a real number, as an int32."""
+    """Multiply an int32 or int64 by a real number, giving an int32."""
     return multiply_by_quantized_multiplier(x, *quantize_multiplier(real))
 
 
 def shortened(significand: ArrayLike) -> Array:
-    """The 16 bits of a significand that multiply an int64."""
+    """Round a significand to the 16 bits that multiply an int64."""
     return np.asarray(np.minimum((np.asarray(significand, INT64) + (1 << 15)) >> 16, 0x7FFF))
 
 
 def activation_range(activation: Activation, output: Tensor) -> tuple[int, int]:
-    """The least and the greatest stored value that a fused activation lets through."""
+    """Return the least and the greatest stored value that a fused activation lets through."""
     limits, quantization = np.iinfo(output.dtype), output.quantized
 
     def stored(real: int | None, otherwise: int) -> int:
@@ -114,6 +115,6 @@ def activation_range(activation: Activation, output: Tensor) -> tuple[int, int]:
 
 
 def to_output(x: Expr, output: Tensor, activation: Activation = Activation.NONE) -> Expr:
-    """Steps of the output's scale as its stored values: moved by the zero point, and clamped."""
+    """Add the output's zero point to x, clamp it to the activation's range, and cast it."""
     moved = x + output.quantized.zero_point
     return clamp(moved, *activation_range(activation, output)).cast(output.dtype)

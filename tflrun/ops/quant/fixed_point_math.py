@@ -1,7 +1,7 @@
 """Elementary functions on int16 and int32 fixed-point numbers.
 
-Each takes the steps and the roundings of its counterpart in LiteRT's reference kernels, since a
-more accurate answer would be a different one. A number with n `integer_bits` lies in [-2**n, 2**n).
+Each rounds exactly as its counterpart in LiteRT's reference kernels does: a more accurate result
+would not match. A number with n `integer_bits` lies in [-2**n, 2**n), and a fraction has none.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from tflrun.ops.quant.fixed_point import (
 
 @dataclass(frozen=True)
 class _Fixed:
-    """Sums wrap. A product has the integer bits of both factors."""
+    """A fixed-point expression. Sums wrap, and a product has the integer bits of both factors."""
 
     raw: Expr
     integer_bits: int = 0
@@ -34,7 +34,7 @@ class _Fixed:
         return 8 * self.raw.dtype.itemsize - 1 - self.integer_bits
 
     def number(self, real: float, integer_bits: int = 0) -> _Fixed:
-        """A constant as wide as this number. One, as a fraction, is the largest fraction."""
+        """Return a constant of this number's width. As a fraction, 1 saturates."""
         bits = 8 * self.raw.dtype.itemsize - 1
         raw = min(round(real * 2 ** (bits - integer_bits)), 2**bits - 1)
         return _Fixed(constant(raw, self.raw.dtype), integer_bits)
@@ -49,7 +49,7 @@ class _Fixed:
         return _Fixed(self._alike(other) - self.raw, self.integer_bits)
 
     def __mul__(self, other: _Fixed | float) -> _Fixed:
-        """A Python number is taken as a fraction."""
+        """Multiply. A Python number is taken as a fraction."""
         factor = other if isinstance(other, _Fixed) else self.number(other)
         product = rounding_doubling_high_mul(self.raw, factor.raw)
         return _Fixed(product, self.integer_bits + factor.integer_bits)
@@ -58,14 +58,14 @@ class _Fixed:
         return _Fixed(rounding_shift_right(self.raw, count), self.integer_bits)
 
     def with_integer_bits(self, integer_bits: int) -> _Fixed:
-        """The same value, rounded or saturated."""
+        """Move the binary point, rounding or saturating the value."""
         count = self.integer_bits - integer_bits
         if count > 0:
             return _Fixed(saturating_shift_left(self.raw, count), integer_bits)
         return _Fixed(rounding_shift_right(self.raw, -count), integer_bits)
 
     def mean_with(self, other: float) -> _Fixed:
-        """For two numbers that are not negative; ties go up."""
+        """Average two non-negative numbers, rounding ties upwards."""
         a, b = self.raw, self._alike(other)
         return _Fixed((a | b) - ((a ^ b) >> 1), self.integer_bits)
 
@@ -83,10 +83,11 @@ def saturating_shift_left(x: Expr, count: int) -> Expr:
 
 
 def exp_of_negative(x: Expr, integer_bits: int) -> Expr:
-    """exp(x) as a fraction, for x <= 0."""
+    """Return exp(x) as a fraction, for x <= 0."""
     fraction_bits = _Fixed(x, integer_bits).fraction_bits
     quarter = 1 << fraction_bits - 2
-    # x is a part in [-1/4, 0) less some quarters, and each bit of their count is one factor.
+    # x = part - quarters, with part in [-1/4, 0). Each set bit of `quarters` gives a constant
+    # factor.
     part = (x & quarter - 1) - quarter
     quarters = part - x
     result = _exp_near_zero(_Fixed(part << integer_bits))
@@ -98,13 +99,13 @@ def exp_of_negative(x: Expr, integer_bits: int) -> Expr:
 
 
 def logistic(x: Expr, integer_bits: int) -> Expr:
-    """1 / (1 + exp(-x)) as a fraction."""
+    """Return 1 / (1 + exp(-x)) as a fraction."""
     upper = _over_one_plus(_Fixed(exp_of_negative(-abs(x), integer_bits)))
     return where(equal(x, 0), upper.number(0.5).raw, where(x > 0, upper.raw, (1 - upper).raw))
 
 
 def tanh(x: Expr, integer_bits: int) -> Expr:
-    """tanh(x) as a fraction."""
+    """Return tanh(x) as a fraction."""
     # One more integer bit doubles x for free, and tanh |x| = 2 / (1 + exp(-2|x|)) - 1.
     decay = _Fixed(exp_of_negative(-abs(x), integer_bits + 1))
     magnitude = (_two_over_one_plus(decay) - 1).with_integer_bits(0).raw
@@ -112,7 +113,7 @@ def tanh(x: Expr, integer_bits: int) -> Expr:
 
 
 def reciprocal(x: Expr, integer_bits: int) -> tuple[Expr, Expr]:
-    """An int32 fraction and a count with 1 / x = fraction / 2**count, for x > 0.
+    """Return an int32 fraction and a count with 1 / x = fraction / 2**count, for x > 0.
 
     An int64 has its binary point where an int32 would.
     """
@@ -122,8 +123,8 @@ def reciprocal(x: Expr, integer_bits: int) -> tuple[Expr, Expr]:
 
 
 def inverse_sqrt(x: Expr) -> tuple[Expr, Expr]:
-    """The significand and the shift of the multiplier 1 / sqrt(x). An int32 below 1 counts as 1."""
-    # Shifting by pairs of bits brings x into [2**27, 2**29), and halves in the root.
+    """Return the significand and the shift of 1 / sqrt(x). An int32 x below 1 counts as 1."""
+    # Shift x into [2**27, 2**29) by an even count, half of which then shifts the root.
     pairs = ((count_leading_zeros(maximum(x, 1)) - 1) >> 1) - 1
     normal = where(pairs < 0, x >> 2, x << 2 * maximum(pairs, 0))
     half = _Fixed(normal >> 1, 3) >> 1
@@ -137,7 +138,7 @@ def inverse_sqrt(x: Expr) -> tuple[Expr, Expr]:
 
 
 def log(x: Expr, integer_bits: int, result_integer_bits: int) -> Expr:
-    """The natural logarithm of an int32 x >= 1."""
+    """Return the natural logarithm of an int32 x >= 1."""
     bits, root = result_integer_bits + 1, 2**0.25
 
     def power_of_two(zeros: Expr) -> _Fixed:
@@ -162,7 +163,7 @@ def log(x: Expr, integer_bits: int, result_integer_bits: int) -> Expr:
 
 
 def _exp_near_zero(x: _Fixed) -> _Fixed:
-    """For x in [-1/4, 0): five terms of the series around -1/8."""
+    """Return exp(x) for x in [-1/4, 0), from five terms of the Taylor series around -1/8."""
     x += 1 / 8
     square = x * x
     higher = ((((square * square) >> 2) + square * x) * (1 / 3) + square) >> 1
@@ -174,7 +175,7 @@ def _exp_near_zero(x: _Fixed) -> _Fixed:
 
 
 def _two_over_one_plus(x: _Fixed) -> _Fixed:
-    """For x in [0, 1), by three steps of Newton's division. The result has two integer bits."""
+    """Return 2 / (1 + x) with two integer bits, for x in [0, 1), by three Newton steps."""
     divisor = x.mean_with(1)
     guess = divisor * x.number(-32 / 17, 2) + 48 / 17
     for _ in range(3):

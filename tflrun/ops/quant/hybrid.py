@@ -1,4 +1,4 @@
-"""Hybrid layers: float activations are quantized at run time, row by row, to meet int8 weights."""
+"""Hybrid layers, which have int8 weights and quantize each row of their float input at run time."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,8 @@ class QuantizedRows(NamedTuple):
     scale: View
     zero_point: View | None = None
 
-    def centered(self, build: Builder) -> View:
+    def centred(self, build: Builder) -> View:
+        """Return the values minus their zero point, which takes int16 if there is one."""
         if self.zero_point is None:
             return self.values
         return build.apply(
@@ -31,7 +32,7 @@ class QuantizedRows(NamedTuple):
 
 
 def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> QuantizedRows:
-    """Each position on the `leading` axes gets the scale that just fits what lies behind it."""
+    """Quantize x to int8, with a scale for each position on its first `leading` axes."""
     rows = build.reshape(x, (*x.shape[:leading], math.prod(x.shape[leading:])))
 
     def spread(per_row: View) -> View:
@@ -52,12 +53,12 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
         steps = _rounded(x * (1 / scale), half, 256, INT16).cast(INT32)
         return clamp(steps + zero_point, -128, 127).cast(INT8)
 
-    def both_reaches(formula: Callable[[Expr, Expr], Expr]) -> View:
+    def from_range(formula: Callable[[Expr, Expr], Expr]) -> View:
         return build.apply(lambda lo, hi: formula(-minimum(lo, 0), maximum(hi, 0)), low, high)
 
     low = spread(reduce_axes(build, "min", [-1], lambda x: x, rows))
     high = spread(reduce_axes(build, "max", [-1], lambda x: x, rows))
-    scale, zero_point = both_reaches(_scale), both_reaches(_zero_point)
+    scale, zero_point = from_range(_scale), from_range(_zero_point)
     return QuantizedRows(build.apply(stored, x, scale, zero_point, halves), scale, zero_point)
 
 
@@ -68,20 +69,20 @@ def hybrid_product(
     scales: Array,
     matrix: View | None = None,
 ) -> View:
-    """The float result of `multiply`, which sums products with int8 weights of these `scales`.
+    """Return the dequantized result of `multiply`, a product with int8 weights of these `scales`.
 
-    If each output meets a whole row of `matrix`, the zero point comes off the sums instead of the
-    inputs, which then stay 8 bits wide.
+    Give `matrix` if each output sums over a whole row of it. The zero point is then taken off the
+    sums instead of the inputs, which stay 8 bits wide.
     """
     if rows.zero_point is None or matrix is None:
-        total = multiply(rows.centered(build))
+        total = multiply(rows.centred(build))
     else:
         total = without_zero_point(build, multiply(rows.values), rows, matrix)
     return build.apply(lambda t, a, b: t.cast(FLOAT32) * (a * b), total, rows.scale, scales)
 
 
 def without_zero_point(build: Builder, total: View, rows: QuantizedRows, matrix: View) -> View:
-    """From the products of the rows' stored values with a matrix, those of their centred ones."""
+    """Correct the products of the rows' stored values with a matrix for the rows' zero points."""
     assert rows.zero_point is not None
     # The zero point is only known at run time, so it multiplies the correction for a 1.
     unit = build.zero_point_correction(matrix, 1)
@@ -90,7 +91,7 @@ def without_zero_point(build: Builder, total: View, rows: QuantizedRows, matrix:
 
 
 def signed_weights(build: Builder, w: View) -> View:
-    """Early converters labelled a hybrid layer's int8 weights as uint8."""
+    """Return a hybrid layer's weights as int8. Early converters labelled them uint8."""
     if w.dtype not in (INT8, UINT8):
         raise ModelError(f"float operands cannot have {w.dtype} weights")
     return w if w.dtype == INT8 else build.apply(lambda w: w.bitcast(INT8), w)
@@ -101,12 +102,12 @@ def _nonzero(x: Expr) -> Expr:
 
 
 def _scale(below: Expr, above: Expr) -> Expr:
-    """The scale of a row that reaches so far below and above zero."""
+    """Return the scale of a row whose range is [-below, above]."""
     return _nonzero((below + above) / 255)
 
 
 def _zero_point(below: Expr, above: Expr) -> Expr:
-    """The int32 zero point, counted from the nearer end of the row's range.
+    """Return the int32 zero point, measured from the nearer end of the row's range.
 
     LiteRT rounds a float64 quotient, ties away from zero, and many GPUs lack float64. So float32
     finds the nearest tie, and exact products tell which side of it the quotient lies on: each
@@ -124,7 +125,7 @@ def _zero_point(below: Expr, above: Expr) -> Expr:
 
 
 def _halves(row: Shape) -> Array:
-    """What `_rounded` adds to each element of a row.
+    """Return the half that `_rounded` adds to each element of a row.
 
     LiteRT on x86 adds 0.5 to whole vectors of 8 elements, which also takes 0.49999997 to 1.
     It rounds the remaining elements exactly, as adding the float just below 0.5 does.
@@ -138,6 +139,6 @@ def _halves(row: Shape) -> Array:
 
 
 def _rounded(x: Expr, half: Expr, most: int, dtype: DType) -> Expr:
-    """Round to an integer within `most` of zero, with ties away from zero."""
+    """Round to an integer in [-most, most], with ties away from zero."""
     signed_half = (x.bitcast(INT32) & -(2**31) | half.bitcast(INT32)).bitcast(FLOAT32)
     return clamp(x + signed_half, -most, most).cast(dtype)

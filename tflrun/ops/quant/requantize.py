@@ -1,6 +1,6 @@
-"""From a layer's integer sums to steps of its output's scale, with a multiplier for each channel.
+"""Requantization: scales a layer's integer sums to its output, with a multiplier for each channel.
 
-These formulas end every quantized layer, so whatever can be is worked out beforehand.
+These formulas run for every output of every quantized layer, so as much as possible is precomputed.
 """
 
 import numpy as np
@@ -27,9 +27,10 @@ _SATURATED = 2**17  # beyond every output's range, whatever its zero point
 
 
 def scale_in_fixed_point(build: Builder, total: View, reals: Array, signed: bool = True) -> View:
-    """`multiply_by_quantized_multiplier`, as convolutions have it.
+    """Requantize as convolutions do, with the results of `multiply_by_quantized_multiplier`.
 
-    Unless `signed`, a negative result may be one too high: for callers that clamp those away.
+    If not `signed`, a negative result may be one too high. That saves instructions for a caller
+    that clamps negative results to zero.
     """
     significand, shift = quantize_multiplier(np.atleast_1d(reals))
     if total.dtype == INT64:
@@ -54,10 +55,10 @@ def scale_in_fixed_point(build: Builder, total: View, reals: Array, signed: bool
 
 
 def scale_as_float64(build: Builder, total: View, reals: Array, bits: int) -> View:
-    """round(float64(total) * real), as fully connected layers have it, for an output of `bits`.
+    """Requantize as fully connected layers do: round(float64(total) * real).
 
-    Results beyond that output's reach are only known to stay beyond it. Many GPUs have no float64,
-    so kernels find the same numbers with integers.
+    Many GPUs have no float64, so kernels compute the same results with integers. A result outside
+    the range of an output of `bits` bits is only guaranteed to stay outside it.
     """
     reals = np.atleast_1d(reals)
     if not (np.isfinite(reals) & (reals >= 0)).all():
@@ -87,7 +88,10 @@ def _single_product(x: Expr, factor: Expr, limit: Expr) -> Expr:
 
 
 def _steps_agree(reals: Array, factors: Array, limits: Array) -> bool:
-    """Whether `_single_product` is exact. Both results only grow, so it is if they step alike."""
+    """Return whether `_single_product` equals the float64 product for every sum.
+
+    Both are monotonic, so it is enough to compare them around the sums where the result steps up.
+    """
     halves, around = np.arange(256)[:, None] + 0.5, np.arange(-1, 2)[:, None]
     for start in range(0, reals.size, 32):  # in blocks that fit the cache
         real, factor, limit = (array[start : start + 32] for array in (reals, factors, limits))
@@ -105,12 +109,12 @@ def _steps_agree(reals: Array, factors: Array, limits: Array) -> bool:
 
 
 def _long_product(x: Expr, mantissa: Expr, limit: Expr, left: Expr, right: Expr) -> Expr:
-    """x * mantissa * 2**(left - right - 53) by long multiplication, rounded to 53 bits first."""
+    """Return x * mantissa * 2**(left - right - 53), rounded first to 53 bits, as float64 would."""
     magnitude = minimum(abs(x.cast(INT64)), limit) << left
     (a1, a0), (b1, b0) = ((n >> _LIMB, n & (1 << _LIMB) - 1) for n in (magnitude, mantissa))
 
     def upper(nudge: Expr | int) -> Expr:
-        """The product plus `nudge`, without its last two limbs."""
+        """Return the long product plus `nudge`, without its two lowest limbs."""
         return a1 * b1 + ((a1 * b0 + a0 * b1 + ((a0 * b0 + nudge) >> _LIMB)) >> _LIMB)
 
     half_ulp = (1 << 64 - count_leading_zeros(upper(0))) >> 2
@@ -119,5 +123,5 @@ def _long_product(x: Expr, mantissa: Expr, limit: Expr, left: Expr, right: Expr)
 
 
 def _per_channel(build: Builder, formula: Formula, total: View, *numbers: Array) -> View:
-    """Numbers that all channels share become literals, and cost no load."""
+    """Apply a formula with per-channel numbers. One that all channels share becomes a literal."""
     return build.apply(formula, total, *(n[:1] if (n == n[:1]).all() else n for n in numbers))

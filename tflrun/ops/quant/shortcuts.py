@@ -1,4 +1,4 @@
-"""Shorter formulas for functions of 8-bit operands, each checked on every possible input."""
+"""Cheaper formulas for functions of 8-bit operands, each verified on every possible input."""
 
 import functools
 import itertools
@@ -15,13 +15,13 @@ _NUDGES = sorted(itertools.product(range(-3, 4), repeat=2), key=lambda pair: sum
 
 
 def tabulated(exact: Formula, *operands: Expr) -> Expr:
-    """An integer formula; if only one 8-bit operand varies, as one clamp or else one table."""
+    """Apply an integer formula, as a clamp or a table lookup if only one 8-bit operand varies."""
     varying = {operand for operand in operands if not operand.is_constant}
     x = next(iter(varying), operands[0])
     if len(varying) != 1 or x.dtype.itemsize != 1:
         return exact(*operands)
     traced = exact(*(variable("x", x.dtype) if each is x else each for each in operands))
-    keys = _every(x.dtype)
+    keys = _all_values(x.dtype)
     table = np.broadcast_to(evaluate([traced], {"x": keys})[0], keys.shape)
     if table.dtype.kind == "b":
         return exact(*operands)
@@ -38,7 +38,7 @@ def tabulated(exact: Formula, *operands: Expr) -> Expr:
 
 
 def as_weighted_sum(exact: Formula, slopes: tuple[float, float], x: Expr, y: Expr) -> Expr:
-    """A formula that is about linear, as (a * x + b * y + c) >> n if any such gives the same."""
+    """Apply a nearly linear formula, as (a * x + b * y + c) >> n if some a, b and c are exact."""
     if x.dtype.itemsize != 1 or x.dtype != y.dtype or x.is_constant or y.is_constant:
         return exact(x, y)
     traced = exact(variable("x", x.dtype), variable("y", y.dtype))
@@ -47,10 +47,11 @@ def as_weighted_sum(exact: Formula, slopes: tuple[float, float], x: Expr, y: Exp
 
 @functools.lru_cache(maxsize=1024)
 def _fit(traced: Expr, slopes: tuple[float, float], dtype: DType) -> Formula | None:
-    xs, ys = np.meshgrid(_every(dtype), _every(dtype), sparse=True)
+    """Search near `slopes` for a weighted sum that equals `traced` on all 65,536 inputs."""
+    xs, ys = np.meshgrid(_all_values(dtype), _all_values(dtype), sparse=True)
     table = np.broadcast_to(evaluate([traced], {"x": xs, "y": ys})[0], (256, 256))
     low, high = int(table.min()), int(table.max())
-    # Centred on zero, the sum can use every bit that its range leaves free.
+    # The sum is centred on zero, so every bit that its range leaves free can be a fraction bit.
     bits = 31 - (int(128 * (abs(slopes[0]) + abs(slopes[1]))) + 2).bit_length()
     if low == high or bits < 16:
         return None
@@ -83,6 +84,6 @@ def _furthest(rounding: Array, counted: Array, table: Array, values: Array) -> A
     return np.array([table[rows, columns], values[columns], values[rows]], INT64)
 
 
-def _every(dtype: DType) -> Array:
+def _all_values(dtype: DType) -> Array:
     limits = np.iinfo(dtype)
     return np.arange(limits.min, limits.max + 1).astype(dtype)

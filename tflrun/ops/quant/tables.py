@@ -1,4 +1,4 @@
-"""Real functions of quantized operands, sampled into tables the way LiteRT samples them."""
+"""Lookup tables for real functions of quantized operands, sampled exactly as in LiteRT."""
 
 import ctypes
 import functools
@@ -21,7 +21,7 @@ _INTERVALS = 512
 
 
 def sampled(function: RealFunction, node: Node, x: Expr) -> Expr:
-    """A function on float32 arrays, from the operator's input encoding to its output encoding."""
+    """Apply a function on float32 arrays to a quantized x, through a lookup table."""
     source, target = (
         (np.float32(each.scale), each.zero_point)
         for each in (node.input(0).quantized, node.output.quantized)
@@ -36,15 +36,15 @@ def sampled(function: RealFunction, node: Node, x: Expr) -> Expr:
 
 
 @functools.cache
-def from_c(name: str) -> RealFunction:
-    """A float32 function of the C library, which LiteRT calls too. NumPy's last bit differs."""
+def libm_function(name: str) -> RealFunction:
+    """Return a float32 function of the C library, which LiteRT calls. NumPy's last bit differs."""
     library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, library))
     return lambda x: np.array([function(real) for real in x.tolist()], FLOAT32)
 
 
 def int16_table(function: RealFunction, source: Encoding, target: Encoding) -> Array:
-    """The ends of 512 chords, each moved by half of its error in the middle."""
+    """Return the ends of 512 linear segments, each moved by half of its error at the midpoint."""
     first, last = (source[0] * (end - source[1]) for end in (-32768, 32767))
     least, most = (target[0] * (end - target[1]) for end in (-32768, 32767))
     step = (last - first) / _INTERVALS
@@ -59,7 +59,7 @@ def int16_table(function: RealFunction, source: Encoding, target: Encoding) -> A
 
 
 def interpolated(table: Array, x: Expr) -> Expr:
-    """An int16 through an `int16_table`."""
+    """Look up an int16 in an `int16_table`, interpolating linearly."""
     wide = x.cast(INT32)
     start, rise = (
         lookup(part, wide >> 7, -_INTERVALS // 2).cast(INT32)

@@ -1,4 +1,4 @@
-"""The structure of a full LSTM, whatever its arithmetic."""
+"""The structure of a full LSTM cell, which the float and the integer arithmetic share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -23,16 +23,16 @@ _WITH_PEEPHOLES = (Gate.INPUT, Gate.FORGET, Gate.OUTPUT)
 
 @dataclass(frozen=True)
 class Positions:
-    """Where one direction's operands are. Those of the four gates follow each other."""
+    """The positions of one direction's operands. Those of the four gates are consecutive."""
 
-    sources: Mapping[int, int]  # each input, by its weights
-    recurrent: int  # then come three peepholes, the biases, and the projection with its bias
+    sources: Mapping[int, int]  # from the position of input weights to that of their input
+    recurrent: int  # followed by three peepholes, the biases, and the projection with its bias
     state: int  # the output state; the cell state follows
     norms: int | None = None
 
 
 class Cell(ABC):
-    """Without an input gate, the forget gate's complement serves."""
+    """One direction of an LSTM. If it has no input gate (CIFG), that is 1 - the forget gate."""
 
     def __init__(self, build: Builder, operands: Operands, at: Positions) -> None:
         self.build, self.options = build, build.node.options
@@ -56,34 +56,38 @@ class Cell(ABC):
 
     def run(self, backward: bool = False) -> list[View]:
         state = [self.output_state.view, self.cell_state.view]
-        return unroll(self.build, self._step, self.feed(), state, backward)
+        return unroll(self.build, self._step, self.project_inputs(), state, backward)
 
-    def _step(self, fed: View, state: State) -> State:
+    def _step(self, projected: View, state: State) -> State:
         output, cell = state
         sums = dict(
-            zip(self.gates, split(self.recall(fed, output), 1, len(self.gates)), strict=True)
+            zip(
+                self.gates,
+                split(self.add_recurrent(projected, output), 1, len(self.gates)),
+                strict=True,
+            )
         )
-        admit = self.gate(Gate.INPUT, sums[Gate.INPUT], cell) if Gate.INPUT in sums else None
+        input_gate = self.gate(Gate.INPUT, sums[Gate.INPUT], cell) if Gate.INPUT in sums else None
         forget, candidate = (self.gate(g, sums[g], cell) for g in (Gate.FORGET, Gate.CELL))
-        cell = self.update(cell, forget, candidate, admit)
-        return [self.emit(self.gate(Gate.OUTPUT, sums[Gate.OUTPUT], cell), cell), cell]
+        cell = self.update(cell, forget, candidate, input_gate)
+        return [self.output(self.gate(Gate.OUTPUT, sums[Gate.OUTPUT], cell), cell), cell]
 
     @abstractmethod
-    def feed(self) -> View:
-        """What the inputs give each gate, side by side, for every step."""
+    def project_inputs(self) -> View:
+        """Return the inputs' contribution to every gate, side by side, for all steps."""
 
     @abstractmethod
-    def recall(self, fed: View, output: View) -> View:
-        """One step of `feed`, plus what the previous output gives each gate."""
+    def add_recurrent(self, projected: View, output: View) -> View:
+        """Add the previous output's contribution to one step of `project_inputs`."""
 
     @abstractmethod
     def gate(self, gate: Gate, total: View, cell: View) -> View:
-        """A gate's value: its sum after the peephole, the norm and the activation."""
+        """Return a gate's value: its sum after the peephole, the layer norm and the activation."""
 
     @abstractmethod
-    def update(self, cell: View, forget: View, candidate: View, admit: View | None) -> View:
-        """The next cell state."""
+    def update(self, cell: View, forget: View, candidate: View, input_gate: View | None) -> View:
+        """Return the next cell state."""
 
     @abstractmethod
-    def emit(self, gate: View, cell: View) -> View:
-        """The next output."""
+    def output(self, gate: View, cell: View) -> View:
+        """Return the next output, given the output gate and the new cell state."""

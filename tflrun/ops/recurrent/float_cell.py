@@ -13,7 +13,7 @@ from tflrun.ops.recurrent.cell import Cell, Gate, Positions
 from tflrun.ops.recurrent.sequence import Operands, Weights, stack
 from tflrun.ops.reduce_axes import reduce_axes
 
-_LEAST_VARIANCE = 1e-8
+_MIN_VARIANCE = 1e-8
 
 
 class FloatCell(Cell):
@@ -33,18 +33,18 @@ class FloatCell(Cell):
             for group in groups
         ]
 
-    def feed(self) -> View:
+    def project_inputs(self) -> View:
         terms = [] if self.norms else [stack(self.build, [*self.biases.values()])]
         for x, weights in self.sources:
             terms.append(Weights.stacked(self.build, [*weights.values()]).times(x.view))
         return self.build.apply(lambda first, *rest: sum(rest, first), *terms)
 
-    def recall(self, fed: View, output: View) -> View:
+    def add_recurrent(self, projected: View, output: View) -> View:
         products = [
             w.times(output) if isinstance(w, Weights) else self.build.apply(operator.mul, w, output)
             for w in self._recurrent
         ]
-        return self.build.apply(operator.add, fed, join(self.build, products, 1))
+        return self.build.apply(operator.add, projected, join(self.build, products, 1))
 
     def gate(self, gate: Gate, total: View, cell: View) -> View:
         if peephole := self._peepholes.get(gate):
@@ -53,14 +53,14 @@ class FloatCell(Cell):
             total = self._normalized(total, self.norms[gate].view, self.biases[gate].view)
         return self.build.apply(self._activate if gate == Gate.CELL else sigmoid, total)
 
-    def update(self, cell: View, forget: View, candidate: View, admit: View | None) -> View:
-        def mixed(cell: Expr, forget: Expr, candidate: Expr, admit: Expr) -> Expr:
-            return _clipped(forget * cell + candidate * admit, self.options["cell_clip"])
+    def update(self, cell: View, forget: View, candidate: View, input_gate: View | None) -> View:
+        def mixed(cell: Expr, forget: Expr, candidate: Expr, input_gate: Expr) -> Expr:
+            return _clipped(forget * cell + candidate * input_gate, self.options["cell_clip"])
 
-        admit = admit or self.build.apply(lambda forget: 1 - forget, forget)
-        return self.build.apply(mixed, cell, forget, candidate, admit)
+        input_gate = input_gate or self.build.apply(lambda forget: 1 - forget, forget)
+        return self.build.apply(mixed, cell, forget, candidate, input_gate)
 
-    def emit(self, gate: View, cell: View) -> View:
+    def output(self, gate: View, cell: View) -> View:
         output = self.build.apply(lambda gate, cell: gate * self._activate(cell), gate, cell)
         if self._projection is None:
             return output
@@ -72,13 +72,13 @@ class FloatCell(Cell):
     def _normalized(self, x: View, weights: View, bias: View) -> View:
         build, count = self.build, x.shape[1]
         total = reduce_axes(build, "add", [-1], lambda x: x, x)
-        centered = build.apply(lambda x, total: x - total / count, x, total)
-        squares = reduce_axes(build, "add", [-1], lambda x: x * x, centered)
+        centred = build.apply(lambda x, total: x - total / count, x, total)
+        squares = reduce_axes(build, "add", [-1], lambda x: x * x, centred)
 
         def scaled(x: Expr, squares: Expr, weight: Expr, bias: Expr) -> Expr:
-            return x * (1 / sqrt(squares / count + _LEAST_VARIANCE)) * weight + bias
+            return x * (1 / sqrt(squares / count + _MIN_VARIANCE)) * weight + bias
 
-        return build.apply(scaled, centered, squares, weights, bias)
+        return build.apply(scaled, centred, squares, weights, bias)
 
 
 def _clipped(x: Expr, limit: float) -> Expr:

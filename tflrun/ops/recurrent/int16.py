@@ -1,4 +1,4 @@
-"""The int16 activations of integer LSTMs. A lookup stands for some two hundred operations."""
+"""The int16 activations of integer LSTMs, as tables. Each replaces about 200 operations."""
 
 from collections.abc import Callable
 from functools import cache
@@ -31,6 +31,6 @@ def saturated(x: Expr) -> Expr:
 
 @cache
 def _table(function: Callable[[Expr, int], Expr], integer_bits: int) -> View:
-    """One buffer, however many steps and layers use it."""
+    """Tabulate a function. The cache makes all steps and layers share one buffer."""
     every = np.arange(_LEAST, _MOST + 1, dtype=INT16)
     return View.of(apply(lambda x: function(x, integer_bits), every))

@@ -26,11 +26,11 @@ from tflrun.ops.recurrent.int16 import GATE_INTEGER_BITS, logistic, saturated, t
 from tflrun.ops.recurrent.sequence import Operand, Operands, rowwise, stack
 from tflrun.ops.reduce_axes import reduce_axes
 
-_NORM_BITS = 10  # the fraction that the norm's mean keeps
+_NORM_BITS = 10  # fraction bits of the layer norm's mean
 
 
 class IntegerCell(Cell):
-    """Its intermediates give the scale of each gate before its norm, then of the hidden value."""
+    """The node's intermediates give each gate's scale before its norm, then the hidden value's."""
 
     def __init__(self, build: Builder, operands: Operands, at: Positions) -> None:
         super().__init__(build, operands, at)
@@ -50,7 +50,7 @@ class IntegerCell(Cell):
             raise ModelError("its cell state's scale must be a power of two from 2**-15 to 2**-9")
         self._recurrent = self._stacked(self.output_state, self.recurrent)
 
-    def feed(self) -> View:
+    def project_inputs(self) -> View:
         build, ((x, weights),) = self.build, self.sources
         matrix, multipliers = self._stacked(x, weights)
         total = rowwise(build, lambda rows: build.matmul(rows, matrix, INT32, x.zero_point), x.view)
@@ -58,11 +58,13 @@ class IntegerCell(Cell):
             total = build.apply(operator.add, total, stack(build, [*self.biases.values()]))
         return build.apply(saturated, scale_in_fixed_point(build, total, multipliers))
 
-    def recall(self, fed: View, output: View) -> View:
+    def add_recurrent(self, projected: View, output: View) -> View:
         build, (matrix, multipliers) = self.build, self._recurrent
         total = build.matmul(output, matrix, INT32, self.output_state.zero_point)
         steps = scale_in_fixed_point(build, total, multipliers)
-        return build.apply(lambda fed, steps: saturated(fed.cast(INT32) + steps), fed, steps)
+        return build.apply(
+            lambda projected, steps: saturated(projected.cast(INT32) + steps), projected, steps
+        )
 
     def gate(self, gate: Gate, total: View, cell: View) -> View:
         if peephole := self.peepholes.get(gate):
@@ -75,22 +77,22 @@ class IntegerCell(Cell):
             total = self._normalized(total, self.norms[gate], self.biases[gate].view)
         return self.build.apply(tanh if gate == Gate.CELL else logistic, total)
 
-    def update(self, cell: View, forget: View, candidate: View, admit: View | None) -> View:
-        limit = _steps(self.options["cell_clip"], self.cell_state.scale, 2**15 - 1)
+    def update(self, cell: View, forget: View, candidate: View, input_gate: View | None) -> View:
+        limit = _quantized_clip(self.options["cell_clip"], self.cell_state.scale, 2**15 - 1)
 
-        def mixed(cell: Expr, forget: Expr, candidate: Expr, admit: Expr) -> Expr:
+        def mixed(cell: Expr, forget: Expr, candidate: Expr, input_gate: Expr) -> Expr:
             kept = rounding_shift_right(_product(forget, cell), 15)
-            added = rounding_shift_right(_product(admit, candidate), 15 + self._cell_bits)
+            added = rounding_shift_right(_product(input_gate, candidate), 15 + self._cell_bits)
             return (
                 clamp(kept + added, -limit, limit).cast(INT16) if limit else saturated(kept + added)
             )
 
-        admit = admit or self.build.apply(lambda forget: 2**15 - 1 - forget, forget)
-        return self.build.apply(mixed, cell, forget, candidate, admit)
+        input_gate = input_gate or self.build.apply(lambda forget: 2**15 - 1 - forget, forget)
+        return self.build.apply(mixed, cell, forget, candidate, input_gate)
 
-    def emit(self, gate: View, cell: View) -> View:
+    def output(self, gate: View, cell: View) -> View:
         build, state = self.build, self.output_state
-        # LiteRT negates the hidden zero point before a projection, which shows where it clamps.
+        # LiteRT negates the hidden zero point before a projection. That changes what is clamped.
         zero_point = -self._hidden.zero_point if self.projection else self._hidden.zero_point
         to_hidden = float(np.float32(2.0**-30 / self._hidden.scale))
 
@@ -106,11 +108,11 @@ class IntegerCell(Cell):
             total = build.apply(operator.add, total, self.projection_bias.view)
         real = float(self.projection.scale * self._hidden.scale / state.scale)
         output = build.apply(lambda total: to_output(rescale(total, real), state.tensor), total)
-        limit = _steps(self.options["proj_clip"], build.node.output.quantized.scale, 127)
+        limit = _quantized_clip(self.options["proj_clip"], build.node.output.quantized.scale, 127)
         return build.apply(lambda x: clamp(x, -limit, limit), output) if limit else output
 
     def _stacked(self, x: Operand, weights: Mapping[Gate, Operand]) -> tuple[View, Array]:
-        """One matrix for all gates, and the multiplier of each of its rows."""
+        """Return one matrix for all gates, and the multiplier of each of its rows."""
         matrix = stack(self.build, [*weights.values()])
         if (x.view.dtype, matrix.dtype) != (INT8, INT8):
             raise ModelError(f"it cannot multiply {x.view.dtype} by {matrix.dtype} weights")
@@ -144,6 +146,6 @@ def _product(a: Expr, b: Expr) -> Expr:
     return a.cast(INT32) * b.cast(INT32)
 
 
-def _steps(limit: float, scale: float | np.float32, most: int) -> int:
-    """A clip in steps of a scale; 0 for none."""
+def _quantized_clip(limit: float, scale: float | np.float32, most: int) -> int:
+    """Quantize a clip limit. 0 means no clipping."""
     return int(min(float(np.float32(max(limit, 0)) / np.float32(scale)), most))

@@ -34,20 +34,22 @@ def bidirectional_rnn(build: Builder, node: Node, *views: View | None) -> list[V
 def _one_way(
     build: Builder, operands: Operands, first: int, sources: dict[int, int], backward: bool = False
 ) -> list[View]:
-    """Operands from `first` on are input weights, recurrent weights, bias and state.
+    """Lower one direction. Input weights, recurrent weights, bias and state start at `first`.
 
-    `sources` gives the position of each input by that of its weights.
+    `sources` maps the position of each input weight matrix to the position of its input.
     """
     recurrent = Weights.stacked(build, [operands[first + 1]])
     activation = fused_activation(build.node)
-    fed = operands[first + 2].view
+    projected = operands[first + 2].view
     for weights, x in sources.items():
         product = Weights.stacked(build, [operands[weights]]).times(operands[x].view)
-        fed = build.apply(operator.add, fed, product)
+        projected = build.apply(operator.add, projected, product)
 
-    def step(fed: View, state: State) -> State:
+    def step(projected: View, state: State) -> State:
         return [
-            build.apply(lambda a, b: activate(activation, a + b), fed, recurrent.times(state[0]))
+            build.apply(
+                lambda a, b: activate(activation, a + b), projected, recurrent.times(state[0])
+            )
         ]
 
-    return unroll(build, step, fed, [operands[first + 3].view], backward)
+    return unroll(build, step, projected, [operands[first + 3].view], backward)

@@ -1,4 +1,4 @@
-"""What recurrent layers share: operands by position, stacked weights and the time loop."""
+"""What recurrent layers share: operands by position, stacked weights, and the loop over time."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops.movement.parts import join, part
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 
-# Each step is kernels of its own, and beyond this they take longer to compile than they save.
-_MOST_STEPS = 256
+# Steps are unrolled, and beyond this many they take longer to compile than they save.
+_MAX_STEPS = 256
 
-State = list[View]  # its first part is the step's output
+State = list[View]  # the first view is also the step's output
 
 
 class Operand(NamedTuple):
@@ -30,7 +30,7 @@ class Operand(NamedTuple):
 
     @property
     def scale(self) -> np.float32:
-        """A float32, since LiteRT works out a recurrent layer's multipliers in that type."""
+        """The scale as a float32, in which LiteRT computes a recurrent layer's multipliers."""
         return np.float32(self.tensor.quantized.scale)
 
     @property
@@ -38,14 +38,14 @@ class Operand(NamedTuple):
         return self.tensor.quantized.zero_point
 
     def as_float(self, build: Builder) -> View:
-        """The weights that a hybrid layer uses element by element."""
+        """Return the operand as floats, dequantizing it if it is a hybrid layer's weights."""
         if self.view.dtype.kind == "f":
             return self.view
         return build.apply(lambda w: w.cast(FLOAT32) * self.scale, signed_weights(build, self.view))
 
 
 class Operands:
-    """A node's operands by position. Those past the last are absent."""
+    """A node's operands by position. Indexing an absent one is an error; `get` gives None."""
 
     def __init__(self, node: Node, views: Sequence[View | None]) -> None:
         pairs = enumerate(zip(node.inputs, views, strict=True))
@@ -77,7 +77,7 @@ class Weights:
         return Weights(build, signed_weights(build, matrix), np.concatenate(scales, dtype=FLOAT32))
 
     def times(self, x: View) -> View:
-        """[..., depth] to [..., rows]."""
+        """Multiply [..., depth] by the matrix, giving [..., rows]."""
         build, w = self.build, self.matrix
         if x.dtype != FLOAT32:
             raise ModelError(f"an operand is {x.dtype} where float32 is needed")
@@ -93,13 +93,14 @@ class Weights:
 
 
 def stack(build: Builder, operands: Sequence[Operand]) -> View:
+    """Concatenate the gates' operands along their first axis."""
     if len({(operand.view.shape, operand.view.dtype) for operand in operands}) > 1:
         raise ModelError("the operands of its gates differ in shape or type")
     return join(build, [operand.view for operand in operands], 0)
 
 
 def rowwise(build: Builder, compute: Callable[[View], View], x: View) -> View:
-    """Computes on one matrix that has the rows of every step and batch."""
+    """Flatten the leading axes of x, apply `compute` to that matrix, and restore them."""
     result = compute(build.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1])))
     return build.reshape(result, (*x.shape[:-1], result.shape[-1]))
 
@@ -107,22 +108,23 @@ def rowwise(build: Builder, compute: Callable[[View], View], x: View) -> View:
 def unroll(
     build: Builder,
     step: Callable[[View, State], State],
-    fed: View,
+    projected: View,
     state: State,
     backward: bool = False,
 ) -> list[View]:
-    """The outputs of every step, then the last state.
+    """Unroll `step` over time. Return the outputs of all steps, then the final state.
 
-    `fed` is all that does not depend on the state, computed for the whole sequence at once. It is
-    [batch, width] for a single step, or has an axis for time where the node's options put it.
+    `projected` is the part of the sums that does not depend on the state, computed for the whole
+    sequence at once. It is [batch, width] for a single step, or also has a time axis where
+    `time_major` says.
     """
-    if fed.ndim not in (2, 3):
-        raise ModelError(f"its input must have 2 or 3 axes, not {fed.ndim}")
-    sequence = fed if fed.ndim == 3 else fed.expand(0)
-    time = 1 if fed.ndim == 3 and not build.node.options.get("time_major", True) else 0
+    if projected.ndim not in (2, 3):
+        raise ModelError(f"its input must have 2 or 3 axes, not {projected.ndim}")
+    sequence = projected if projected.ndim == 3 else projected.expand(0)
+    time = 1 if projected.ndim == 3 and not build.node.options.get("time_major", True) else 0
     steps, batch = sequence.shape[time], sequence.shape[1 - time]
-    if steps > _MOST_STEPS and fed.data is None:
-        raise Refused(f"its sequence has more than {_MOST_STEPS} steps")
+    if steps > _MAX_STEPS and projected.data is None:
+        raise Refused(f"its sequence has more than {_MAX_STEPS} steps")
     spend(steps * 5 * PYTHON_STEP)
     shapes = [view.shape for view in state]
     if any(len(shape) == 2 and shape[0] != batch for shape in shapes):
@@ -130,9 +132,9 @@ def unroll(
     state = [build.reshape(view, (batch, view.size // batch)) for view in state]
     outputs = []
     for t in reversed(range(steps)) if backward else range(steps):
-        state = step(build.reshape(part(sequence, time, t, 1), (batch, fed.shape[-1])), state)
+        state = step(build.reshape(part(sequence, time, t, 1), (batch, projected.shape[-1])), state)
         outputs.append(state[0].expand(time))
-    shape = (*fed.shape[:-1], state[0].shape[1])
+    shape = (*projected.shape[:-1], state[0].shape[1])
     if steps:
         output = build.reshape(join(build, outputs[::-1] if backward else outputs, time), shape)
     else:

@@ -1,4 +1,4 @@
-"""SVDF: filters over features, then over a sliding memory of their results."""
+"""SVDF: filters over the features, then filters over a sliding history of their results."""
 
 import operator
 
@@ -44,7 +44,7 @@ def svdf(build: Builder, node: Node, *views: View | None) -> list[View]:
     def finish(total: Expr) -> Expr:
         if not quantized:
             return activate(fused_activation(node), total)
-        # As in LiteRT, the output's range is all that stands for the activation.
+        # As in LiteRT, the activation is ignored, and only the output's range clamps.
         multiplier = state.scale * time.scale / node.output.quantized.scale
         return to_output(rescale(total, float(multiplier)), node.output)
 
