@@ -13,7 +13,7 @@ from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.errors import BackendError
 
-BODIES = [f"store i64 {number}, ptr %cells\nret void" for number in range(40)]
+BODIES = [f"store i64 {number}, ptr %pointers\nret void" for number in range(40)]
 
 
 @pytest.fixture(autouse=True)

@@ -24,6 +24,7 @@ _INSTRUCTIONS = {
     "ne": ("icmp ne", "icmp ne", "fcmp une"),
 }
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_CURRENT_ROUNDING = literal(4, "i32")
 _FLOAT_INTRINSICS = {
     "abs": "fabs",
     "ceil": "ceil",
@@ -104,10 +105,21 @@ def _extreme(code: Frame, op: str, a: Value, b: Value) -> Value:
     if code.target.family == "neon":
         return code.intrinsic(f"{op}imum", a, b)
     a, b = (b, a) if b.is_literal else (a, b)
-    chosen = code.select(code.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
+    chosen = first_if_beyond(code, op, a, b)
     if a.is_literal and not a.name.startswith(("0x7ff8", "0xfff8")):
         return chosen
     return code.select(code.binary("fcmp uno", a, a), a, chosen)
+
+
+def first_if_beyond(code: Frame, op: str, a: Value, b: Value) -> Value:
+    """Return `a if a < b else b` for "min", and `a if a > b else b` for "max"."""
+    a, b = code.alike(a, b)
+    # LLVM would find these instructions itself, but more slowly.
+    if a.type == "<16 x float>" and code.target.family == "avx512":
+        return code.call(f"llvm.x86.avx512.{op}.ps.512", a, a, b, _CURRENT_ROUNDING)
+    if a.type == "<8 x float>" and code.target.is_avx:
+        return code.call(f"llvm.x86.avx.{op}.ps.256", a, a, b)
+    return code.select(code.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
 
 
 def _from_libm(code: Frame, name: str, args: Sequence[Value]) -> Value:
@@ -139,8 +151,8 @@ def _wide_product(code: Frame, a: Value, b: Value, addend: Value, shift: Value) 
     def widened(x: Value, parity: int) -> Value:
         moved = code.shuffle(x, [lane | parity for lane in range(lanes)]) if parity else x
         pairs = code.convert("bitcast", moved, "i64", lanes // 2)
-        # Beside the product, or instruction selection would not see that these are 32 bits wide.
-        high = code.here("i64", pairs.lanes, f"shl {pairs.typed}, splat (i64 32)")
+        # Instruction selection must see the sign extension, so it stays in the product's block.
+        high = code.in_this_block("i64", pairs.lanes, f"shl {pairs.typed}, splat (i64 32)")
         return code.binary("ashr", high, 32)
 
     halves = []

@@ -21,6 +21,10 @@ from tflrun.forking import postponing_forks
 
 VERIFY = False  # whether LLVM checks each module, which only tests need
 
+# Loop strength reduction would take half the time, and hot loops already step their own pointers.
+_OPTIONS = ["-disable-lsr"]
+if llvm.get_process_triple().startswith("x86_64"):
+    _OPTIONS.append("-disable-post-ra")  # a second scheduler gains nothing on out-of-order cores
 _SWITCH_SECONDS = 1e-4
 
 _settings_lock = threading.Lock()
@@ -49,16 +53,16 @@ def describe_host() -> list[str]:
 def compiling() -> Iterator[None]:
     """Tune the process for compiling, and restore its settings when the last compilation ends.
 
-    - LLVM's loop strength reduction is off. It would take half the time, and hot loops already
-      step their own pointers. The option is global, and others may use llvmlite too.
+    - LLVM skips the passes in `_OPTIONS`. Its options are global, and others may use llvmlite too.
     - The GIL changes hands quickly. A background thread needs it between any two calls into LLVM,
       and would wait 5 ms each time.
     - The garbage collector is off. Compiling makes many objects and hardly any cycles.
     """
     with _settings_lock:
         if not _compilations:
-            _restore.callback(llvm.set_option, "tflrun", "-disable-lsr=false")
-            llvm.set_option("tflrun", "-disable-lsr=true")
+            for option in _OPTIONS:
+                _restore.callback(llvm.set_option, "tflrun", f"{option}=false")
+                llvm.set_option("tflrun", f"{option}=true")
             _restore.callback(sys.setswitchinterval, sys.getswitchinterval())
             sys.setswitchinterval(_SWITCH_SECONDS)
             if gc.isenabled():

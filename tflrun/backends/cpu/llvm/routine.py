@@ -19,10 +19,10 @@ from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.types import DType, ceil_div
 
-PARAMETERS = "ptr %cells, ptr %operands, i64 %seat"
-Bindings = dict[str, Offset]
+PARAMETERS = "ptr %ranges, ptr %pointers"  # both are arrays, which pool.ll fills from the call
+Bindings = dict[str, Offset]  # a value for each coordinate, by name
 
-_RANGE_WORDS, _POINTER_WORDS = 4, 3
+_RANGES, _POINTERS = Value("%ranges", "ptr"), Value("%pointers", "ptr")
 
 
 @cache
@@ -112,16 +112,14 @@ class Frame(Writer):
         return self._bin
 
     def operand(self, word: int) -> Value:
-        return self.load(self.advanced(Value("%operands", "ptr"), "i64", word), "i64")
+        """Load the call's first row (0), end row (1), first column (2) or end column (3)."""
+        return self.load(self.advanced(_RANGES, "i64", word), "i64")
 
     def pointer(self, buffer: Buffer, at: Offset) -> Value:
         """The first constant offset into a buffer goes into the call, and not into the code."""
         if buffer not in self._pointers:
-            first = _RANGE_WORDS + _POINTER_WORDS * len(self._pointers)
-            cell, offset, stride = (self.operand(first + n) for n in range(_POINTER_WORDS))
-            start = self.load(self.advanced(Value("%cells", "ptr"), "ptr", Offset(cell)), "ptr")
-            offset = self.binary("add", offset, self.binary("mul", stride, Value("%seat", "i64")))
-            self._pointers[buffer] = self.advanced(start, "i8", Offset(offset)), at.constant
+            start = self.load(self.advanced(_POINTERS, "ptr", len(self._pointers)), "ptr")
+            self._pointers[buffer] = start, at.constant
         start, included = self._pointers[buffer]
         return self.advanced(start, element_of(buffer.dtype), at.plus(-included))
 

@@ -38,7 +38,7 @@ class Value:
     @property
     def mangled(self) -> str:
         """Its type, as the names of intrinsics have it."""
-        return f"v{self.lanes}" * (self.lanes > 1) + _MANGLED.get(self.element, self.element)
+        return _mangled(self.element, self.lanes)
 
     @property
     def is_literal(self) -> bool:
@@ -83,6 +83,11 @@ def _check_alignment(instruction: str) -> None:
         raise ValueError(f"a memory access must state its alignment: {instruction}")
 
 
+@functools.cache
+def _mangled(element: str, lanes: int) -> str:
+    return f"v{lanes}" * (lanes > 1) + _MANGLED.get(element, element)
+
+
 def type_name(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
@@ -114,7 +119,7 @@ class Writer:
         self.declarations: dict[str, None] = {}
         self._scopes = [_Scope("entry")]
         self._allocations: list[str] = []
-        self._intrinsics: dict[tuple[str, str], str] = {}  # how a call starts, by name and type
+        self._declared: set[str] = set()  # the names of functions that `call` has declared
         self._names = 0
 
     @property
@@ -142,6 +147,13 @@ class Writer:
         result = Value("%" + self._name(), element, lanes, len(self._scopes) - 1)
         self._scopes[-1].lines.append(f"{result.name} = {text}")
         return result
+
+    def in_this_block(self, element: str, lanes: int, text: str) -> Value:
+        """Write an instruction without effects once in the current basic block, never hoisted."""
+        scope = self._scopes[-1]
+        if (key := f"{scope.label}: {text}") not in scope.known:
+            scope.known[key] = self.here(element, lanes, text)
+        return scope.known[key]
 
     def effect(self, text: str) -> None:
         """Write an instruction without a result, in the innermost loop."""
@@ -264,16 +276,19 @@ class Writer:
         return self._declared_call(name, result, *args)
 
     def call(self, name: str, like: Value, *args: Value) -> Value:
-        return self.pure(like.element, like.lanes, self.invocation(name, like.type, *args), *args)
+        """Call a function without effects, whose result has the type of `like`."""
+        if name in self._declared:
+            text = f"call {like.type} @{name}({_listed(args)})"
+        else:
+            text = self.invocation(name, like.type, *args)
+            self._declared.add(name)
+        return self.pure(like.element, like.lanes, text, *args)
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         """Call an intrinsic whose operands and result all have the same type."""
         alike = self.alike(*args)
         first = alike[0]
-        if (callee := self._intrinsics.get((name, first.type))) is None:
-            callee = self.invocation(f"llvm.{name}.{first.mangled}", first.type, *alike)
-            callee = self._intrinsics[name, first.type] = callee.partition("(")[0]
-        return self.pure(first.element, first.lanes, f"{callee}({_listed(alike)})", *alike)
+        return self.call(f"llvm.{name}.{_mangled(first.element, first.lanes)}", first, *alike)
 
     def settled(self, offset: Offset) -> Value:
         if offset.variable is None:

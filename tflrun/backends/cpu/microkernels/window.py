@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflrun.backends.cpu.llvm.arithmetic import convert, spell
+from tflrun.backends.cpu.llvm.arithmetic import convert, first_if_beyond, spell
 from tflrun.backends.cpu.llvm.emitter import Emitter
 from tflrun.backends.cpu.llvm.routine import (
     Axis,
@@ -137,7 +137,7 @@ class _Tile:
             return code.intrinsic("fmuladd", x, w, total)
         term = spell(code, "mul", core.dtype, [x, w]) if w else x
         if core.combine == "max" and core.dtype.kind == "f":
-            return code.select(code.binary("fcmp ogt", term, total), term, total)  # skips NaN
+            return first_if_beyond(code, "max", term, total)  # skips NaN
         return spell(code, core.combine, core.dtype, [total, term])
 
     def _weights(

@@ -1,51 +1,51 @@
-; Runs a table of steps (see blueprint.py) on a pool of threads (see pool.py).
+; Runs a table of phases (see executable.py) on a pool of threads (see pool.py).
 ;
-; The caller leads: it deals each step's tasks out to the seats, and then works like any other
-; thread. A thread takes tasks from the front of its own seat, so that it meets the same rows layer
-; after layer, and then from the back of the others. A step ends when its tasks are done, not when
-; every thread has come, so a thread that is asleep or has no core holds nothing up.
+; The calling thread distributes each phase's tasks over the workers' queues, and then acts as
+; worker 0. A worker takes tasks from the front of its own queue, so that it meets the same rows in
+; layer after layer, and then steals from the back of the others. A phase ends when its tasks are
+; done, not when every worker has arrived, so one that is asleep or has no core delays nothing.
 ;
-; PAUSE stands for the processor's instruction for a busy wait.
+; pool.py replaces PAUSE by the processor's hint for a spin loop.
 
-%Seat = type {
-  i64, [15 x i64],  ; 0: the tasks left, as end << 32 | first
+%Worker = type {
+  i64, [15 x i64],  ; 0: its queue: the tasks left, as end << 32 | first
   i64,              ; 2: whether its thread is asleep
   ptr,              ; 3: the lock that it sleeps on
   ptr,              ; 4: the pool
   i64, [12 x i64]   ; 5: its number
 }
 %Pool = type {
-  i64,              ; 0: how many steps have been dealt
+  i64,              ; 0: how many phases have been distributed
   ptr,              ; 1: the cells of the running program
-  ptr, [13 x i64],  ; 2: the running step
+  ptr, [13 x i64],  ; 2: the running phase
   i64, [15 x i64],  ; 4: how many of its tasks are not done
-  i64,              ; 6: the number of seats
+  i64,              ; 6: the number of workers
   ptr,              ; 7: acquire(lock, wait)
   ptr,              ; 8: release(lock)
   ptr, [12 x i64],  ; 9: yield()
-  [0 x %Seat]       ; 11
+  [0 x %Worker]       ; 11
 }
 
-; Runs the steps from %first up to %end. Without a pool, the caller runs them alone.
+; Runs the phases from %first up to %end. Without a pool, the caller runs them alone.
 define void @run(ptr %pool, ptr %cells, ptr %first, ptr %end) nounwind {
 entry:
   br label %check
 check:
-  %step = phi ptr [%first, %entry], [%next, %alone], [%next, %shared]
-  %finished = icmp eq ptr %step, %end
+  %phase = phi ptr [%first, %entry], [%next, %alone], [%next, %shared]
+  %finished = icmp eq ptr %phase, %end
   br i1 %finished, label %exit, label %choose
 choose:
-  %tasks = load i64, ptr %step
-  %next = call ptr @task_start(ptr %step, i64 %tasks)
+  %tasks = load i64, ptr %phase
+  %next = call ptr @task_start(ptr %phase, i64 %tasks)
   %single = icmp eq i64 %tasks, 1
   %no_pool = icmp eq ptr %pool, null
   %serial = or i1 %single, %no_pool
   br i1 %serial, label %alone, label %shared
 alone:
-  call void @run_tasks(ptr %cells, ptr %step, i64 0, i64 %tasks, i64 0)
+  call void @run_tasks(ptr %cells, ptr %phase, i64 0, i64 %tasks, i64 0)
   br label %check
 shared:
-  call void @deal(ptr %pool, ptr %cells, ptr %step, i64 %tasks)
+  call void @distribute(ptr %pool, ptr %cells, ptr %phase, i64 %tasks)
   call void @work(ptr %pool, i64 0)
   call void @await_tasks(ptr %pool)
   br label %check
@@ -53,15 +53,15 @@ exit:
   ret void
 }
 
-; A thread's whole life: it watches for steps for about a millisecond, and then sleeps.
-define void @serve(ptr %seat) nounwind {
+; A worker thread's main loop: it spins for about a millisecond between phases, and then sleeps.
+define void @serve(ptr %worker) nounwind {
 entry:
-  %asleep = getelementptr %Seat, ptr %seat, i64 0, i32 2
-  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
+  %asleep = getelementptr %Worker, ptr %worker, i64 0, i32 2
+  %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
   %lock = load ptr, ptr %lock.at
-  %pool.at = getelementptr %Seat, ptr %seat, i64 0, i32 4
+  %pool.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
   %pool = load ptr, ptr %pool.at
-  %number.at = getelementptr %Seat, ptr %seat, i64 0, i32 5
+  %number.at = getelementptr %Worker, ptr %worker, i64 0, i32 5
   %number = load i64, ptr %number.at
   %acquire.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
   %acquire = load ptr, ptr %acquire.at
@@ -72,31 +72,32 @@ help:
   br label %watch
 watch:
   %spins = phi i64 [0, %help], [%more, %idle]
-  %dealt = load atomic i64, ptr %pool monotonic, align 8
-  %same = icmp eq i64 %dealt, %seen
+  %distributed = load atomic i64, ptr %pool monotonic, align 8
+  %same = icmp eq i64 %distributed, %seen
   br i1 %same, label %idle, label %help
 idle:
   %more = call i64 @spin(ptr %pool, i64 %spins)
-  %tired = icmp eq i64 %more, 16384
-  br i1 %tired, label %sleep, label %watch
+  %timed_out = icmp eq i64 %more, 16384
+  br i1 %timed_out, label %sleep, label %watch
 sleep:
-  ; A step that is dealt just now may be missed. The others do its tasks, and the next one wakes us.
+  ; This worker may miss a phase that starts now. Others steal its tasks, and the next wakes it.
   store atomic i64 1, ptr %asleep seq_cst, align 8
   call i32 %acquire(ptr %lock, i32 1)
   br label %help
 }
 
-define internal void @deal(ptr %pool, ptr %cells, ptr %step, i64 %tasks) nounwind {
+; Fills the workers' queues with equal shares of the tasks, and wakes those that sleep.
+define internal void @distribute(ptr %pool, ptr %cells, ptr %phase, i64 %tasks) nounwind {
 entry:
   %cells.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
   store ptr %cells, ptr %cells.at
-  %step.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
-  store ptr %step, ptr %step.at
+  %phase.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  store ptr %phase, ptr %phase.at
   %undone = getelementptr %Pool, ptr %pool, i64 0, i32 4
   store atomic i64 %tasks, ptr %undone monotonic, align 8
-  %seats.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %seats = load i64, ptr %seats.at
-  %spare = sub i64 %seats, 1
+  %workers.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %workers = load i64, ptr %workers.at
+  %spare = sub i64 %workers, 1
   br label %fill
 fill:
   %number = phi i64 [0, %entry], [%following, %fill]
@@ -104,12 +105,12 @@ fill:
   %following = add i64 %number, 1
   %share = mul i64 %following, %tasks
   %rounded = add i64 %share, %spare
-  %end = udiv i64 %rounded, %seats
+  %end = udiv i64 %rounded, %workers
   %high = shl i64 %end, 32
   %range = or i64 %high, %first
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
-  store atomic i64 %range, ptr %seat release, align 8
-  %filled = icmp eq i64 %following, %seats
+  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
+  store atomic i64 %range, ptr %worker release, align 8
+  %filled = icmp eq i64 %following, %workers
   br i1 %filled, label %announce, label %fill
 announce:
   atomicrmw add ptr %pool, i64 1 release
@@ -130,49 +131,49 @@ wake:
   br label %visited
 visited:
   %later = add i64 %other, 1
-  %all = icmp eq i64 %later, %seats
+  %all = icmp eq i64 %later, %workers
   br i1 %all, label %exit, label %visit
 exit:
   ret void
 }
 
-; Empties each seat in turn, starting from this thread's own.
+; Empties every queue, starting with this worker's own.
 define internal void @work(ptr %pool, i64 %own) nounwind {
 entry:
-  %seats.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %seats = load i64, ptr %seats.at
+  %workers.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  %workers = load i64, ptr %workers.at
   br label %look
 look:
   %number = phi i64 [%own, %entry], [%number, %claim], [%number, %perform], [%wrapped, %move_on]
   %done = phi i64 [0, %entry], [%done, %claim], [%done.more, %perform], [%done, %move_on]
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
-  %range = load atomic i64, ptr %seat monotonic, align 8
+  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
+  %range = load atomic i64, ptr %worker monotonic, align 8
   %first = and i64 %range, 4294967295
   %end = lshr i64 %range, 32
   %empty = icmp eq i64 %first, %end
   br i1 %empty, label %move_on, label %claim
 claim:
-  %at_home = icmp eq i64 %number, %own
+  %is_own = icmp eq i64 %number, %own
   %last = sub i64 %end, 1
-  %task = select i1 %at_home, i64 %first, i64 %last
-  %change = select i1 %at_home, i64 1, i64 -4294967296
+  %task = select i1 %is_own, i64 %first, i64 %last
+  %change = select i1 %is_own, i64 1, i64 -4294967296
   %rest = add i64 %range, %change
-  %outcome = cmpxchg ptr %seat, i64 %range, i64 %rest acquire monotonic
+  %outcome = cmpxchg ptr %worker, i64 %range, i64 %rest acquire monotonic
   %won = extractvalue {i64, i1} %outcome, 1
   br i1 %won, label %perform, label %look
 perform:
-  ; Only now is the step known: it cannot end while this thread holds one of its tasks.
+  ; Only now is the phase known: it cannot end while this thread holds one of its tasks.
   %cells.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
   %cells = load ptr, ptr %cells.at
-  %step.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
-  %step = load ptr, ptr %step.at
+  %phase.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %phase = load ptr, ptr %phase.at
   %after = add i64 %task, 1
-  call void @run_tasks(ptr %cells, ptr %step, i64 %task, i64 %after, i64 %own)
+  call void @run_tasks(ptr %cells, ptr %phase, i64 %task, i64 %after, i64 %own)
   %done.more = add i64 %done, 1
   br label %look
 move_on:
   %following = add i64 %number, 1
-  %past = icmp eq i64 %following, %seats
+  %past = icmp eq i64 %following, %workers
   %wrapped = select i1 %past, i64 0, i64 %following
   %around = icmp eq i64 %wrapped, %own
   br i1 %around, label %report, label %look
@@ -198,13 +199,13 @@ exit:
   ret void
 }
 
-; One turn of a busy wait, counted. Now and then it offers the core to a thread that has none.
+; Spins once and returns the new count. Now and then it yields, in case a worker has no core.
 define internal i64 @spin(ptr %pool, i64 %spins) nounwind {
 entry:
   PAUSE
   %more = add i64 %spins, 1
-  %phase = and i64 %more, 511
-  %due = icmp eq i64 %phase, 0
+  %low = and i64 %more, 511
+  %due = icmp eq i64 %low, 0
   br i1 %due, label %offer, label %exit
 offer:
   %yield.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
@@ -215,20 +216,15 @@ exit:
   ret i64 %more
 }
 
-define internal void @run_tasks(ptr %cells, ptr %step, i64 %first, i64 %end, i64 %seat) nounwind {
+define internal void @run_tasks(ptr %cells, ptr %phase, i64 %first, i64 %end, i64 %worker) nounwind {
 entry:
-  %start = call ptr @task_start(ptr %step, i64 %first)
-  %stop = call ptr @task_start(ptr %step, i64 %end)
+  %start = call ptr @task_start(ptr %phase, i64 %first)
+  %stop = call ptr @task_start(ptr %phase, i64 %end)
   br label %perform
 perform:
   %call = phi ptr [%start, %entry], [%next, %perform]
   %words = load i64, ptr %call
-  %cell.at = getelementptr i64, ptr %call, i64 1
-  %cell = load i64, ptr %cell.at
-  %routine.at = getelementptr ptr, ptr %cells, i64 %cell
-  %routine = load ptr, ptr %routine.at
-  %operands = getelementptr i64, ptr %call, i64 2
-  call void %routine(ptr %cells, ptr %operands, i64 %seat)
+  call void @make_call(ptr %cells, ptr %call, i64 %words, i64 %worker)
   %next = getelementptr i64, ptr %call, i64 %words
   %finished = icmp eq ptr %next, %stop
   br i1 %finished, label %exit, label %perform
@@ -236,10 +232,46 @@ exit:
   ret void
 }
 
-define internal ptr @task_start(ptr %step, i64 %task) nounwind {
-  %starts = getelementptr i64, ptr %step, i64 1
+; Resolves a call's pointers, so that no routine needs code for that, and calls its routine.
+define internal void @make_call(ptr %cells, ptr %call, i64 %words, i64 %worker) nounwind {
+entry:
+  %pointers = alloca ptr, i64 %words  ; a few more than are needed
+  %cell.at = getelementptr i64, ptr %call, i64 1
+  %ranges = getelementptr i64, ptr %call, i64 2
+  %first = getelementptr i64, ptr %call, i64 6
+  %end = getelementptr i64, ptr %call, i64 %words
+  br label %check
+check:
+  %from = phi ptr [%first, %entry], [%from.next, %resolve]
+  %to = phi ptr [%pointers, %entry], [%to.next, %resolve]
+  %resolved = icmp eq ptr %from, %end
+  br i1 %resolved, label %invoke, label %resolve
+resolve:
+  %fields = load {i64, i64, i64}, ptr %from
+  %base.cell = extractvalue {i64, i64, i64} %fields, 0
+  %offset = extractvalue {i64, i64, i64} %fields, 1
+  %stride = extractvalue {i64, i64, i64} %fields, 2
+  %base.at = getelementptr ptr, ptr %cells, i64 %base.cell
+  %base = load ptr, ptr %base.at
+  %own = mul i64 %stride, %worker
+  %bytes = add i64 %offset, %own
+  %pointer = getelementptr i8, ptr %base, i64 %bytes
+  store ptr %pointer, ptr %to
+  %from.next = getelementptr i64, ptr %from, i64 3
+  %to.next = getelementptr ptr, ptr %to, i64 1
+  br label %check
+invoke:
+  %cell = load i64, ptr %cell.at
+  %routine.at = getelementptr ptr, ptr %cells, i64 %cell
+  %routine = load ptr, ptr %routine.at
+  call void %routine(ptr %ranges, ptr %pointers)
+  ret void
+}
+
+define internal ptr @task_start(ptr %phase, i64 %task) nounwind {
+  %starts = getelementptr i64, ptr %phase, i64 1
   %start.at = getelementptr i64, ptr %starts, i64 %task
   %start = load i64, ptr %start.at
-  %call = getelementptr i64, ptr %step, i64 %start
+  %call = getelementptr i64, ptr %phase, i64 %start
   ret ptr %call
 }
