@@ -48,7 +48,7 @@ RUNNABLE = _runnable(host_target())
 
 
 def runnable(name, monkeypatch):
-    """That target, with the instructions that the host lacks spelled in portable IR."""
+    """Return that target, with the instructions that the host lacks emulated in portable IR."""
     if name.startswith("portable"):
         monkeypatch.setattr(dots, "fused_dot", _portable_dot)
     if name == "portable-amx":

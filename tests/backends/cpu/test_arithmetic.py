@@ -1,4 +1,4 @@
-"""The formulas that this backend spells in its own way."""
+"""The formulas that this backend emits in its own way."""
 
 import math
 import operator

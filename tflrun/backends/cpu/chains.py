@@ -1,8 +1,9 @@
-"""Runs neighbouring routines band by band, so that what passes between them stays in the cache.
+"""Groups consecutive routines into cascades, whose intermediate results stay in the cache.
 
-A thread holds only a sliding part of each buffer within a chain. For every band of the last
-routine's rows, the earlier ones make just the rows that it lacks. Routines need not know: a call
-gives them a pointer to where the whole buffer would start.
+A cascade runs depth first. For each band of the last routine's rows, the earlier routines compute
+just the rows that are still missing. Each thread keeps only a window of every intermediate result,
+in a rolling buffer. Routines need not know: they get a pointer to where the whole result would
+start.
 """
 
 from bisect import bisect_left, bisect_right
@@ -35,23 +36,25 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.index import Index, coordinate, coordinates
 from tflrun.ir.types import ceil_div
 
-_LONGEST = 6
+_LONGEST = 6  # routines in a cascade
 _SAMPLED_BANDS = 4
 _CALL_CYCLES = 150
-_STEP_CYCLES = 1500  # for threads to wait for each other
+_BARRIER_CYCLES = 1500
 _SLID_BYTES_PER_CYCLE = 16
 _FAR_BYTES_PER_CYCLE = 8  # to and from the caches that cores share
 _SHARED_CACHE_BYTES, _FARTHEST_BYTES_PER_CYCLE = 8 << 20, 3  # and past those, to and from memory
 
 
 class Reach(NamedTuple):
-    """For each row of a routine, bounds on the elements of a buffer that it touches. Both rise."""
+    """For each row of a routine, the range of a buffer that it touches. Both lists are sorted."""
 
     first: list[int]
     end: list[int]
 
 
 class Link(NamedTuple):
+    """The buffer that one routine passes to the next."""
+
     buffer: Buffer
     written: Reach
     read: Reach
@@ -64,15 +67,20 @@ _Reaches = dict[Hashable, tuple[Reach | None, Reach | None]]
 def arrange(
     routines: Sequence[Routine], kept: Collection[Buffer], target: Target, threads: int
 ) -> list[Stage]:
-    """The quickest way to group the routines. The `kept` buffers must exist whole."""
+    """Group routines into the phases with the least estimated time, by dynamic programming.
+
+    The `kept` buffers must be stored whole, so they never become rolling buffers.
+    """
     users = Counter([*kept, *(b for r in routines for b in (*r.kernel.reads, *r.kernel.writes))])
-    users.update(w.buffer for r in routines for w in r.kernel.operands[1:])  # needed whole, too
-    routines = _with_feeders_last(routines, users, target)
+    users.update(
+        w.buffer for r in routines for w in r.kernel.operands[1:]
+    )  # weights are needed whole
+    routines = _with_producers_adjacent(routines, users, target)
     # Networks repeat their layers, so links and estimates are shared between equal ones.
     reaches: _Reaches = {}
     choices: dict[Hashable, tuple[float, _Chain]] = {}
     links = [_link(*pair, users, target, reaches) for pair in pairwise(routines)]
-    best = [0.0]  # the cycles for each number of routines
+    best = [0.0]  # the least cycles for each prefix of the routines
     endings: list[tuple[int, Routine | _Chain]] = []  # for each, its last group and where it starts
     for end, routine in enumerate(routines, 1):
         cycles = routine.cycles / min(threads, routine.rows * routine.columns)
@@ -90,7 +98,7 @@ def arrange(
             chain = _Chain(routines[first:end], chained, like.spans, like.band)
             options.append((cycles, first, chain))
         cycles, first, last = min(options, key=lambda option: option[0] + best[option[1]])
-        cycles += best[first] + _STEP_CYCLES * (threads > 1)
+        cycles += best[first] + _BARRIER_CYCLES * (threads > 1)
         if end < len(routines) and (link := links[end - 1]):
             cycles += _spill_cycles(link.buffer.nbytes / threads, target)
         best.append(cycles)
@@ -102,10 +110,10 @@ def arrange(
     return stages[::-1]
 
 
-def _with_feeders_last(
+def _with_producers_adjacent(
     routines: Sequence[Routine], users: Counter[Buffer], target: Target
 ) -> list[Routine]:
-    """Only neighbours are chained, so what makes a routine's largest operand waits until then."""
+    """Move the producer of each routine's largest input next to it, so that they can cascade."""
     makers = {_passed_on(routine, users, target): routine for routine in routines}
     feeders = {}
     for routine in routines:
@@ -121,14 +129,14 @@ def _with_feeders_last(
 
 
 def _passed_on(producer: Routine, users: Counter[Buffer], target: Target) -> Buffer | None:
-    """Its result, if that is too large for the cache and only one other routine uses it."""
+    """Return a routine's result, if it is too large for the cache and has a single consumer."""
     results = [each for each in producer.kernel.writes if each is not FLAG_WORDS]
     private = len(results) == 1 and users[results[0]] == 2
     return results[0] if private and _spill_cycles(results[0].nbytes, target) else None
 
 
 def _spill_cycles(size: float, target: Target) -> float:
-    """For writing this much and reading it again. Little is lost while it is well within L2."""
+    """Estimate the cycles lost to cache misses in writing `size` bytes and reading them again."""
     missed = min(max(2 * size / target.cache_bytes - 0.4, 0), 1)
     rate = _FAR_BYTES_PER_CYCLE if size < _SHARED_CACHE_BYTES else _FARTHEST_BYTES_PER_CYCLE
     return 2 * size * missed / rate
@@ -160,11 +168,12 @@ def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
             for axis, index in enumerate((y, x))
         )
         if x.low < 0 or x.high >= core.x.shape[-2]:
-            x = coordinate("column", core.x.shape[-2])  # and not into the lines before and after
+            x = coordinate("column", core.x.shape[-2])  # padding reads nothing of other lines
         yield core.x.layout.address([*leading, y, x, coordinate("channel", core.x.shape[-1])])
 
 
 def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reach | None:
+    """Bound the addresses that each row touches, or return None if they are not affine in it."""
     axes, at = routine.row_axes, coordinates(routine.kernel.shape)
     if routine.rows < 2 or not axes:
         return None
@@ -192,9 +201,10 @@ def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reac
 def _variants(
     routines: Sequence[Routine], links: Sequence[Link], target: Target, threads: int
 ) -> Iterator["_Chain"]:
+    """Yield a few ways to split a cascade into tasks and bands."""
     rows = routines[-1].rows
     fitting = rows * target.cache_bytes / sum(link.buffer.nbytes for link in links)
-    # Whole tiles of an earlier routine leave nothing over, to be slid.
+    # Bands that cover whole rows of every earlier routine leave nothing to slide.
     whole = max(ceil_div(rows, routine.rows) for routine in routines)
     most = task_count(sum(routine.cycles for routine in routines), threads)
     for count in sorted({min(most, threads), most}):
@@ -208,7 +218,7 @@ def _variants(
 
 @dataclass(frozen=True)
 class _Chain:
-    """`spans` are each task's rows of the last routine, which it does `band` at a time."""
+    """A cascade. A task computes one span of the last routine, `band` rows at a time."""
 
     routines: Sequence[Routine]
     links: Sequence[Link]
@@ -221,7 +231,7 @@ class _Chain:
         return Stage(self.routines, tasks, held)
 
     def cycles(self, target: Target, threads: int) -> float:
-        """An estimate, from the first few bands of the longest task."""
+        """Estimate the cascade's time from the first few bands of its longest task."""
         first, end = max(reversed(self.spans), key=lambda span: span[1] - span[0])
         held: Counter[Buffer] = Counter()
         bands = list(islice(self._bands((first, end), held), _SAMPLED_BANDS))
@@ -233,12 +243,12 @@ class _Chain:
         task = opening + (sum(later) * (end - first - self.band) / sampled if later else 0)
         passed = sum(link.buffer.nbytes for link in self.links) / threads
         spilled = _spill_cycles(resident, target) * passed / max(resident, 1) / 2
-        # Threads never keep quite the same pace, and part of the last task goes unshared.
+        # Threads finish at slightly different times, which wastes part of the last task.
         return task * (ceil_div(len(self.spans), threads) + 0.08 * (threads > 1)) + spilled
 
     def _bands(self, rows: Span, held: Counter[Buffer]) -> Iterator[Task]:
-        """The calls for each band of a task. `held` grows to what they need."""
-        made = [0] * len(self.links)  # by each producer: the row after the last
+        """Yield the calls for each band of a task, and grow `held` to the sizes that they need."""
+        made = [0] * len(self.links)  # the row at which each producer will continue
         origins: dict[Buffer, int] = {}
         for start in range(*rows, self.band):
             spans = [(start, min(start + self.band, rows[1]))]
@@ -266,7 +276,7 @@ class _Chain:
 
 
 def _call_cycles(call: Call | Slide, crowded: float) -> float:
-    """`crowded` is the share of its weights that the cache will have lost."""
+    """Estimate one call. `crowded` is the fraction of its weights that the cache has evicted."""
     if isinstance(call, Slide):
         return _CALL_CYCLES + call.length * call.buffer.dtype.itemsize / _SLID_BYTES_PER_CYCLE
     routine = call.routine

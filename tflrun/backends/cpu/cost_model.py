@@ -1,4 +1,4 @@
-"""Chooses how much of a contraction's result to hold in registers."""
+"""Chooses a contraction's register tile, by estimating the cycles of each candidate."""
 
 import functools
 import math
@@ -9,13 +9,13 @@ from tflrun.backends.cpu.target import AMX_ROWS, Target
 from tflrun.ir.types import ceil_div
 
 _MOST_PIXELS, _MOST_VECTORS = 16, 8
-_L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # the first is what weights can count on
+_L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # weights can count on 24 KB of L1
 _L2_BYTES_PER_CYCLE = 24
-_AMX_SETUP_CYCLES = 2000  # to shape the registers, and to fill and drain the pipeline
+_AMX_SETUP_CYCLES = 2000  # to configure the registers, and to fill and drain the pipeline
 
 
 class Tile(NamedTuple):
-    """A block of pixels, by vectors of outputs. A *panel* is the weights of that many outputs."""
+    """A block of pixels by vectors of outputs. A *panel* is the weights of those outputs."""
 
     height: int
     width: int
@@ -51,19 +51,19 @@ def choose_tile(
 
 
 def _tile_cycles(pixels: int, vectors: int, steps: int, dot: Dot, target: Target) -> float:
-    """On a core that starts two dots, two loads and four instructions in a cycle."""
+    """Estimate one tile, if a cycle can issue two dots, two loads and four instructions."""
     dots, loads = pixels * vectors * dot.instructions, pixels + vectors
     weight_bytes = vectors * target.vector_bytes
     streamed = 4 * pixels + weight_bytes * (steps * weight_bytes > _L1_BYTES)
     streaming = streamed / _L2_BYTES_PER_CYCLE
     limits = (dots / 2, loads / 2, (dots + loads + 3) / 4, 4, streaming)
-    # No limit is ever quite reached, and less so the nearer that the others are.
+    # The tightest limit is never quite reached, since the loads interfere with it.
     step = max(limits) + 0.1 * (loads / 2 + streaming)
     return steps * step + pixels * vectors * 2 + 20
 
 
 def choose_amx_tile(pixels: tuple[int, int], outputs: int, runs: int, steps: int) -> Tile:
-    """One or two strips of pixels by one or two vectors, for `runs` of `steps` dots each."""
+    """Choose one or two strips of pixels by one or two vectors, for `runs` of `steps` dots each."""
     needed, chunks = ceil_div(outputs, AMX_ROWS), ceil_div(steps, AMX_ROWS)
     vectors, depth = min(needed, 2), ceil_div(steps, chunks)
 

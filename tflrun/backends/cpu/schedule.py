@@ -1,4 +1,4 @@
-"""Cuts a routine into tasks for the threads, and each task into calls that suit the cache."""
+"""Splits a routine into tasks for the threads, and each task into calls that fit the cache."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,22 +9,24 @@ from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.types import ceil_div, round_up
 
-Span = tuple[int, int]  # the first, and the one after the last
+Span = tuple[int, int]  # a half-open range
 
 _LEAST_TASK_CYCLES = 5000  # handing a task over and waiting for it takes about a fifth of this
-_TASKS_PER_THREAD = 4  # so that a quick thread has something to take from a slow one
+_TASKS_PER_THREAD = 4  # so that a fast thread can steal from a slow one
 MEMORY_BYTES_PER_CYCLE = 6
 
 
 class Call(NamedTuple):
+    """One call of a routine, for a block of its rows and columns."""
+
     routine: Routine
     rows: Span
     columns: Span
-    origins: Mapping[Buffer, int]  # for a buffer that is only partly held, the first element held
+    origins: Mapping[Buffer, int]  # the element at which each rolling buffer starts
 
 
 class Slide(NamedTuple):
-    """Moves the elements still needed to the start of what is held of a buffer."""
+    """Moves the elements of a rolling buffer that are still needed to its start."""
 
     buffer: Buffer
     source: int
@@ -36,7 +38,10 @@ Task = list[Call | Slide]
 
 @dataclass
 class Stage:
-    """Tasks that may run at once. Each thread has its own `held` elements of some buffers."""
+    """Tasks that may run in parallel, between two barriers.
+
+    `held` gives the size, in elements, of each rolling buffer. Every thread has its own copy.
+    """
 
     routines: Sequence[Routine]
     tasks: list[Task]
@@ -44,24 +49,28 @@ class Stage:
 
 
 def split(span: Span, parts: int) -> list[Span]:
+    """Split a span into at most `parts` nearly equal ones."""
     first, count = span[0], span[1] - span[0]
     parts = min(parts, count)
     return list(pairwise(first + count * part // parts for part in range(parts + 1)))
 
 
 def overlapped(computing: float, fetching: float) -> float:
-    """The cycles for both at once: prefetching hides most of the shorter."""
+    """Estimate the cycles to compute and fetch at once: prefetching hides most of the shorter."""
     return max(computing, fetching) + 0.3 * min(computing, fetching)
 
 
 def task_count(cycles: float, threads: int) -> int:
-    """A multiple of `threads`, unless there is too little work for that."""
+    """Return how many tasks to make: a multiple of `threads`, unless there is too little work."""
     worthwhile = min(int(cycles // _LEAST_TASK_CYCLES), threads * _TASKS_PER_THREAD)
     return 1 if threads == 1 else worthwhile // threads * threads or max(worthwhile, 1)
 
 
 def alone(routine: Routine, threads: int) -> Stage:
-    """Each thread starts on neighbouring tasks, which share either rows or weights."""
+    """Schedule one routine as a phase of its own.
+
+    Each thread gets neighbouring tasks, so they are ordered to share the larger of the operands.
+    """
     tasks = task_count(routine.cycles + routine.weight_bytes / MEMORY_BYTES_PER_CYCLE, threads)
     rows, columns = (0, routine.rows), (0, routine.columns)
     if 2 * routine.weight_bytes > routine.kernel.traffic:
@@ -69,20 +78,21 @@ def alone(routine: Routine, threads: int) -> Stage:
         down = split(rows, _more_parts(len(across), tasks, threads))
         blocks = [(row, column) for column in across for row in down]
     else:
-        # Each part of the rows reads all the weights, so there are few if columns can be cut too.
+        # Every range of rows reads all the weights, so prefer to split the columns.
         few = round_up(ceil_div(routine.rows, routine.band), threads)
-        weighty = routine.weight_bytes and routine.columns > 1
-        down = split(rows, min(tasks, few) if weighty else tasks)
-        more = ceil_div(tasks, len(down)) if weighty else _more_parts(len(down), tasks, threads)
+        by_columns = routine.weight_bytes and routine.columns > 1
+        down = split(rows, min(tasks, few) if by_columns else tasks)
+        more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
     return Stage([routine], [calls(routine, *block, {}) for block in blocks])
 
 
 def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:
+    """Split a block into calls of at most `routine.band` rows."""
     bands = split(rows, ceil_div(rows[1] - rows[0], routine.band))
     return [Call(routine, band, columns, origins) for band in bands]
 
 
 def _more_parts(parts: int, tasks: int, threads: int) -> int:
-    """Into how many to cut the other way, if these are too few to share out evenly."""
+    """Return how often to split the other dimension, if `parts` cannot be shared out evenly."""
     return 1 if parts >= 3 * threads or parts % threads == 0 else ceil_div(tasks, parts)

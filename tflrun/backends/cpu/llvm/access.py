@@ -1,4 +1,4 @@
-"""Loads and stores of a vector, by the cheapest means that its addresses allow."""
+"""Emits vector loads and stores, with the cheapest instructions that their addresses allow."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ LANE = "lane"
 VARYING = frozenset([LANE, ACCUMULATOR])
 
 _WIDEST_BYTES = 4096  # of any one access
-_MOST_SHUFFLED = 4  # elements read for each that is wanted
+_MOST_SHUFFLED = 4  # elements that a shuffled load may read for each lane
 _MOST_RUNS = 16
 _ZEROS = f"@zeros = private constant [{_WIDEST_BYTES} x i8] zeroinitializer, align 64"
 
 
 class Runs(NamedTuple):
-    """Stretches of memory. With these laid end to end, lane n has the element at `places[n]`."""
+    """Contiguous ranges of memory. In their concatenation, lane n's element is at `places[n]`."""
 
     starts: list[int]
     length: int
@@ -98,7 +98,7 @@ def _cached_pattern(terms: tuple[Index, ...], weights: tuple[int, ...], lanes: i
 
 
 def _by_lane(term: Index) -> Sequence[int] | None:
-    """Its value in each lane, if nothing else decides that."""
+    """Return a term's value in each lane, or None if it depends on more than the lane."""
     if term.op == "coordinate":
         return range(term.high + 1)
     if term.variables != {LANE} or any(part.op == "bounded" for part in walk([term])):
@@ -129,7 +129,7 @@ def store_runs(code: Frame, pointer: Value, value: Value, runs: Runs, mask: Valu
 
 
 def _load_run(code: Frame, pointer: Value, element: str, lanes: int, mask: Value | None) -> Value:
-    """Consecutive elements; zeros where the mask, if any, is false."""
+    """Load consecutive elements, with zeros where the mask is false."""
     if mask is None:
         return code.load(pointer, element, lanes)
     if mask.lanes == 1:
@@ -139,17 +139,18 @@ def _load_run(code: Frame, pointer: Value, element: str, lanes: int, mask: Value
     family = code.target.family
     if family == "avx512" or (family == "avx2" and element not in ("i8", "i16")):
         return code.pure(element, lanes, masked, pointer, mask)
-    # Here a masked load is a branch for each lane, so only edges should pay for one.
+    # This target emulates a masked load with a branch for each lane, so avoid it if all are true.
     whole = code.call(f"llvm.vector.reduce.and.{mask.mangled}", literal(0, "i1"), mask)
     with code.outside(max(pointer.depth, mask.depth)):
         return code.either(whole, zeros, load_instruction(pointer, element, lanes), masked)
 
 
 def store_run(code: Frame, pointer: Value, value: Value, mask: Value | None) -> None:
+    """Store consecutive elements where the mask is true."""
     if mask is None:
         code.store(pointer, value)
     elif mask.lanes == 1:
-        code.store(code.select(mask, pointer, code.bin(_WIDEST_BYTES)), value)
+        code.store(code.select(mask, pointer, code.discard(_WIDEST_BYTES)), value)
     else:
         code.masked_store(pointer, value, mask)
 
@@ -161,7 +162,7 @@ def any_lane(code: Frame, mask: Value) -> Value:
 
 
 def look_up(code: Frame, table: Value, size: int, index: Value) -> Value:
-    """Bytes of a table of up to 256, which AVX-512 keeps in four registers."""
+    """Look bytes up in a table of at most 256, which AVX-512 keeps in four registers."""
     words = code.shuffle(code.load(table, "i8", size), [min(n, size - 1) for n in range(256)])
     words = code.convert("bitcast", words, "i32", 64)
     quarters = [code.shuffle(words, range(first, first + 16)) for first in range(0, 64, 16)]
@@ -190,12 +191,12 @@ def gather(code: Frame, pointer: Value, element: str, steps: Value, mask: Value 
 def scatter(code: Frame, pointer: Value, value: Value, steps: Value, mask: Value | None) -> None:
     pointers = code.advanced(pointer, value.element, Offset(steps))
     if mask is not None:
-        pointers = code.select(mask, pointers, code.bin(_WIDEST_BYTES))
+        pointers = code.select(mask, pointers, code.discard(_WIDEST_BYTES))
     code.masked_store(pointers, value, _every_lane(code, steps.lanes))
 
 
 def _every_lane(code: Frame, lanes: int) -> Value:
-    """A mask that is all true. Lanes that are not wanted get a harmless address instead.
+    """Return a mask that is all true. Masked-off lanes get a harmless address instead.
 
     A real mask would be moved to a general register, to be tested lane by lane. LLVM 22 does that
     with `vmovmskps` even from ymm16 and above, which cannot be encoded and reads another register.

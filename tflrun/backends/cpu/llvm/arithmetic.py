@@ -1,4 +1,4 @@
-"""The LLVM spelling of each scalar operation that `legalize` leaves, on any number of lanes."""
+"""Emits the scalar operations that remain after `legalize`, on any number of lanes."""
 
 from collections.abc import Sequence
 
@@ -38,11 +38,12 @@ _FLOAT_INTRINSICS = {
 
 
 def register_of(dtype: DType) -> str:
+    """Return a type's LLVM name in a register."""
     return "i1" if dtype == BOOL else element_of(dtype)
 
 
-def spell(code: Frame, op: str, dtype: DType, args: Sequence[Value]) -> Value:
-    """`dtype` is that of the operands."""
+def emit_operation(code: Frame, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+    """Emit one operation, whose operands have the type `dtype`."""
     kind, x = "iuf".index("u" if dtype == BOOL else dtype.kind), args[0]
     op = _ON_BOOLS.get(op, op) if dtype == BOOL else op
     if op in _INSTRUCTIONS:
@@ -70,7 +71,7 @@ def spell(code: Frame, op: str, dtype: DType, args: Sequence[Value]) -> Value:
 
 
 def convert(code: Frame, x: Value, source: DType, dtype: DType) -> Value:
-    """A float that becomes an integer must fit it. A float16 only meets float32."""
+    """Emit a cast. A float must fit its integer type, and float16 pairs only with float32."""
     element, signed = register_of(dtype), source.kind == "i"
     if source == FLOAT16:
         return code.convert("fpext", code.convert("bitcast", x, "half"), element)
@@ -78,7 +79,7 @@ def convert(code: Frame, x: Value, source: DType, dtype: DType) -> Value:
         assert source == FLOAT32
         return code.convert("bitcast", code.convert("fptrunc", x, "half"), element)
     if dtype == BOOL:
-        return spell(code, "ne", source, [x, literal(0, x.element)])
+        return emit_operation(code, "ne", source, [x, literal(0, x.element)])
     widens = source == BOOL or source.itemsize < dtype.itemsize
     if source.kind == "f" and dtype.kind == "f":
         return code.convert("fpext" if widens else "fptrunc", x, element)
@@ -101,7 +102,10 @@ def _on_floats(code: Frame, op: str, args: Sequence[Value]) -> Value:
 
 
 def _extreme(code: Frame, op: str, a: Value, b: Value) -> Value:
-    """x86 passes on a NaN from one side only, which is enough if the other is a number."""
+    """Emit a minimum or maximum that propagates NaN.
+
+    x86 propagates it only from the second operand, which is enough if the first is a number.
+    """
     if code.target.family == "neon":
         return code.intrinsic(f"{op}imum", a, b)
     a, b = (b, a) if b.is_literal else (a, b)
@@ -113,7 +117,7 @@ def _extreme(code: Frame, op: str, a: Value, b: Value) -> Value:
 
 def first_if_beyond(code: Frame, op: str, a: Value, b: Value) -> Value:
     """Return `a if a < b else b` for "min", and `a if a > b else b` for "max"."""
-    a, b = code.alike(a, b)
+    a, b = code.broadcast(a, b)
     # LLVM would find these instructions itself, but more slowly.
     if a.type == "<16 x float>" and code.target.family == "avx512":
         return code.call(f"llvm.x86.avx512.{op}.ps.512", a, a, b, _CURRENT_ROUNDING)
@@ -123,12 +127,13 @@ def first_if_beyond(code: Frame, op: str, a: Value, b: Value) -> Value:
 
 
 def _from_libm(code: Frame, name: str, args: Sequence[Value]) -> Value:
-    args = code.alike(*args)
+    """Call a function of the C library once for each lane."""
+    args = code.broadcast(*args)
     result = args[0]
     if result.lanes == 1:
         return code.call(name, result, *args)
     with code.outside(max(arg.depth for arg in args)), code.loop(0, result.lanes, [result]) as loop:
-        lane = code.settled(loop.index)
+        lane = code.materialize(loop.index)
         picked = [code.here(a.element, 1, f"extractelement {a}, {lane}") for a in args]
         one = code.call(name, picked[0], *picked)
         text = f"insertelement {loop.carried[0]}, {one}, {lane}"
@@ -137,11 +142,12 @@ def _from_libm(code: Frame, name: str, args: Sequence[Value]) -> Value:
 
 
 def _wide_product(code: Frame, a: Value, b: Value, addend: Value, shift: Value) -> Value:
-    """int32((int64(a) * b + addend) >> shift), for a literal shift of at most 32.
+    """Emit int32((int64(a) * b + addend) >> shift), for a literal shift of at most 32.
 
-    x86 multiplies the even lanes into whole pairs, so two products and one blend move no lane far.
+    x86 multiplies the even lanes into 64-bit pairs. Two such products, for the even and the odd
+    lanes, and one blend need no shuffle across the vector.
     """
-    a, b, addend = code.alike(a, b, addend)
+    a, b, addend = code.broadcast(a, b, addend)
     lanes, count = a.lanes, int(shift.name)
     if not code.target.is_avx or lanes % 2 or lanes < 4:
         product = code.binary("mul", *(code.convert("sext", v, "i64") for v in (a, b)))

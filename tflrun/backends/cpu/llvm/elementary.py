@@ -1,7 +1,7 @@
-"""float32 functions as formulas, since LLVM would call the C library once for each lane.
+"""Polynomial approximations of float32 functions, for which LLVM would call libm in each lane.
 
 The coefficients are minimax fits of the relative error, from the constant term up. Each function
-is within 5e-7 of the true value, relatively.
+has a relative error below 5e-7.
 """
 
 import math
@@ -16,7 +16,7 @@ from tflrun.ir.types import FLOAT32, INT32
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_LEAST_EXP_ARGUMENT = -86.9  # below it lie only subnormal results, which are slow, and nearly so
+_LEAST_EXP_ARGUMENT = -86.9  # results below this are (nearly) subnormal, which is slow
 
 _EXP = (1, 0.999999707, 0.499991492, 0.16667637, 0.0418979698, 0.00829026574)
 _LOG = (
@@ -38,13 +38,16 @@ def exp(x: Expr) -> Expr:
 
 
 def one_plus_exp(x: Expr) -> Expr:
-    """Of a sigmoid, which many networks take of every activation. Here nothing can underflow."""
+    """Return a sigmoid's denominator. It is cheaper than `exp`, since underflow does not matter."""
     factors = _exp_factors(x.args[0], -1) if x.op == "neg" else _exp_factors(x)
     return fma(*factors, 1)
 
 
 def _exp_factors(x: Expr, sign: int = 1) -> tuple[Expr, Expr]:
-    """2 exp(r) and 2**(n - 1), where sign * x = n ln 2 + r. Halving the scale lets n reach 128."""
+    """Return 2 exp(r) and 2**(n - 1), where sign * x = n ln 2 + r.
+
+    Halving the scale lets n reach 128.
+    """
     inside = clamp(x, *sorted([sign * _LEAST_EXP_ARGUMENT, sign * 89]))
     # Adding this rounds to an integer, and leaves the exponent field of 2**(n - 1) in the low bits.
     rounder = 1.5 * 2**23 + 126
@@ -56,7 +59,7 @@ def _exp_factors(x: Expr, sign: int = 1) -> tuple[Expr, Expr]:
 
 
 def log(x: Expr) -> Expr:
-    """n ln 2 + log(1 + f), where x = 2**n * (1 + f) and 1 + f is within a factor of sqrt 2 of 1."""
+    """Return n ln 2 + log(1 + f), where x = 2**n * (1 + f) and sqrt(1/2) <= 1 + f < sqrt(2)."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**23, x).bitcast(INT32)
     exponent = (bits - constant(math.sqrt(0.5), FLOAT32).bitcast(INT32)) >> 23
@@ -81,7 +84,7 @@ FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "log": log, "tanh": 
 def _saturating(
     x: Expr, numerator: Sequence[float], denominator: Sequence[float], limit: float
 ) -> Expr:
-    """An odd rational function. Past `limit` it grows beyond 1, and is cut to exactly that."""
+    """Evaluate an odd rational function that exceeds 1 past `limit`, and clamp it to [-1, 1]."""
     x = clamp(x, -2 * limit, 2 * limit)
     square = x * x
     return clamp(x * _polynomial(numerator, square) / _polynomial(denominator, square), -1, 1)

@@ -1,6 +1,7 @@
-"""Turns expressions into instructions, for one vector of positions at a time.
+"""Emits the instructions for expressions, for one vector of positions at a time.
 
-Whatever depends on the coordinate `LANE`, or on the accumulator, is a vector. All else is a scalar.
+An expression that depends on the coordinate `LANE` or on the accumulator is a vector. Any other is
+a scalar.
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from tflrun.backends.cpu.llvm import access
 from tflrun.backends.cpu.llvm.access import LANE, VARYING, Pattern, pattern_of
-from tflrun.backends.cpu.llvm.arithmetic import convert, register_of, spell
+from tflrun.backends.cpu.llvm.arithmetic import convert, emit_operation, register_of
 from tflrun.backends.cpu.llvm.routine import Bindings, Frame, element_of
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal, literals
 from tflrun.backends.cpu.target import Target
@@ -27,7 +28,10 @@ _SUM_BLOCK = 64  # terms; a long float sum is a sum of such blocks, and so on
 
 
 def work(roots: Iterable[Expr], involving: frozenset[str] | None = None) -> int:
-    """About how many instructions they take, apart from addresses."""
+    """Estimate the instructions for some expressions, not counting their addresses.
+
+    With `involving`, only the operations that depend on one of those variables count.
+    """
 
     def counts(expr: Expr) -> bool:
         wanted = involving is None or not involving.isdisjoint(expr.variables)
@@ -37,7 +41,10 @@ def work(roots: Iterable[Expr], involving: frozenset[str] | None = None) -> int:
 
 
 def reduction_lanes(part: Reduction, target: Target) -> int:
-    """For one whose steps share a vector. Several registers at once overlap their latencies."""
+    """Choose the lanes for a reduction that is vectorized along its own steps.
+
+    Several registers at once overlap their latencies.
+    """
     width = target.vector_bytes // 4
     whole = [count for count in (4 * width, 2 * width) if part.extent % count == 0]
     return whole[0] if whole else min(width, 1 << part.extent.bit_length() - 1)
@@ -56,7 +63,7 @@ class Emitter:
         self._own_variables: frozenset[str] = frozenset()
 
     def nested(self, bound: Bindings, known: Mapping[Expr, Value]) -> Emitter:
-        """Return an emitter with more variables, which leaves all that lacks them to this one."""
+        """Return an emitter with more variables. It reuses this one's values where it can."""
         child = Emitter(self.code, self.lanes, self.bound | bound, known)
         child._parent = self
         child._own_variables = frozenset(bound).union(*[expr.variables for expr in known])
@@ -80,7 +87,7 @@ class Emitter:
         return values[root]
 
     def offset(self, index: Index) -> Offset:
-        """An index that all lanes share."""
+        """Emit an index that is the same in all lanes."""
         code = self.code
         match index.op:
             case "constant":
@@ -145,7 +152,7 @@ class Emitter:
             return self.code.convert("bitcast", args[0], element_of(expr.dtype))
         if expr.op in ("cast", "bitcast", "whole"):
             return convert(self.code, args[0], source, expr.dtype)
-        return spell(self.code, expr.op, source, args)
+        return emit_operation(self.code, expr.op, source, args)
 
     def _index(self, index: Index) -> Value:
         code = self.code
@@ -161,10 +168,10 @@ class Emitter:
         return code.binary("add", steps, self._narrowed(self._shared(index, pattern)))
 
     def _narrowed(self, offset: Offset) -> Value:
-        return self.code.convert("trunc", self.code.settled(offset), element_of(INT32))
+        return self.code.convert("trunc", self.code.materialize(offset), element_of(INT32))
 
     def _steps(self, pattern: Pattern) -> Value:
-        """Each lane's distance from what they share."""
+        """Return each lane's distance from the shared part of an address."""
         total = literals(pattern.steps)
         for term, weight in pattern.remainder.items():
             total = self.code.binary(
@@ -187,7 +194,7 @@ class Emitter:
         return access.gather(code, pointer, element, self._steps(pattern), mask)
 
     def _reduce(self, part: Reduction) -> Value:
-        """Each lane has its own sum, or else the lanes share one and take its steps in turn."""
+        """Emit a reduction: one for each lane if it varies by lane, else across the lanes."""
         code = self.code
         known: dict[Expr, Value] = {inner: self.value(inner) for inner in reductions([part.body])}
 
@@ -208,7 +215,7 @@ class Emitter:
             (vectors, rest), lane = divmod(part.extent, width), coordinate(LANE, width)
             total = sweep(coordinate(STEP, vectors) * width + lane, width, vectors)
             if rest:
-                # The last vector steps back, and what it then meets again must count for nothing.
+                # The last vector steps back, so its repeated lanes are replaced by the identity.
                 last = sweep(lane + part.extent - width, width, 1)
                 picks = [n + width * (n < width - rest) for n in range(width)]
                 last = code.shuffle(last, picks, self._neutral(part, width))
@@ -226,7 +233,7 @@ class Emitter:
         first: Offset,
         count: int,
     ) -> Value:
-        """Blocks hide the latency of combining, and keep long float sums accurate."""
+        """Combine `count` terms. Blocks of them hide latency, and keep float sums accurate."""
         code = self.code
         narrow = 4 * lanes <= code.target.vector_bytes
         block = 4 if narrow and work([part.body]) <= _MOST_UNROLLED_WORK else 1
@@ -247,7 +254,7 @@ class Emitter:
             return values[0]
         middle = len(values) // 2
         halves = [self._combined(part, half) for half in (values[:middle], values[middle:])]
-        return spell(self.code, part.combine, part.dtype, halves)
+        return emit_operation(self.code, part.combine, part.dtype, halves)
 
     def _across_lanes(self, part: Reduction, value: Value) -> Value:
         while half := value.lanes // 2:

@@ -1,4 +1,7 @@
-"""Shorter forms of the integer formulas that end quantized layers. Every result stays the same."""
+"""Peephole rules that shorten the requantization of integer layers. Every result stays exact.
+
+Each rule returns a cheaper expression, or None if range analysis cannot prove that it is equal.
+"""
 
 import functools
 import operator
@@ -15,7 +18,7 @@ from tflrun.ir.view import Load
 
 Bounds = tuple[int, int]
 
-# Along each argument these only rise or only fall, so their extremes lie at those of the arguments.
+# These are monotonic in each argument, so their extremes occur at the arguments' extremes.
 _MONOTONIC: dict[str, Callable[..., int]] = {
     "add": operator.add,
     "cast": int,
@@ -43,7 +46,7 @@ def shorten(roots: Sequence[Expr]) -> list[Expr]:
 
 
 def bounds(expr: Expr, depth: int = 8) -> Bounds:
-    """The least and the greatest value that an integer can have."""
+    """Return the least and the greatest value that an integer expression can have."""
     limits, known = _limits(expr.dtype), _unwrapped_bounds(expr, depth)
     return known if known and limits[0] <= known[0] and known[1] <= limits[1] else limits
 
@@ -69,6 +72,7 @@ def _unwrapped_bounds(expr: Expr, depth: int) -> Bounds | None:
 
 
 def _cast(expr: Expr) -> Expr | None:
+    """Drop an intermediate cast that loses nothing, or recognize a scaled product."""
     (x,) = expr.args
     if x.op == "cast" and x.dtype.kind in "iu" and x.args[0].dtype.kind in "iu":
         (low, high), limits = bounds(x.args[0]), _limits(x.dtype)
@@ -80,7 +84,7 @@ def _cast(expr: Expr) -> Expr | None:
 
 
 def _scaled_product(total: Expr, count: Expr) -> Expr | None:
-    """int32((a * b + c) >> count), where both factors fit an int32."""
+    """Rewrite int32((a * b + c) >> count) as a `wide_product`, if both factors fit an int32."""
     term, addend = total.args if total.op == "add" else (total, constant(0, INT64))
     if term.op != "mul":
         return None
@@ -95,7 +99,7 @@ def _scaled_product(total: Expr, count: Expr) -> Expr | None:
 
 
 def _shift(expr: Expr) -> Expr | None:
-    """((h >> n) + 1) >> 1, where h is a product's bits from 31 up, rounds that product once."""
+    """Fold the rounding in ((h >> n) + 1) >> 1 into h, where h is a product shifted right by 31."""
     total, one = expr.args
     if one is not constant(1, INT32) or total.op != "add" or total.args[1] is not one:
         return None
@@ -111,7 +115,7 @@ def _shift(expr: Expr) -> Expr | None:
 
 
 def _sum(expr: Expr) -> Expr | None:
-    """A constant moves inwards, through clamps and other constants, until a product takes it in."""
+    """Move an added constant through clamps and other constants, into a product's addend."""
     x, term = expr.args
     if not term.is_constant or expr.dtype != INT32:
         return None
@@ -135,6 +139,7 @@ def _plus(x: Expr, term: Expr) -> Expr:
 
 
 def reach(expr: Expr) -> int:
+    """Return the largest magnitude that an integer expression can have."""
     return max(map(abs, bounds(expr)))
 
 

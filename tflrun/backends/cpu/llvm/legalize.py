@@ -1,4 +1,4 @@
-"""Rewrites operations whose meaning differs from that of the instruction by their name."""
+"""Rewrites the operations that LLVM lacks, or whose LLVM instruction has other semantics."""
 
 from collections.abc import Sequence
 
@@ -73,14 +73,14 @@ def _through_float32(expr: Expr) -> Expr:
 
 
 def _safe_division(expr: Expr) -> Expr:
-    """Dividing by 0 traps, and so does dividing the least integer by -1."""
+    """Avoid the integer divisions that trap: by 0, and of the least integer by -1."""
     a, b = expr.args
     is_minus_one = equal(b, -1) if b.dtype.kind == "i" else constant(False, bool)
     b = where(equal(b, 0) | is_minus_one, 1, b)
     if a.dtype.itemsize == 8 or b.is_constant:
         result = operate(expr.op, expr.dtype, a, b)
     else:
-        # Vectors can only divide floats. These have digits enough for every quotient's whole part.
+        # Vector units divide only floats. These are precise enough for an exact integer quotient.
         wide = FLOAT64 if a.dtype.itemsize == 4 else FLOAT32
         quotient = whole(a.cast(wide) / b.cast(wide), a.dtype)
         result = quotient if expr.op == "div" else a - quotient * b
@@ -88,16 +88,20 @@ def _safe_division(expr: Expr) -> Expr:
 
 
 def _saturating_cast(x: Expr, dtype: DType) -> Expr:
+    """Cast a float to an integer type, saturating at its limits. NaN becomes 0."""
     limits = np.iinfo(dtype)
     if dtype.itemsize < 4:
         return _small_cast(x, int(limits.min), int(limits.max)).cast(dtype)
     number = where(not_equal(x, x), 0, x)
-    # The largest integer is no float, so it cannot be the bound of a clamp.
+    # The largest integer is not representable as a float, so a clamp cannot produce it.
     return where(x >= float(limits.max), limits.max, maximum(number, limits.min).cast(dtype))
 
 
 def _small_cast(x: Expr, low: int, high: int) -> Expr:
-    """An int32 within bounds. Quantizing rounds and clamps first, which this then does for it."""
+    """Cast a float to an int32 between two bounds.
+
+    Quantization truncates and clamps before it casts. Those steps are folded into this one.
+    """
     while x.op in ("min", "max") and x.args[1].is_constant:
         bound = float(x.args[1].payload)
         if not (bound.is_integer() and low <= bound <= high):

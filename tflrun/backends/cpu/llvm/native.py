@@ -1,4 +1,4 @@
-"""Operations that only this backend has. `arithmetic` spells them."""
+"""Operations that only this backend has. `arithmetic` emits them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from tflrun.ir.types import INT32, DType
 
 
 class Native(Expr):
-    """NumPy has no spelling for it, so it is never folded."""
+    """An operation that NumPy cannot evaluate, so it is never constant-folded."""
 
     __slots__ = ()
 
@@ -23,15 +23,15 @@ def native(op: str, *terms: Term) -> Expr:
 
 
 def fma(a: Term, b: Term, c: Term) -> Expr:
-    """a * b + c, rounded once where the processor can."""
+    """Return a * b + c, rounded once where the processor can."""
     return native("fma", a, b, c)
 
 
 def whole(x: Expr, dtype: DType) -> Expr:
-    """The whole part of a float, which is known to fit this type."""
+    """Truncate a float to an integer type that it is known to fit."""
     return Native.make("whole", (x,), dtype)
 
 
 def wide_product(a: Expr, b: Expr, addend: Expr, shift: int) -> Expr:
-    """int32((int64(a) * b + addend) >> shift), for int32 factors and a shift of at most 32."""
+    """Return int32((int64(a) * b + addend) >> shift), for int32 factors and a shift up to 32."""
     return Native.make("wide_product", (a, b, addend, constant(shift, INT32)), INT32)

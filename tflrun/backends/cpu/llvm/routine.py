@@ -1,7 +1,7 @@
-"""A routine is one kernel as a native function, which does any block of its rows and columns.
+"""A routine is the LLVM function for one kernel. A call computes any block of its rows and columns.
 
-It holds no address and no thread count, so equal layers share one and the schedule is free to cut
-the work up, and to move a buffer, from one call to the next.
+A routine contains no address and no thread count. So equal layers share one, and the schedule is
+free to split the work, and to move a buffer between calls.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _RANGES, _POINTERS = Value("%ranges", "ptr"), Value("%pointers", "ptr")
 
 @cache
 def element_of(dtype: DType) -> str:
-    """A type as memory holds it. A float16 is only ever moved or converted, so it is its bits."""
+    """Return a type's LLVM name in memory. A float16 is never computed on, so it is an i16."""
     if dtype.kind == "f" and dtype.itemsize > 2:
         return "float" if dtype.itemsize == 4 else "double"
     return f"i{8 * dtype.itemsize}"
@@ -37,8 +37,8 @@ def element_of(dtype: DType) -> str:
 class Axis:
     """An axis of a kernel, visited `tile` positions at a time.
 
-    The last tile steps back to end where the axis does. What it does twice it does alike, so there
-    is no code for remainders, and no mask.
+    If the tiles do not divide the extent, the last one steps back to end where the axis does. The
+    overlap is computed twice with the same result, which saves a remainder loop and masks.
     """
 
     number: int
@@ -55,18 +55,18 @@ class Axis:
 
     @cached_property
     def start(self) -> Index:
-        """A tile's first position, in terms of the coordinate that `bind` gives a value."""
+        """A tile's first position, in terms of the coordinate that `bind` defines."""
         if self.extent % self.tile:
             return coordinate(self.name, self.extent - self.tile + 1)
         return coordinate(self.name, self.tiles) * self.tile
 
     def position(self, code: Writer, tile: Offset) -> Offset:
-        """The value of `start`."""
+        """Return the first position of a tile."""
         scale = 1 if self.extent % self.tile else self.tile
         return code.weighted_sum([(self.bind(code, tile)[self.name], scale)])
 
     def bind(self, code: Writer, tile: Offset, may_overrun: bool = False) -> Bindings:
-        """With `may_overrun`, a tile past the last is the last again."""
+        """Bind the coordinate to a tile. With `may_overrun`, tiles past the end repeat the last."""
         last = self.tiles - 1
         if self.extent % self.tile:
             tile, last = code.weighted_sum([(tile, self.tile)]), self.extent - self.tile
@@ -74,7 +74,7 @@ class Axis:
             return {self.name: tile}
         if tile.variable is None:
             return {self.name: Offset(None, min(tile.constant, last))}
-        return {self.name: Offset(code.intrinsic("umin", code.settled(tile), literal(last)))}
+        return {self.name: Offset(code.intrinsic("umin", code.materialize(tile), literal(last)))}
 
 
 def tile_count(axes: Sequence[Axis]) -> int:
@@ -83,6 +83,8 @@ def tile_count(axes: Sequence[Axis]) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Routine:
+    """A kernel's code, with what the scheduler needs to know about it."""
+
     kernel: Kernel
     label: str
     body: str
@@ -91,32 +93,35 @@ class Routine:
     rows: int
     row_axes: Sequence[Axis]  # a row is one tile of each; empty if rows follow no axes
     columns: int
-    cycles: float  # an estimate, for all of it
-    weight_bytes: int  # what any row reads again
-    band: int  # the most rows for one call, if their operands are to stay in the cache
+    cycles: float  # estimated, for the whole kernel
+    weight_bytes: int  # the data that every row reads again
+    band: int  # the most rows in one call whose operands stay in the cache
     layer: object = field(default_factory=object)  # shared by kernels that differ only in buffers
 
 
 class Frame(Writer):
-    """A routine being written, with access to the operands of its call."""
+    """A routine that is being written, with access to the arguments of its call."""
 
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
         self._pointers: dict[Buffer, tuple[Value, int]] = {}
-        self._bin: Value | None = None
+        self._discard: Value | None = None
 
-    def bin(self, size: int) -> Value:
-        """Where a store goes when it is not wanted: choosing an address needs no branch."""
-        self._bin = self._bin or self.stack(size)
-        return self._bin
+    def discard(self, size: int) -> Value:
+        """Return scratch memory for masked-off stores: selecting an address needs no branch."""
+        self._discard = self._discard or self.stack(size)
+        return self._discard
 
     def operand(self, word: int) -> Value:
         """Load the call's first row (0), end row (1), first column (2) or end column (3)."""
         return self.load(self.advanced(_RANGES, "i64", word), "i64")
 
     def pointer(self, buffer: Buffer, at: Offset) -> Value:
-        """The first constant offset into a buffer goes into the call, and not into the code."""
+        """Return a pointer to an element of a buffer, which becomes an argument on first use.
+
+        The first constant offset goes into that argument, so that more routines have the same code.
+        """
         if buffer not in self._pointers:
             start = self.load(self.advanced(_POINTERS, "ptr", len(self._pointers)), "ptr")
             self._pointers[buffer] = start, at.constant
@@ -134,7 +139,7 @@ class Frame(Writer):
             yield loop.index
 
     def unravel(self, flat: Offset, axes: Sequence[Axis]) -> Bindings:
-        """Binds the axes to the tiles that a row-major number names."""
+        """Bind each axis to its tile, given a row-major index over all their tiles."""
         bound: Bindings = {}
         counted = [axis for axis in axes if axis.tiles > 1]
         for axis in reversed(counted[1:]):

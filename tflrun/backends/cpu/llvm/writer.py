@@ -1,8 +1,8 @@
 """Writes one function of LLVM IR as text.
 
-It does the two optimizations that kernels need, so that none of LLVM's slow ones has to run: an
-instruction without effects is written once, and in the outermost loop that its operands allow.
-Loads count as such, since a kernel never reads what it writes and every loop runs at least once.
+The writer does the two optimizations that kernels need, so that LLVM's slow optimizer need not run:
+it eliminates common subexpressions, and hoists loop invariants. It treats loads as pure, since a
+kernel never reads what it writes and every loop runs at least once.
 
 Every memory access states its alignment. Without one, LLVM assumes the type's own, which is 16
 bytes for `<3 x i32>`, and picks instructions that fault on any other address.
@@ -49,7 +49,7 @@ class Value:
 
 
 class Offset(NamedTuple):
-    """An i64 with its constant part kept apart, so that it ends up inside an address."""
+    """An i64 whose constant part is kept apart, so that it can become an address's displacement."""
 
     variable: Value | None = None
     constant: int = 0
@@ -64,16 +64,19 @@ class Offset(NamedTuple):
 
 @dataclass
 class Loop:
-    """The body replaces `carried` by the next turn's values. Afterwards it holds the last."""
+    """An open loop. Its body assigns the next iteration's values to `carried`.
+
+    After the loop, `carried` holds the final values.
+    """
 
     index: Offset
     carried: list[Value]
-    again: Value | None = None  # the same as the index would tell, if the body knows it for less
+    again: Value | None = None  # whether to repeat, if the body has a cheaper test than the index
 
 
 @dataclass
 class _Scope:
-    label: str  # of the block that its last line is in
+    label: str  # of the basic block that is being written
     lines: list[str] = field(default_factory=list)
     known: dict[str, Value] = field(default_factory=dict)
 
@@ -161,6 +164,7 @@ class Writer:
         self._scopes[-1].lines.append(text)
 
     def stack(self, size: int) -> Value:
+        """Allocate `size` bytes on the stack."""
         room = Value("%" + self._name(), "ptr")
         self._allocations.append(f"{room.name} = alloca [{size} x i8], align 64")
         return room
@@ -173,7 +177,11 @@ class Writer:
         carried: Sequence[Value] = (),
         may_be_empty: bool = False,
     ) -> Iterator[Loop]:
-        """One that `may_be_empty` carries nothing, and its loads must be safe even then."""
+        """Open a loop from `start` up to `stop`, or just inline the body if it runs once.
+
+        A loop that `may_be_empty` can carry no values. Its loads may still be hoisted out of it, so
+        they must be safe even if it does not run.
+        """
         if isinstance(start, int) and stop == start + 1:
             yield Loop(Offset(None, start), list(carried))
             return
@@ -200,14 +208,14 @@ class Writer:
 
     @contextmanager
     def outside(self, depth: int) -> Iterator[None]:
-        """Write before the open loops that are deeper than this."""
+        """Write in front of the open loops that are deeper than `depth`."""
         inner = self._scopes[depth + 1 :]
         del self._scopes[depth + 1 :]
         yield
         self._scopes += inner
 
     def either(self, condition: Value, like: Value, then: str, otherwise: str) -> Value:
-        """Branches to one of two instructions, whose results have the type of `like`."""
+        """Branch to one of two instructions, whose results have the type of `like`."""
         yes, no, after = self._name(), self._name(), self._name()
         self.effect(f"br {condition}, label %{yes}, label %{no}")
         sources = []
@@ -230,7 +238,7 @@ class Writer:
         text = f"shufflevector {first.typed}, {first.type} poison, <{lanes} x i32> zeroinitializer"
         return self.pure(element, lanes, text, first)
 
-    def alike(self, *values: Value) -> Sequence[Value]:
+    def broadcast(self, *values: Value) -> Sequence[Value]:
         """Broadcast the scalars among some values, if there are vectors too."""
         for value in values:
             if value.lanes != values[0].lanes:
@@ -242,12 +250,12 @@ class Writer:
         if isinstance(b, int):
             b = literal(b, a.element)
         if a.lanes != b.lanes:
-            a, b = self.alike(a, b)
+            a, b = self.broadcast(a, b)
         element = "i1" if "cmp" in op else a.element
         return self.pure(element, a.lanes, f"{op} {a.typed}, {b.name}", a, b)
 
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
-        condition, then, otherwise = self.alike(condition, then, otherwise)
+        condition, then, otherwise = self.broadcast(condition, then, otherwise)
         text = f"select {condition.typed}, {then.typed}, {otherwise.typed}"
         return self.pure(then.element, then.lanes, text, condition, then, otherwise)
 
@@ -270,7 +278,7 @@ class Writer:
         return self.pure(a.element, len(picks), text, a, b or a)
 
     def invocation(self, name: str, result: str, *args: Value) -> str:
-        """The text of a call, with its function declared."""
+        """Declare a function, and return the text of a call to it."""
         if name.startswith("llvm.masked."):
             raise ValueError(f"{name} takes an alignment: use masked_load or masked_store")
         return self._declared_call(name, result, *args)
@@ -286,11 +294,12 @@ class Writer:
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         """Call an intrinsic whose operands and result all have the same type."""
-        alike = self.alike(*args)
+        alike = self.broadcast(*args)
         first = alike[0]
         return self.call(f"llvm.{name}.{_mangled(first.element, first.lanes)}", first, *alike)
 
-    def settled(self, offset: Offset) -> Value:
+    def materialize(self, offset: Offset) -> Value:
+        """Return an offset as a single value, with its constant added."""
         if offset.variable is None:
             return literal(offset.constant)
         if not offset.constant:
@@ -311,12 +320,12 @@ class Writer:
         return Offset(total, constant)
 
     def divided(self, offset: Offset, divisor: int, op: str = "udiv") -> Offset:
-        """The quotient of a number that is not negative, or with "urem" its remainder."""
+        """Return the quotient of a non-negative offset, or with "urem" its remainder."""
         if offset.variable is None:
             return Offset(None, divmod(offset.constant, divisor)[op == "urem"])
         if divisor == 1:
             return offset if op == "udiv" else Offset()
-        return Offset(self.binary(op, self.settled(offset), divisor))
+        return Offset(self.binary(op, self.materialize(offset), divisor))
 
     def advanced(self, pointer: Value, element: str, by: Offset | int) -> Value:
         """Return the pointer that lies `by` elements further."""
@@ -341,7 +350,7 @@ class Writer:
         self.effect(f"store {value.typed}, {pointer.typed}, align {_ALIGNMENT}")
 
     def masked_load(self, pointer: Value, mask: Value, otherwise: Value) -> str:
-        """The text of a masked load, or of a gather if `pointer` is a vector."""
+        """Return the text of a masked load, or of a gather if `pointer` is a vector."""
         kind = "load" if pointer.lanes == 1 else "gather"
         name = f"llvm.masked.{kind}.{otherwise.mangled}.{pointer.mangled}"
         alignment = literal(_ALIGNMENT, "i32")

@@ -1,1 +1,1 @@
-"""The loop nests that are written by hand for each kind of kernel, in LLVM IR."""
+"""Hand-written loop nests in LLVM IR, one for each kind of kernel."""

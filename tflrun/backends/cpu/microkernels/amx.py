@@ -1,12 +1,12 @@
-"""The routine for a contraction of bytes on AMX, whose eight registers each hold a small matrix.
+"""Writes the routine for a contraction of bytes on AMX, whose eight registers are small matrices.
 
-Four hold a tile's totals, two its pixels' next bytes, and two the panel's. The totals leave through
-the stack. Finishing them takes the vector units about as long as summing them takes AMX, so the two
-work side by side:
+Four registers hold a tile's totals, two the next bytes of its pixels, and two those of the panel.
+The totals reach the vector units through the stack. The epilogue takes about as long as the
+products, so the two are software-pipelined:
 
     for each tile, and once more:
-        for each step along the window: multiply, and finish a share of the tile before
-        put the totals on the stack
+        for each step along the window: multiply, and run part of the previous tile's epilogue
+        store the totals on the stack
 """
 
 import math
@@ -36,23 +36,23 @@ def write_amx(kernel: Kernel, target: Target, label: str) -> Routine:
     unit, tiles = _Unit(code, grid.core), _Tiles(code, grid.line)
     parts = grid.epilogue.parts(grid.core.tile.vectors)
     unit.configure()
-    with code.loop(0, code.binary("add", tiles.count, 1)) as turn:
-        # The first turn only sums, and the last only finishes.
-        number = code.settled(turn.index)
+    with code.loop(0, code.binary("add", tiles.count, 1)) as iteration:
+        # The first iteration only multiplies, and the last only runs the epilogue.
+        number = code.materialize(iteration.index)
         sums = code.convert("zext", code.binary("icmp ne", number, tiles.count), "i64")
         due = code.select(code.binary("icmp ne", number, 0), literal(parts), literal(0))
         column, row, across = tiles.at(code.binary("sub", code.binary("add", number, sums), 1))
         place = grid.place(code, column, row, across)
         before = grid.place(code, *tiles.at(code.intrinsic("usub.sat", number, literal(1))))
-        ahead = next_panel(code, grid, place.w, row, across)
+        prefetch = next_panel(code, grid, place.w, row, across)
         unit.clear()
         with unit.each_step() as (step, x_at):
             with code.loop(0, sums, may_be_empty=True):
                 unit.multiply(code.advanced(place.x, "i8", x_at), place.w, step)
-                if ahead:
-                    ahead.fetch(code, ahead.after(code, step))
+                if prefetch:
+                    prefetch.fetch(code, prefetch.after(code, step))
             first, end = (
-                code.binary("udiv", code.binary("mul", due, code.settled(done)), unit.steps)
+                code.binary("udiv", code.binary("mul", due, code.materialize(done)), unit.steps)
                 for done in (step, step.plus(1))
             )
             with code.loop(first, end, may_be_empty=True) as part:
@@ -63,7 +63,7 @@ def write_amx(kernel: Kernel, target: Target, label: str) -> Routine:
 
 
 class _Tiles:
-    """Those of one call, in one sequence: column after column."""
+    """The tiles of one call, numbered column by column."""
 
     def __init__(self, code: Frame, line: int) -> None:
         self._code, self._line = code, line
@@ -74,7 +74,7 @@ class _Tiles:
         self.count = code.binary("mul", self._in_column, columns)
 
     def at(self, number: Value) -> tuple[Offset, Offset, Offset]:
-        """A column, a row, and a place in that row."""
+        """Return a tile's column, its row, and its place in that row."""
         code = self._code
         column, rest = (code.binary(op, number, self._in_column) for op in ("udiv", "urem"))
         row, across = (code.divided(Offset(rest), self._line, op) for op in ("udiv", "urem"))
@@ -83,7 +83,7 @@ class _Tiles:
 
 
 class _Unit:
-    """The instructions, for one shape of tile. Its pixels are one or two *strips*."""
+    """Emits AMX instructions for one shape of tile, whose pixels form one or two *strips*."""
 
     def __init__(self, code: Frame, core: Product) -> None:
         self._code, self._core = code, core
@@ -108,7 +108,7 @@ class _Unit:
 
     @contextmanager
     def each_step(self) -> Iterator[tuple[Offset, Offset]]:
-        """Its number, and how far into the window it reads."""
+        """Loop over the steps, yielding each one's number and its byte offset in the window."""
         code, runs, depth = self._code, self._core.runs, self._core.tile.depth
         counts = (*runs.counts, runs.steps // depth)
         with ExitStack() as loops:
@@ -139,7 +139,7 @@ class _Unit:
             self._do("tilestored64", [register], start, literal(self._pitch))
 
     def release(self) -> None:
-        """Else the system would save the registers whenever it switches threads."""
+        """Release the registers, which the system would otherwise save at every context switch."""
         self._do("tilerelease", [])
 
     def _do(self, name: str, registers: list[int], *operands: Value) -> None:

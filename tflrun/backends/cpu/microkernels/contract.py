@@ -1,8 +1,8 @@
-"""The routine for a contraction on the vector units: a tile of totals in registers.
+"""Writes the routine for a contraction on the vector units, with a tile of totals in registers.
 
 for each column of the grid, for each row:
     for each step along the window: load the panel's vectors, and dot them with each pixel's x
-    finish the tile
+    run the epilogue on the tile
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from tflrun.backends.cpu.llvm.routine import Frame, Routine, element_of
 from tflrun.backends.cpu.llvm.writer import Offset, Value
 from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.microkernels.grid import Grid
-from tflrun.backends.cpu.microkernels.prefetch import Ahead, next_panel
+from tflrun.backends.cpu.microkernels.prefetch import Prefetch, next_panel
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
 from tflrun.ir.kernel import Kernel
@@ -27,14 +27,15 @@ def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
     ):
         x, w, vectors = grid.place(code, column, row, across.index)
         totals = grid.epilogue.initial(code, vectors, grid.lanes)
-        ahead = next_panel(code, grid, w, row, across.index)
-        grid.epilogue.finish(code, vectors, _sum_tile(code, grid.core, x, w, totals, ahead))
+        prefetch = next_panel(code, grid, w, row, across.index)
+        grid.epilogue.finish(code, vectors, _sum_tile(code, grid.core, x, w, totals, prefetch))
     return grid.routine(code, label)
 
 
 def _sum_tile(
-    code: Frame, core: Product, x: Value, w: Value, totals: list[Value], ahead: Ahead | None
+    code: Frame, core: Product, x: Value, w: Value, totals: list[Value], prefetch: Prefetch | None
 ) -> list[Value]:
+    """Write the hot loop, and return the tile's totals."""
     dot, tile, runs = core.dot, core.tile, core.runs
     lanes, x_type, w_type = totals[0].lanes, element_of(dot.x), element_of(dot.w)
     down, across = core.pixel_strides
@@ -57,14 +58,14 @@ def _sum_tile(
         starts = [
             code.advanced(x, x_type, code.weighted_sum(zip(tap, core.tap_strides, strict=True))),
             code.advanced(w, w_type, code.weighted_sum([(first, tile.vectors * vector)])),
-            ahead.after(code, first) if ahead else w,
+            prefetch.after(code, first) if prefetch else w,
         ]
         with code.loop(0, runs.steps, [*starts, *totals]) as loop:
-            x_at, w_at, ahead_at, *totals = loop.carried
+            x_at, w_at, prefetch_at, *totals = loop.carried
             loop.carried = [
                 code.advanced(x_at, x_type, dot.group),
                 code.advanced(w_at, w_type, tile.vectors * vector),
-                ahead.fetch(code, ahead_at) if ahead else ahead_at,
+                prefetch.fetch(code, prefetch_at) if prefetch else prefetch_at,
                 *step(x_at, w_at, totals),
             ]
             end = code.advanced(starts[0], x_type, runs.steps * dot.group)

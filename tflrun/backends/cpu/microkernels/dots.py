@@ -1,4 +1,4 @@
-"""The instruction at the heart of a contraction, and the types that it wants."""
+"""Chooses and emits a contraction's multiply-accumulate instruction, here called a *dot*."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _FEW_PIXELS = 32
 
 @dataclass(frozen=True)
 class Dot:
-    """Each lane of a total gains the products of `group` neighbouring elements of x and w."""
+    """An instruction that adds `group` consecutive products of x and w to each lane."""
 
     x: DType
     w: DType
@@ -40,7 +40,7 @@ def choose_dot(core: Contract, target: Target) -> Dot:
         return Dot(dtype, dtype, dtype)
     operands = [(core.x.dtype, core.x_zero), (core.w.dtype, core.w_zero)]
     if core.dtype == INT32:
-        # The share of a zero point of w takes a pass over x, which only a large layer repays.
+        # Correcting for a zero point of w takes a pass over x, which pays only in a large layer.
         large = core.depth >= _LEAST_DEPTH and core.w.shape[-4] >= _LEAST_OUTPUTS
         bytes_suit = _fits(*operands[1], INT8) or (large and _is_byte(*operands[1]))
         if target.byte_dot and bytes_suit and _is_byte(*operands[0]):
@@ -60,6 +60,7 @@ def choose_dot(core: Contract, target: Target) -> Dot:
 
 
 def _fits(dtype: DType, zero: int, into: DType) -> bool:
+    """Whether every value of a type, minus a zero point, fits another type."""
     if dtype.kind not in "iu":
         return False
     have, room = np.iinfo(dtype), np.iinfo(into)
@@ -71,12 +72,12 @@ def _is_byte(dtype: DType, zero: int) -> bool:
 
 
 def load_x(code: Frame, dot: Dot, pointer: Value, lanes: int) -> Value:
-    """One group, for every lane."""
+    """Load one group of x, and broadcast it to all lanes."""
     return code.splat(code.load(pointer, element_of(dot.x) if dot.group == 1 else "i32"), lanes)
 
 
 def load_w(code: Frame, dot: Dot, pointer: Value, lanes: int) -> Value:
-    """One group for each lane, as wide as x's."""
+    """Load a group of weights for each lane, widened to the type of x."""
     stored = code.load(pointer, element_of(dot.w), lanes * dot.group)
     w = code.convert("sext", stored, element_of(dot.x))
     return w if dot.group == 1 else code.convert("bitcast", w, "i32", lanes)
@@ -90,14 +91,14 @@ def accumulate(code: Frame, dot: Dot, total: Value, x: Value, w: Value) -> Value
         return code.binary("add", total, code.binary("mul", x, w))
     if code.target.byte_dot:
         return fused_dot(code, dot, total, x, w)
-    # Not pmaddubsw on bytes, which is twice as wide but saturates.
+    # pmaddubsw on bytes would do twice the work, but it saturates.
     name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[total.lanes]
     pairs = [code.convert("bitcast", factor, "i16", 2 * total.lanes) for factor in (x, w)]
     return code.binary("add", total, code.call(f"llvm.x86.{name}", total, *pairs))
 
 
 def fused_dot(code: Frame, dot: Dot, total: Value, x: Value, w: Value) -> Value:
-    """All that is particular to VNNI, and to NEON's dot products."""
+    """Emit a VNNI or NEON dot-product instruction."""
     if code.target.family == "neon":
         x, w = (code.convert("bitcast", factor, "i8", 16) for factor in (x, w))
         return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, w, x)

@@ -1,10 +1,10 @@
-"""What a contraction and a window do with a tile of totals before and after their hot loop."""
+"""Emits the code around the hot loop of a contraction or a window: the bias, and the epilogue."""
 
 from collections.abc import Sequence
 from itertools import product
 
 from tflrun.backends.cpu.llvm.access import LANE
-from tflrun.backends.cpu.llvm.arithmetic import spell
+from tflrun.backends.cpu.llvm.arithmetic import emit_operation
 from tflrun.backends.cpu.llvm.emitter import Emitter, work
 from tflrun.backends.cpu.llvm.legalize import legalize
 from tflrun.backends.cpu.llvm.routine import Axis, Bindings, Frame, element_of
@@ -22,7 +22,10 @@ _Place = tuple[tuple[Offset, Offset], Emitter]  # a pixel within the tile, and i
 
 
 class Epilogue:
-    """`axes` are the kernel's last three. A tile's totals are listed by pixel, then by vector."""
+    """The fused operations and stores that follow a core.
+
+    `axes` are the kernel's last three. A tile's totals are listed by pixel, then by vector.
+    """
 
     def __init__(self, kernel: Kernel, axes: Sequence[Axis], dtype: DType, sums: bool = True):
         self._dtype, self._total = dtype, accumulator(dtype)
@@ -38,23 +41,24 @@ class Epilogue:
         places = product(range(self._height), range(self._width))
         self._pixels = [(Offset(None, down), Offset(None, across)) for down, across in places]
         values = [store.value for store in self._stores]
-        self._chain = list(walk(values, lambda expr: ACCUMULATOR in expr.variables))
+        self._operations = list(walk(values, lambda expr: ACCUMULATOR in expr.variables))
         self.work = work(values, frozenset([ACCUMULATOR, _DOWN, _ACROSS])) + len(values)
 
     def initial(self, code: Frame, vectors: Sequence[Bindings], lanes: int) -> list[Value]:
-        """Sums start from their bias, which saves adding it."""
+        """Return a tile's initial totals. Starting from the bias saves adding it later."""
         starts = []
         for bound in vectors:
             biases = [Emitter(code, self._lanes, bound).value(bias) for bias in self._biases]
             start = biases.pop() if biases else literal(0, element_of(self._dtype))
             for bias in biases:
-                start = spell(code, "add", self._dtype, [start, bias])
+                start = emit_operation(code, "add", self._dtype, [start, bias])
             if 1 < start.lanes < lanes:
                 start = code.shuffle(start, [lane % start.lanes for lane in range(lanes)])
             starts.append(code.splat(start, lanes))
         return starts * (self._height * self._width)
 
     def finish(self, code: Frame, vectors: Sequence[Bindings], totals: Sequence[Value]) -> None:
+        """Emit a tile's epilogue: unrolled if it is short, else as a loop over spilled totals."""
         if self.work * len(totals) <= _MOST_UNROLLED_WORK or len(self._pixels) == 1:
             places = self._places(code, self._pixels, vectors)
             for start in range(0, len(totals), _SIDE_BY_SIDE):
@@ -71,27 +75,28 @@ class Epilogue:
         for number, total in enumerate(totals):
             code.store(code.advanced(spilled, element, number * lanes), total)
         columns = self._columns(len(vectors))
-        with code.loop(0, self._height) as down, code.loop(0, columns.tiles) as turn:
+        with code.loop(0, self._height) as down, code.loop(0, columns.tiles) as across:
             self._store(
-                code, *self._reloaded(code, vectors, spilled, lanes, down.index, turn.index)
+                code, *self._reloaded(code, vectors, spilled, lanes, down.index, across.index)
             )
 
     def parts(self, vectors: int) -> int:
+        """Return how many calls of `finish_part` cover a tile."""
         return self._height * self._columns(vectors).tiles
 
     def finish_part(
         self, code: Frame, vectors: Sequence[Bindings], sums: Value, part: Offset
     ) -> None:
-        """One of a tile's `parts`, from `sums` in memory that did not start from `initial`."""
+        """Emit one part of the epilogue, for `sums` in memory that do not include the bias yet."""
         lanes = code.target.vector_bytes // self._dtype.itemsize
-        turns = self._columns(len(vectors)).tiles
-        down, turn = Offset(), part
+        per_row = self._columns(len(vectors)).tiles
+        down, column = Offset(), part
         if self._height > 1:
-            down, turn = (code.divided(part, turns, op) for op in ("udiv", "urem"))
-        places, totals = self._reloaded(code, vectors, sums, lanes, down, turn)
+            down, column = (code.divided(part, per_row, op) for op in ("udiv", "urem"))
+        places, totals = self._reloaded(code, vectors, sums, lanes, down, column)
         if self._biases:
             pairs = zip(totals, self.initial(code, vectors, lanes), strict=False)
-            totals = [spell(code, "add", self._dtype, pair) for pair in pairs]
+            totals = [emit_operation(code, "add", self._dtype, pair) for pair in pairs]
         self._store(code, places, totals)
 
     def _reloaded(
@@ -101,11 +106,11 @@ class Epilogue:
         totals: Value,
         lanes: int,
         down: Offset,
-        turn: Offset,
+        column: Offset,
     ) -> tuple[list[_Place], list[Value]]:
-        """A few neighbouring pixels of a tile whose totals are in memory."""
+        """Load the spilled totals of the few neighbouring pixels that one iteration handles."""
         columns, element = self._columns(len(vectors)), element_of(self._dtype)
-        first = columns.position(code, turn)
+        first = columns.position(code, column)
         pixels = [(down, first.plus(across)) for across in range(columns.tile)]
         pixel = code.weighted_sum([(down, self._width), (first, 1)])
         at = code.weighted_sum([(pixel, len(vectors) * lanes)])
@@ -121,7 +126,7 @@ class Epilogue:
         return list(product(pixels, [Emitter(code, self._lanes, bound) for bound in vectors]))
 
     def _columns(self, vectors: int) -> Axis:
-        """A tile's, in turns long enough for their operations to overlap, with few done twice."""
+        """Choose the pixels for each iteration: enough to overlap latencies, with few repeated."""
 
         def cost(count: int) -> float:
             return round_up(self._width, count) * (1 + 0.6 / min(count * vectors, _SIDE_BY_SIDE))
@@ -130,7 +135,7 @@ class Epilogue:
         return Axis(0, self._width, min(counts, key=cost))
 
     def _store(self, code: Frame, places: Sequence[_Place], totals: Sequence[Value]) -> None:
-        """Operation by operation across the places, so that there is always work that is ready."""
+        """Emit the epilogue for several places, interleaved so that their latencies overlap."""
         emitters = [
             shared.nested(
                 {_DOWN: down, _ACROSS: across},
@@ -138,14 +143,17 @@ class Epilogue:
             )
             for ((down, across), shared), total in zip(places, totals, strict=True)
         ]
-        for part, emitter in product(self._chain, emitters):
+        for part, emitter in product(self._operations, emitters):
             emitter.value(part)
         for emitter in emitters:
             emitter.store(self._stores)
 
 
 def split_bias(kernel: Kernel, total: Expr, pixel: set[str]) -> tuple[Kernel, list[Expr]]:
-    """Takes off the terms that are first added to the total, if a tile's pixels share them."""
+    """Split off the terms that are added straight to the total and are equal for a tile's pixels.
+
+    Returns the kernel without them, and the terms.
+    """
     parts = walk(kernel.expressions, lambda expr: ACCUMULATOR in expr.variables)
     uses = [expr for expr in parts if total in expr.args]
     if len(uses) != 1 or total in kernel.expressions or uses[0].op != "add":
@@ -155,7 +163,7 @@ def split_bias(kernel: Kernel, total: Expr, pixel: set[str]) -> tuple[Kernel, li
     plain = (term.args[0] if converted else term).op in ("constant", "load")
     if not plain or not term.variables.isdisjoint({*pixel, ACCUMULATOR}):
         return kernel, []
-    # By way of another name, since the next sum may look just like this one.
+    # Go through a temporary variable, since the next addition may become identical to this one.
     biased = variable("biased", total.dtype)
 
     def without(parts: Sequence[Expr]) -> list[Expr]:

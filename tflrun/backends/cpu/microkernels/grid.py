@@ -1,8 +1,8 @@
-"""How a contraction's tiles are numbered, and where each finds its operands.
+"""Numbers a contraction's tiles, and finds the operands of each.
 
-A column is one panel, and a row is a tile of pixels or a line of such tiles. Groups multiply the
-rows if each has memory of its own, as attention's heads do, so that chains can go through them one
-by one. If their elements lie among each other's, they multiply the columns.
+A column is one panel, and a row is a tile of pixels or a line of such tiles. If each group has its
+own range of memory, as attention's heads do, the groups count as more rows, so that a cascade can
+take them one by one. If their elements are interleaved, they count as more columns.
 """
 
 import math
@@ -20,7 +20,7 @@ from tflrun.ir.types import ceil_div
 
 
 class Place(NamedTuple):
-    """Of one tile."""
+    """Where one tile finds its operands and puts its results."""
 
     x: Value  # where its first window starts
     w: Value  # its panel
@@ -77,7 +77,7 @@ class Grid:
         )
 
     def _band(self) -> int:
-        """How many rows should meet one panel after another, before the next rows do."""
+        """Return how many rows stay in the cache while they meet one panel after another."""
         if self._panels == 1:
             return self.rows
         kernel, core, cache_bytes = self._kernel, self.core, self._target.cache_bytes
@@ -94,7 +94,7 @@ class Grid:
 
 
 def _groups_lie_apart(kernel: Kernel, core: Product) -> bool:
-    """In x or in the result."""
+    """Whether the groups are the outermost axes in memory, of x or of the result."""
     at = coordinates(kernel.shape)
     groups = [index for index in at[:-4] if index.high]
     pixels = [index for index in at[-4:-1] if index.high]

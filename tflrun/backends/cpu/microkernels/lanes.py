@@ -1,4 +1,4 @@
-"""Chooses which positions of a map or a reduction share a vector."""
+"""Chooses how to vectorize a map or a reduction: which positions share a vector."""
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -20,7 +20,7 @@ _MOST_LANES = 64
 
 @dataclass(frozen=True)
 class Lanes:
-    """Which positions share a vector: a tile of up to two axes."""
+    """The positions in one vector: a tile of up to two axes."""
 
     axes: tuple[Axis, ...] = ()
 
@@ -29,6 +29,7 @@ class Lanes:
         return math.prod(axis.tile for axis in self.axes)
 
     def spread(self, roots: Sequence[Expr]) -> list[Expr]:
+        """Rewrite expressions in terms of the tile's position and the lane."""
         rest, at = coordinate(LANE, self.count), {}
         for axis in reversed(self.axes):
             at[axis.name], rest = axis.start + rest % axis.tile, rest // axis.tile
@@ -36,13 +37,14 @@ class Lanes:
 
 
 def choose_lanes(kernel: Kernel, target: Target) -> tuple[Lanes, float]:
-    """The quickest way, and its estimated cycles."""
+    """Return the fastest vectorization, and its estimated cycles."""
     estimate = _Estimate(kernel, target)
     costs = {lanes: estimate.cycles(lanes) for lanes in _candidates(kernel, estimate.item, target)}
     return min(costs.items(), key=lambda item: item[1])
 
 
 def reduced_names(kernel: Kernel) -> set[str]:
+    """Return the coordinates that some reduction depends on."""
     return {name for part in reductions(kernel.expressions) for name in part.variables}
 
 
@@ -82,7 +84,7 @@ def _transposed_axes(kernel: Kernel, others: Sequence[Axis], last: Axis) -> list
 
 
 def _widest_item(kernel: Kernel) -> int:
-    """In bytes, among the values that are computed. Wider ones than 4 take two vectors."""
+    """Return the bytes of the widest computed type, at most 4: wider ones take two vectors."""
     parts = walk([store.value for store in kernel.stores], lambda e: not isinstance(e, Index))
     sizes = [1 if part.dtype == BOOL else part.dtype.itemsize for part in parts if part.variables]
     indirect = any(load.address.buffers for load in kernel.loads)
@@ -90,7 +92,7 @@ def _widest_item(kernel: Kernel) -> int:
 
 
 def loop_order(kernel: Kernel, lanes: Lanes) -> list[Axis]:
-    """Axes that a reduction depends on come first, so that the others share its result."""
+    """Order the loops. Those that a reduction depends on are outermost, so that it is hoisted."""
     tiled = {axis.number: axis for axis in lanes.axes}
     axes = [tiled.get(axis.number, axis) for axis in _axes(kernel)]
     reduced = reduced_names(kernel)
@@ -99,7 +101,7 @@ def loop_order(kernel: Kernel, lanes: Lanes) -> list[Axis]:
 
 @dataclass
 class _Access:
-    """Stands for `count` loads or stores whose addresses are constants apart."""
+    """A group of `count` loads or stores whose addresses differ only by constants."""
 
     address: Index
     itemsize: int
@@ -117,7 +119,7 @@ def _grouped(loads: Iterable[Load], stores: Iterable[Store] = ()) -> list[_Acces
 
 
 class _Estimate:
-    """Cycles for a whole kernel, good enough to rank the ways to fill a vector."""
+    """Estimates a kernel's cycles, well enough to rank the ways to vectorize it."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self._kernel, self._target = kernel, target
@@ -129,17 +131,19 @@ class _Estimate:
     def cycles(self, lanes: Lanes) -> float:
         axes = loop_order(self._kernel, lanes)
 
-        def turns(variables: frozenset[str]) -> int:
-            """Of the innermost loop that something with these variables cannot leave."""
+        def iterations(variables: frozenset[str]) -> int:
+            """Count the iterations of the innermost loop over any of these variables."""
             used = [place + 1 for place, axis in enumerate(axes) if axis.name in variables]
             return tile_count(axes[: max(used, default=0)])
 
         total = tile_count(axes) * self._computing(self._work, lanes.count)
         spread = lanes.spread([access.address for access in self._accesses])
         for access, address in zip(self._accesses, spread, strict=True):
-            total += turns(access.address.variables) * self._moving(access, address, lanes.count)
+            total += iterations(access.address.variables) * self._moving(
+                access, address, lanes.count
+            )
         for part in reductions(self._kernel.expressions):
-            total += turns(part.variables) * self._reducing(part, lanes)
+            total += iterations(part.variables) * self._reducing(part, lanes)
         return total
 
     def _reducing(self, part: Reduction, lanes: Lanes) -> float:

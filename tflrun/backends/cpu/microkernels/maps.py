@@ -1,4 +1,4 @@
-"""Routines for kernels without a core: maps and reductions."""
+"""Writes the routines for kernels without a core: maps and reductions."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
     reduced = reduced_names(kernel)
     rows = axes[:1]
     for axis in axes[1:]:
-        # Cutting across an axis that shares a reduction would repeat that reduction.
+        # Splitting an axis whose positions share a reduction would repeat that reduction.
         shares = reduced and axis.name not in reduced
         if shares or cycles / tile_count([*rows, axis]) < _LEAST_ROW_CYCLES:
             break
@@ -46,7 +46,7 @@ def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
 
 
 def _with_merged_axes(kernel: Kernel) -> Kernel:
-    """Neighbouring axes become one wherever every index walks them as one."""
+    """Merge neighbouring axes wherever every index treats them as one row-major axis."""
     at = coordinates(kernel.shape)
     weights: dict[Expr, dict[Expr, int]] = defaultdict(dict)  # of a coordinate, in each use
     for root in kernel.expressions:
@@ -68,7 +68,7 @@ def _with_merged_axes(kernel: Kernel) -> Kernel:
     shape = tuple(math.prod(kernel.shape[axis] for axis in run) for run in runs)
     if all(len(run) == 1 for run in runs):
         return kernel
-    # The last axis of a run takes all its steps: every use has the others as multiples of that.
+    # The merged coordinate replaces a run's last axis, and the other axes become 0.
     moved = [as_index(0)] * len(at)
     for run, index in zip(runs, coordinates(shape), strict=True):
         moved[run[-1]] = index

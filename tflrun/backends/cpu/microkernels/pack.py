@@ -84,7 +84,7 @@ def _code(
         source = code.advanced(source, element, Offset(entry(at)))
         result = code.advanced(result, element_of(converted.dtype), Offset(entry(at.plus(1))))
         # The last block steps back, so that it ends where the row does.
-        first = code.settled(code.weighted_sum([(block.index, _STEPS)]))
+        first = code.materialize(code.weighted_sum([(block.index, _STEPS)]))
         step = Offset(code.intrinsic("umin", first, last_step))
         runs = []
         for lane in range(lanes):
@@ -95,7 +95,7 @@ def _code(
             vector = code.shuffle(words, range(number, words.lanes, _STEPS))
             vector = code.convert("bitcast", vector, element, lanes * group)
             vector = Emitter(code, vector.lanes, {}, {weight: vector}).value(converted)
-            distance = code.binary("mul", code.settled(step.plus(number)), step_stride)
+            distance = code.binary("mul", code.materialize(step.plus(number)), step_stride)
             code.store(code.advanced(result, vector.element, Offset(distance)), vector)
     return code.body, list(code.declarations)
 

@@ -1,4 +1,4 @@
-"""The tiles that meet a panel each fetch a part of the next, so memory works while they do."""
+"""Prefetches the next panel of weights. Each tile that uses the current panel fetches a share."""
 
 import math
 from typing import NamedTuple
@@ -9,28 +9,32 @@ from tflrun.backends.cpu.microkernels.grid import Grid
 from tflrun.backends.cpu.target import CACHE_LINE
 from tflrun.ir.types import ceil_div
 
-_MOST_PREFETCHING_TILES = 128  # with more tiles to a panel, waiting for it once is cheaper
+_MOST_PREFETCHING_TILES = 128  # with more tiles to a panel, one stall costs less than this
 
 
-class Ahead(NamedTuple):
-    """The part of the next panel that a tile fetches: `share` bytes, in `lines`, with each step."""
+class Prefetch(NamedTuple):
+    """A tile's part of the next panel. Each step fetches `share` bytes, with `lines` prefetches."""
 
     start: Value
     share: Value
     lines: int
 
     def after(self, code: Frame, steps: Offset) -> Value:
-        done = code.binary("mul", self.share, code.settled(steps))
+        """Return where the share starts once `steps` steps are done."""
+        done = code.binary("mul", self.share, code.materialize(steps))
         return code.advanced(self.start, "i8", Offset(done))
 
     def fetch(self, code: Frame, pointer: Value) -> Value:
-        """Returns where the next step's share starts."""
+        """Prefetch one step's share, and return where the next one starts."""
         for line in range(self.lines):
             code.prefetch(code.advanced(pointer, "i8", line * CACHE_LINE))
         return code.advanced(pointer, "i8", Offset(self.share))
 
 
-def next_panel(code: Frame, grid: Grid, panel: Value, row: Offset, across: Offset) -> Ahead | None:
+def next_panel(
+    code: Frame, grid: Grid, panel: Value, row: Offset, across: Offset
+) -> Prefetch | None:
+    """Plan a tile's prefetches, or return None if they would not pay."""
     w, depth, tiles = grid.core.w, grid.core.tile.depth, grid.tiles_to_a_panel
     resident = w.buffer.nbytes <= code.target.cache_bytes // 4
     if tiles == 1 or (resident and tiles > _MOST_PREFETCHING_TILES):
@@ -42,6 +46,6 @@ def next_panel(code: Frame, grid: Grid, panel: Value, row: Offset, across: Offse
     sharing = code.binary("mul", code.binary("sub", end, first), grid.line)
     share = code.binary("udiv", code.binary("add", sharing, step_bytes - 1), sharing)
     share = code.intrinsic("umin", share, literal(lines * CACHE_LINE))
-    turn = code.weighted_sum([(row, grid.line), (Offset(first), -grid.line), (across, 1)])
-    before = code.binary("mul", code.binary("mul", share, steps), code.settled(turn))
-    return Ahead(code.advanced(panel, "i8", Offset(before, steps * step_bytes)), share, lines)
+    tile = code.weighted_sum([(row, grid.line), (Offset(first), -grid.line), (across, 1)])
+    before = code.binary("mul", code.binary("mul", share, steps), code.materialize(tile))
+    return Prefetch(code.advanced(panel, "i8", Offset(before, steps * step_bytes)), share, lines)

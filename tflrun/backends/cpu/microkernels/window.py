@@ -1,7 +1,8 @@
-"""The routine for a window: lanes are channels, and a tile of pixels shares its loads.
+"""Writes the routine for a pooling or a depthwise convolution.
 
-Padding takes no masks and no second version of the code. A tile's pointers to the rows and columns
-that may lie outside are chosen before its loop over channels, and lead to a block of `fill` if so.
+Lanes are channels, and the pixels of a tile share their loads. Padding needs no masks and no second
+version of the code: before the loop over channels, each pointer to a row or column outside the
+input is redirected to a block that holds the `fill` value.
 """
 
 import functools
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflrun.backends.cpu.llvm.arithmetic import convert, first_if_beyond, spell
+from tflrun.backends.cpu.llvm.arithmetic import convert, emit_operation, first_if_beyond
 from tflrun.backends.cpu.llvm.emitter import Emitter
 from tflrun.backends.cpu.llvm.routine import (
     Axis,
@@ -65,7 +66,7 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
 
 @functools.lru_cache(maxsize=256)
 def _choose_tile(sliding: Sliding, depth: int, target: Target) -> tuple[int, int]:
-    """The tile that loads and combines least, among those that leave registers for the operands."""
+    """Choose the tile with the least work, among those that leave registers for the operands."""
     room = target.registers // 2
 
     def cost(tile: tuple[int, int]) -> float:
@@ -86,9 +87,9 @@ def _choose_tile(sliding: Sliding, depth: int, target: Target) -> tuple[int, int
 class _Line(NamedTuple):
     """A row or a column of x that a tile reads."""
 
-    distance: int  # from the first that it reads, in elements
-    inside: Value | None  # None if it always is
-    uses: list[tuple[int, int]]  # which of the tile's own rows or columns, and by which tap
+    distance: int  # in elements, from the tile's first line
+    inside: Value | None  # whether it lies inside x; None if it always does
+    uses: list[tuple[int, int]]  # each output row or column that reads it, with the tap
 
 
 class _Tile:
@@ -97,20 +98,24 @@ class _Tile:
     def __init__(self, code: Frame, core: Window, axes: Sequence[Axis]) -> None:
         self._code, self._core, self._axes = code, core, axes
         sizes = zip(core.sliding.size, _MOST_UNROLLED, strict=True)
-        self._turns = [size if size > most else 1 for size, most in sizes]  # of loops over taps
+        self._iterations = [size if size > most else 1 for size, most in sizes]  # of each tap loop
         self._fill: View | None = None
 
     def combined(self, bound: Bindings, totals: list[Value], axis: int = 0) -> list[Value]:
+        """Loop over the taps that are not unrolled, and return the updated totals."""
         if axis == 2:
             return self._unrolled(Emitter(self._code, 1, bound), list(totals))
-        with self._code.loop(0, self._turns[axis], totals) as loop:
+        with self._code.loop(0, self._iterations[axis], totals) as loop:
             loop.carried = self.combined(bound | {_TAP[axis]: loop.index}, loop.carried, axis + 1)
         return loop.carried
 
     def _unrolled(self, emitter: Emitter, totals: list[Value]) -> list[Value]:
-        """Input by input, so that each is loaded once and is soon done with."""
+        """Combine the unrolled taps input by input, which loads each once and soon frees it."""
         code, core, (batch, _, width, channels) = self._code, self._core, self._axes
-        tap = [coordinate(name, turns) for name, turns in zip(_TAP, self._turns, strict=True)]
+        tap = [
+            coordinate(name, iterations)
+            for name, iterations in zip(_TAP, self._iterations, strict=True)
+        ]
         corner = [core.sliding.source(a, self._axes[1 + a].start, tap[a]) for a in (0, 1)]
         rows, columns = (self._lines(emitter, axis, corner[axis]) for axis in (0, 1))
         address = core.x.layout.address([batch.start, *corner, as_index(0)])
@@ -135,10 +140,10 @@ class _Tile:
         code, core = self._code, self._core
         if w and core.combine == "add" and core.dtype.kind == "f":
             return code.intrinsic("fmuladd", x, w, total)
-        term = spell(code, "mul", core.dtype, [x, w]) if w else x
+        term = emit_operation(code, "mul", core.dtype, [x, w]) if w else x
         if core.combine == "max" and core.dtype.kind == "f":
             return first_if_beyond(code, "max", term, total)  # skips NaN
-        return spell(code, core.combine, core.dtype, [total, term])
+        return emit_operation(code, core.combine, core.dtype, [total, term])
 
     def _weights(
         self, emitter: Emitter, tap: Sequence[Index]
@@ -158,7 +163,7 @@ class _Tile:
     def _lines(self, emitter: Emitter, axis: int, first: Index) -> list[_Line]:
         sliding, x = self._core.sliding, self._core.x
         uses = defaultdict(list)
-        unrolled_taps = sliding.size[axis] // self._turns[axis]
+        unrolled_taps = sliding.size[axis] // self._iterations[axis]
         for place, tap in product(range(self._axes[1 + axis].tile), range(unrolled_taps)):
             uses[place * sliding.stride[axis] + tap * sliding.dilation[axis]].append((place, tap))
         lines = []
@@ -169,10 +174,11 @@ class _Tile:
         return lines
 
     def _or_fill(self, line: _Line, pointer: Value, columns: Sequence[_Line]) -> Value:
+        """Redirect a pointer to the block of `fill` if its row or column is outside the input."""
         if line.inside is None:
             return pointer
         x, reach = self._core.x, columns[-1].distance
-        # A row outside is read at the usual distances, so the block is as wide as the tile's reach.
+        # A row outside is read at the usual offsets, so the block must span all the columns.
         if self._fill is None:
             self._fill = View.of(np.full(abs(reach) + x.shape[3], self._core.fill, x.dtype))
         outside = self._code.pointer(self._fill.buffer, Offset(None, max(-reach, 0)))

@@ -1,7 +1,7 @@
-"""Native threads that never touch the interpreter. What they do is in pool.ll.
+"""A pool of native threads that never enter the interpreter. Their code is in pool.ll.
 
-They are made from CPython's own portable threads and locks, which need no GIL. A pool serves one
-run at a time and lasts as long as the process, asleep when idle.
+The pool uses CPython's portable threads and locks, which need no GIL. It serves one run at a time,
+sleeps when idle, and lasts as long as the process.
 """
 
 import ctypes
@@ -26,7 +26,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)  # a child has none of its parent's threads
 
 
-class _Seat(ctypes.Structure):
+class _Worker(ctypes.Structure):
+    """Mirrors %Worker in pool.ll. Only native code uses the fields named `native`."""
+
     _fields_ = (
         ("native", c_int64 * 17),
         ("lock", c_void_p),
@@ -39,16 +41,16 @@ class _Seat(ctypes.Structure):
 class _Pool(ctypes.Structure):
     _fields_ = (
         ("native", c_int64 * 32),
-        ("seats", c_int64),
+        ("workers", c_int64),
         ("acquire", c_void_p),
         ("release", c_void_p),
-        ("offer_core", c_void_p),
+        ("yield_core", c_void_p),
         ("padding", c_int64 * 12),
     )
 
 
 def run_steps(threads: int, cells: int, first: int, end: int) -> None:
-    """Run the steps between two addresses, in one call without the GIL."""
+    """Run the phases between two addresses of a call table, in one call without the GIL."""
     run = load_dispatcher()[0]
     if threads == 1:
         run(None, cells, first, end)
@@ -67,7 +69,7 @@ def run_steps(threads: int, cells: int, first: int, end: int) -> None:
 @functools.cache
 @postponing_forks()
 def load_dispatcher() -> tuple[Callable[..., None], int]:
-    """The function `run` of pool.ll, and the address of `serve`."""
+    """Load pool.ll, compiling it if need be. Return its `run`, and the address of its `serve`."""
     target = host_target()
     pause = ""
     if target.family == "neon":
@@ -88,33 +90,34 @@ def load_dispatcher() -> tuple[Callable[..., None], int]:
 
 
 def _start_pool(threads: int) -> int:
-    """A thread that the system will not start leaves its seat to be emptied by the others."""
-    size = ctypes.sizeof(_Pool) + threads * ctypes.sizeof(_Seat)
+    """Start a pool and return its address. If a thread cannot start, the others steal its tasks."""
+    size = ctypes.sizeof(_Pool) + threads * ctypes.sizeof(_Worker)
     memory = _python("PyMem_RawCalloc", c_void_p, c_size_t, c_size_t)(size + _LINE, 1)
     if not memory:
         raise BackendError(f"there is no memory for {threads} threads")
     address: int = memory + -memory % _LINE
     pool = _Pool.from_address(address)
     acquire = _python("PyThread_acquire_lock", c_int, c_void_p, c_int)
-    pool.seats = threads
+    pool.workers = threads
     pool.acquire = ctypes.cast(acquire, c_void_p)
     pool.release = ctypes.cast(ctypes.pythonapi.PyThread_release_lock, c_void_p)
     if sys.platform == "win32":
-        pool.offer_core = ctypes.cast(ctypes.windll.kernel32.SwitchToThread, c_void_p)
+        pool.yield_core = ctypes.cast(ctypes.windll.kernel32.SwitchToThread, c_void_p)
     else:
-        pool.offer_core = ctypes.cast(ctypes.CDLL(None).sched_yield, c_void_p)
-    seats = (_Seat * threads).from_address(address + ctypes.sizeof(_Pool))
+        pool.yield_core = ctypes.cast(ctypes.CDLL(None).sched_yield, c_void_p)
+    workers = (_Worker * threads).from_address(address + ctypes.sizeof(_Pool))
     start = _python("PyThread_start_new_thread", ctypes.c_long, c_void_p, c_void_p)
     for number in range(1, threads):
-        seat = seats[number]
-        seat.pool, seat.number = address, number
-        seat.lock = _python("PyThread_allocate_lock", c_void_p)()
-        if not (seat.lock and acquire(seat.lock, 1)):
+        worker = workers[number]
+        worker.pool, worker.number = address, number
+        worker.lock = _python("PyThread_allocate_lock", c_void_p)()
+        if not (worker.lock and acquire(worker.lock, 1)):
             break
-        if start(load_dispatcher()[1], ctypes.addressof(seat)) == -1:
+        if start(load_dispatcher()[1], ctypes.addressof(worker)) == -1:
             break
     return address
 
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
+    """Return a function of CPython's C API."""
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
