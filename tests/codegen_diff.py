@@ -10,6 +10,7 @@ numbering. The status is 1 if any model's code differs.
 
 import argparse
 import difflib
+import importlib
 import os
 import re
 import subprocess
@@ -92,16 +93,18 @@ def catch_sources(backend):
     """Returns the set to which the functions of every later compilation are added."""
     found = set()
     if backend == "cpu":
-        from llvmlite.binding import ffi
+        try:
+            owner = importlib.import_module("tflrun.backends.cpu.llvm.c_api").Compiler
+            name, place = "compile", 1
+        except ImportError:  # a version that compiles through llvmlite's public API
+            owner, name, place = importlib.import_module("llvmlite.binding"), "parse_assembly", 0
+        compile_source = getattr(owner, name)
 
-        # The C function, since tflrun may call it without llvmlite's wrappers.
-        parse = ffi.lib.LLVMPY_ParseAssembly._cfn
+        def caught_compile(*args):
+            found.update(llvm_bodies(args[place]))
+            return compile_source(*args)
 
-        def caught_parse(context, source, message):
-            found.update(llvm_bodies(getattr(source, "value", source).decode()))
-            return parse(context, source, message)
-
-        ffi.lib.LLVMPY_ParseAssembly._cfn = caught_parse
+        setattr(owner, name, caught_compile)
     else:
         import pyopencl
 

@@ -27,9 +27,17 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def verified_llvm_ir():
     """Has LLVM verify every module, which the product skips to save time."""
+    from llvmlite import binding as llvm
+
     from tflrun.backends.cpu.llvm import jit
 
-    jit.VERIFY = True
+    def verified(source, target, assemble=jit.assemble):
+        code = assemble(source, target)
+        with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+            module.verify()
+        return code
+
+    jit.assemble = verified
 
 
 @functools.cache

@@ -9,7 +9,7 @@ import pytest
 
 from tests.models import Net
 from tflrun.backends.cpu.host import host_target
-from tflrun.backends.cpu.llvm import jit
+from tflrun.backends.cpu.llvm import jit, public_api
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.target import Target
 from tflrun.errors import BackendError
@@ -44,6 +44,16 @@ def test_several_objects_with_constants_and_calls(mcjit, monkeypatch):
     signature = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64, ctypes.c_double)
     results = [signature(library.address(f"f{n}"))(1, x) for n, x in ((2, 8), (3, 100), (4, 2))]
     assert results == [6.25, 6.25, 4.25]
+
+
+@pytest.mark.parametrize("prelink", [False, host_target().is_prelinked])
+def test_llvmlites_public_api_gives_the_same_code(prelink, monkeypatch):
+    monkeypatch.setattr(Target, "is_prelinked", prelink)
+    host, code = jit.describe_host(), compiled("log2")
+    monkeypatch.setattr(jit, "_api", public_api)
+    monkeypatch.setattr(jit, "_idle_compilers", {})
+    assert sorted(jit.describe_host()) == sorted(host)
+    assert compiled("log2") == code
 
 
 @prelinked

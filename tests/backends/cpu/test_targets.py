@@ -7,7 +7,7 @@ from tests.backends.cpu.sketches import SKETCHES, sketched
 from tests.backends.cpu.targets import FOREIGN, compile_for
 from tests.segments import Sketch
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.llvm import jit
+from tflrun.backends.cpu.llvm import jit, public_api
 from tflrun.backends.cpu.target import Target
 
 
@@ -28,7 +28,8 @@ def test_results_match_the_interpreter(run, name):
 )
 def test_integer_products_use_the_best_instructions(name, instructions, monkeypatch):
     def listing(source, target):
-        return jit.machine_for(target).emit_assembly(llvm.parse_assembly(source))
+        machine = public_api.create_machine(*jit.machine_options(target))
+        return machine.emit_assembly(llvm.parse_assembly(source))
 
     monkeypatch.setattr(jit, "assemble", listing)
     monkeypatch.setattr(jit, "link", lambda listings, _: "".join(listings).encode())

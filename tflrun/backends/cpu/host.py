@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
@@ -47,18 +48,17 @@ def _host_key() -> str | None:
     try:
         # An emulator such as Valgrind hides features from CPUID, which NumPy has asked, but not
         # from /proc/cpuinfo.
-        from numpy._core._multiarray_umath import __cpu_features__
-
+        cpuid = import_module("numpy._core._multiarray_umath").__cpu_features__
         with open("/proc/cpuinfo", "rb", buffering=0) as file:
             first_core = file.read(1 << 13).partition(b"\n\n")[0]
         spec = find_spec("llvmlite")
         if not (spec and spec.origin and b"\nflags" in first_core):
             return None
         installed = spec.origin, os.stat(spec.origin).st_ctime_ns
-    except (ImportError, OSError, ValueError):
+    except (AttributeError, ImportError, OSError, ValueError):
         return None
     fields = [line for line in first_core.splitlines() if line.startswith(_CPUINFO_FIELDS)]
-    return cache_key("host", repr((fields, __cpu_features__, installed)))
+    return cache_key("host", repr((fields, cpuid, installed)))
 
 
 def _request_amx() -> bool:

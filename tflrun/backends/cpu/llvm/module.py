@@ -18,7 +18,7 @@ from tflrun.backends.cpu.llvm.routine import PARAMETERS
 from tflrun.backends.cpu.runtime.pool import load_dispatcher
 from tflrun.backends.cpu.target import Target
 
-_BATCH_CHARACTERS = 40_000  # about 15 ms of compiling, against 1 ms to set up a module
+_BATCH_CHARACTERS = 60_000  # about 25 ms of compiling, against 2 ms to set up a module
 _MOST_WORKERS = 3  # more would only wait for Python
 
 

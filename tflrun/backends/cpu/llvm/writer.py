@@ -308,7 +308,7 @@ class Writer:
 
     def weighted_sum(self, parts: Iterable[tuple[Offset, int]], constant: int = 0) -> Offset:
         """Sum the outermost terms first, so that the partial sums can be hoisted."""
-        terms = []
+        terms: list[tuple[int, int, Value, int]] = []
         for (term, offset), weight in parts:
             constant += offset * weight
             if term and weight:

@@ -17,6 +17,7 @@ from itertools import accumulate, pairwise
 from tflrun.backends.cpu.host import host_target, import_jit
 from tflrun.errors import BackendError
 
+FORMAT = "1"  # for cache keys; it changes with the stored forms
 FORBIDDEN = "this system does not let a process run generated code"
 
 
@@ -39,13 +40,14 @@ class Library:
         form, _, rest = bytes(code).partition(b"\n")
         if form == b"image":
             exports, imports, image = rest.split(b"\n", 2)
-            self._owner, start = _map_image(image, _offsets(imports))
+            self._memory, start = _map_image(image, _offsets(imports))
             self.address = {name: start + at for name, at in _offsets(exports).items()}.__getitem__
         else:
             sizes, _, body = rest.partition(b"\n")
             ends = accumulate(map(int, sizes.split()), initial=0)
-            self._owner = import_jit().Engine([body[a:b] for a, b in pairwise(ends)], host_target())
-            self.address = self._owner.address
+            objects = [body[a:b] for a, b in pairwise(ends)]
+            # The bound method keeps the engine alive.
+            self.address = import_jit().load_objects(objects, host_target()).address
 
     def keep_forever(self) -> None:
         """Never unload the code, since threads may be running it as the interpreter shuts down."""

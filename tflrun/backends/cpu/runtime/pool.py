@@ -14,7 +14,7 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from tflrun.backends.cpu.host import host_target, import_jit
-from tflrun.backends.cpu.runtime.library import Library
+from tflrun.backends.cpu.runtime.library import FORMAT, Library
 from tflrun.cache import DiskCache, cache_key
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
@@ -78,7 +78,7 @@ def load_dispatcher() -> tuple[Callable[..., None], int]:
         pause = "call void @llvm.x86.sse2.pause()"
     with open(os.path.join(os.path.dirname(__file__), "pool.ll"), "rb") as file:
         source = file.read().decode().replace("  PAUSE", pause)
-    cache, key = DiskCache("cpu"), cache_key(source, repr(target), "library 1")
+    cache, key = DiskCache("cpu"), cache_key(source, repr(target), FORMAT)
     code = cache.get(key)
     if code is None:
         jit = import_jit()
