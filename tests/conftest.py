@@ -7,6 +7,9 @@ import signal
 import numpy as np
 import pytest
 
+from tflrun.compiler import pipeline
+from tflrun.ir.verifier import verify
+
 NO_DRIVER = "no OpenCL driver: `sudo apt-get install pocl-opencl-icd` gives one that uses the CPU"
 
 
@@ -38,6 +41,24 @@ def verified_llvm_ir():
         return code
 
     jit.assemble = verified
+
+
+@pytest.fixture(autouse=True)
+def verified_passes():
+    """Verifies the IR after every pass that a test runs in its own process."""
+
+    def check(step, ir):
+        if step.verifiable:
+            verify(ir, step.name)
+
+    with pipeline.observing(check):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def private_plans(request, monkeypatch):
+    """Tests patch passes and backends, so none may start from a plan that another has stored."""
+    monkeypatch.setattr("tflrun.runtime.plan_store.installation_key", lambda: request.node.nodeid)
 
 
 @functools.cache

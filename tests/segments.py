@@ -1,11 +1,15 @@
 """Segments built straight from primitives, and their results by the NumPy interpreter."""
 
+import functools
+import os
+
 import numpy as np
 
-from tflrun.backends.base import on_host
+from tflrun.backends.base import Retry
 from tflrun.backends.reference import KernelInterpreter
-from tflrun.compiler.fuse import fuse
-from tflrun.compiler.permutes import insert_permutes
+from tflrun.backends.values import on_host
+from tflrun.backends.weights import WeightCache
+from tflrun.compiler import pipeline
 from tflrun.ir.builder import Builder
 from tflrun.ir.functions import exp, maximum
 from tflrun.ir.graph import Node
@@ -14,6 +18,7 @@ from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32
 from tflrun.ir.view import View
+from tflrun.model_file import ModelFile
 
 
 class Sketch(Builder):
@@ -49,7 +54,15 @@ class Sketch(Builder):
     def segment(self, backend=None):
         """As written, or with the passes that would run before that backend gets it."""
         segment = Segment(list(self.arrays), self.outputs, self.kernels)
-        return fuse(insert_permutes(segment, backend.reads_in_place)) if backend else segment
+        return pipeline.run_kernel_passes(segment, backend) if backend else segment
+
+    def request(self, backend):
+        """The arguments of the backend's `compile`."""
+        weights = WeightCache(ModelFile(os.urandom(16)), backend.address_space)
+        return self.segment(backend), pipeline.backend_passes(backend), weights
+
+    def compiled(self, backend, variant=""):
+        return Retrying(self, backend, variant)
 
     def check(self, program, tolerance=1e-5):
         arrays = list(self.arrays.values())
@@ -62,6 +75,30 @@ class Sketch(Builder):
                 )
             else:
                 np.testing.assert_array_equal(on_host(actual), expected, err_msg=n)
+
+
+class Retrying:
+    """A sketch's program, which repeats a run with another variant as the executor would."""
+
+    def __init__(self, sketch, backend, variant):
+        request = sketch.request(backend)
+        self._compile = functools.cache(functools.partial(backend.compile, *request))
+        self.program = self._compile(variant)
+
+    def run(self, inputs):
+        return self._repeated(lambda program: program.run(inputs))
+
+    def profile(self, inputs):
+        return self._repeated(lambda program: program.profile(inputs))
+
+    def _repeated(self, action):
+        program = self.program
+        while True:
+            try:
+                return action(program)
+            except Retry as retry:
+                program = self._compile(retry.variant)
+                self.program = program if retry.lasting else self.program
 
 
 def sliding_over(x, size, stride=1, dilation=1):

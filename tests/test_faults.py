@@ -13,8 +13,8 @@ import tflrun
 from tests import processes, programs
 from tests.models import Net, constant, tensor
 from tests.processes import DISK_FULL, KILLED_AT_BYTE, UNPRIVILEGED
-from tflrun.backends.acl_cl import list_devices
-from tflrun.backends.acl_cl.runtime import binaries, program
+from tflrun.backends.acl_cl import compilation, list_devices
+from tflrun.backends.acl_cl.runtime import binaries
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.backends.cpu.llvm import jit
 from tflrun.cli import main
@@ -108,7 +108,7 @@ def test_a_system_that_forbids_generated_code():
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("acl_cl", marks=pytest.mark.opencl)])
 def test_a_corrupt_cache_is_rebuilt(backend, cache):
-    tflrun.load("m.tflite", backend).run(X)
+    tflrun.load("m.tflite", backend, strict=True).run(X)
     damaged = {path: content[:-40] + b"\xcc" * 40 for path, content in files(cache).items()}
     for path, content in damaged.items():
         path.write_bytes(content)
@@ -141,7 +141,7 @@ def test_many_processes_fill_one_cache():
 def test_processes_that_replace_and_trim_entries_never_read_a_wrong_one(cache):
     script = """
         from tflrun.cache import DiskCache
-        cache, hits = DiskCache("kind", most_bytes=100_000), 0
+        cache, hits = DiskCache("kind"), 0
         for turn in range(400):
             content = bytes([turn % 16]) * 10_000
             cache.put(str(turn % 16), content)
@@ -149,7 +149,7 @@ def test_processes_that_replace_and_trim_entries_never_read_a_wrong_one(cache):
             assert found in (None, content)
         assert hits
     """
-    for process in [processes.start(script) for _ in range(3)]:
+    for process in [processes.start(script, TFLRUN_MAX_CACHE_BYTES=100_000) for _ in range(3)]:
         assert processes.finish(process) == (0, "", "")
     assert sum(map(len, files(cache).values())) <= 100_000
 
@@ -223,7 +223,7 @@ def test_ctrl_c_stops_an_endless_loop(backend):
         from tflrun.cli import main
 
         def turning(frame):
-            return frame and (frame.f_locals.get("values") and frame.f_code.co_name == "loop"
+            return frame and (frame.f_code.co_name == "loop" and frame.f_locals.get("count", 0) > 1
                               or turning(frame.f_back))
 
         def announce():
@@ -246,9 +246,11 @@ HOSTILE = '*/ "); ]]></failure><evil a="&x;"/>\n#error evil\x1b[2J\x01'
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("acl_cl", marks=pytest.mark.opencl)])
 def test_names_do_not_reach_generated_source(backend, monkeypatch):
-    sources, assemble, build = [], jit.assemble, program.build_programs
+    sources, assemble, build = [], jit.assemble, compilation.build_programs
     monkeypatch.setattr(jit, "assemble", lambda s, t: sources.append(s) or assemble(s, t))
-    monkeypatch.setattr(program, "build_programs", lambda d, s: sources.extend(s) or build(d, s))
+    monkeypatch.setattr(
+        compilation, "build_programs", lambda d, s: sources.extend(s) or build(d, s)
+    )
     net, weights = Net(), constant(np.eye(8, dtype="float32"), name=HOSTILE)
     x = net.input((1, 8), name=HOSTILE)
     y = net.op("FULLY_CONNECTED", x, weights, None, out=tensor((1, 8), name=HOSTILE))

@@ -117,7 +117,7 @@ def test_loop_turns_are_counted_for_each_run():
     model = tflrun.load(net.model(*results), "reference")
     tflrun.set_limits(loop_turns=5)
     assert model.run(5, 1)[0] == model.run(5, 1)[0] == 1
-    with pytest.raises(tflrun.ModelError, match=r"WHILE .* 6 loop turns"):
+    with pytest.raises(tflrun.ModelError, match=r"WHILE .* 6 loop iterations"):
         model.run(6, 1)
 
 

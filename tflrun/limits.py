@@ -1,10 +1,12 @@
 """How much a file may ask for. Each limit is above what real models need, and can be changed."""
 
+from __future__ import annotations
+
 import math
 import os
-from collections.abc import Iterable
-from contextvars import ContextVar
-from typing import Literal, TypeAlias
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar, Token
+from typing import Any, Literal, TypeAlias, get_args
 
 from tflrun.errors import Error, InputError, ModelError
 
@@ -18,6 +20,7 @@ Limit: TypeAlias = Literal[
     "work_per_byte",
     "attachment_bytes",
     "input_bytes",
+    "cache_bytes",
 ]
 
 _DEFAULTS: dict[str, int] = {
@@ -30,6 +33,7 @@ _DEFAULTS: dict[str, int] = {
     "work_per_byte": 10_000_000,
     "attachment_bytes": 64 << 20,
     "input_bytes": 4 << 30,
+    "cache_bytes": 4 << 30,
 }
 _in_force: dict[str, int] = {}
 
@@ -61,15 +65,20 @@ def limit(name: Limit) -> int:
     return _in_force[name]
 
 
+def limits_in_force() -> list[int]:
+    """Return the limits that decide whether a model loads."""
+    return [limit(name) for name in get_args(Limit) if name != "cache_bytes"]
+
+
 def check_limit(name: Limit, amount: int, what: str, error: type[Error] = ModelError) -> None:
-    """`what` has a {} for the amount: "it has {} axes"."""
+    """Raise if `amount` is over a limit. `what` has a {} for the amount: "it has {} axes"."""
     if amount > limit(name):
         remedy = f"set {_variable(name)} to allow more"
         raise error(f"{what.format(f'{amount:,}')}, over the limit of {limit(name):,}; {remedy}")
 
 
 def check_tensor(shape: Iterable[int], itemsize: int) -> None:
-    """To be called before allocating a tensor whose shape comes from a model's numbers."""
+    """Check a shape that comes from a model's numbers, before its tensor is allocated."""
     extents = [int(extent) for extent in shape]
     check_limit("rank", len(extents), "a tensor has {} axes")
     size = math.prod(extents) * itemsize
@@ -78,44 +87,55 @@ def check_tensor(shape: Iterable[int], itemsize: int) -> None:
 
 
 def check_bytes(size: int) -> None:
-    """As `check_tensor`, for a step on the way to a result."""
+    """Check the size of a temporary array, before it is allocated."""
     check_limit("tensor_bytes", size, "a tensor takes {} bytes")
 
 
 class Budget:
-    """`with Budget(size)` bounds the work within to what that many bytes may ask for."""
+    """Bounds work in proportion to `size` bytes and `inputs`. `spend` charges it within `with`."""
 
-    __slots__ = ("_token", "most", "size", "spent")
+    __slots__ = ("_most", "_size", "_tokens", "inputs", "spent")
 
     def __init__(self, size: int) -> None:
-        self.size, self.spent = max(size, _LEAST_BYTES), 0
-        self.most = self.size * limit("work_per_byte")
+        self._size = size
+        self._tokens: list[Token[Budget | None]] = []
+        self.restart(())
 
-    def __enter__(self) -> None:
-        self._token = _budget.set(self)
+    def restart(self, inputs: Sequence[Any]) -> None:
+        self.inputs, self.spent = inputs, 0
+        # The inputs' bytes are added up only when this is not enough, which is seldom.
+        self._most = max(self._size, _LEAST_BYTES) * limit("work_per_byte")
 
-    def __exit__(self, *raised: object) -> None:
-        _budget.reset(self._token)
+    def charge(self, work: int) -> None:
+        self.spent += work
+        if self.spent > self._most:
+            size = max(self._size + sum(x.nbytes for x in self.inputs), _LEAST_BYTES)
+            self._most = size * limit("work_per_byte")
+            what = "it asks for at least {} steps of work for each byte of the model and its inputs"
+            check_limit("work_per_byte", -(-self.spent // size), what)
 
-    def discount_turn(self, spent_before: int) -> int:
-        """Reduce the charge for a loop's turn that has ended, and return the new total.
+    def discount_iteration(self, spent_before: int) -> int:
+        """Reduce the charge for a loop's iteration that has ended, and return the new total.
 
         A loop repeats its work, so a small model may rightly ask for much more than in one pass.
         """
         self.spent = spent_before + (self.spent - spent_before) // _LOOP_DISCOUNT
         return self.spent
 
+    def __enter__(self) -> None:
+        self._tokens.append(_budget.set(self))
+
+    def __exit__(self, *raised: object) -> None:
+        _budget.reset(self._tokens.pop())
+
 
 _budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
 
 
 def spend(work: int) -> None:
-    """To be called before work whose amount comes from a model's numbers."""
+    """Charge the budget in force. Call it before work whose amount comes from a model's numbers."""
     if budget := _budget.get():
-        budget.spent += work
-        if budget.spent > budget.most:
-            what = "it asks for at least {} steps of work for each byte of the model and its inputs"
-            check_limit("work_per_byte", budget.spent // budget.size + 1, what)
+        budget.charge(work)
 
 
 def _variable(name: str) -> str:

@@ -21,7 +21,7 @@ SHARED = ("add", "sub", "mul", "div", "rem", "min", "max")
 @pytest.fixture(params=[pytest.param("acl_cl", marks=pytest.mark.opencl), "cpu"])
 def run(request):
     backend = BackendTable(request.param, {}, Settings(), strict=True).open(request.param)
-    return lambda sketch, **how: sketch.check(backend.compile(sketch.segment(backend)), **how)
+    return lambda sketch, **how: sketch.check(sketch.compiled(backend), **how)
 
 
 def every_pair(sketch, values, dtype):

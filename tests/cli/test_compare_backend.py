@@ -71,9 +71,9 @@ def plant(monkeypatch):
             def __eq__(self, other):
                 return isinstance(other, Spoiled) and other.backend is self.backend
 
-            def compile(self, segment):
+            def compile(self, segment, *rest):
                 kernels = [spoiled(kernel, segment) for kernel in segment.kernels]
-                return self.backend.compile(replace(segment, kernels=kernels))
+                return self.backend.compile(replace(segment, kernels=kernels), *rest)
 
         monkeypatch.setattr(BackendTable, "open", open_spoiled)
 

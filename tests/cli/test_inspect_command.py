@@ -6,12 +6,12 @@ import pytest
 
 from tests import programs
 from tests.models import Net, tensor
-from tflrun.runtime.stages import SegmentStage
+from tflrun.runtime.plan_cache import PlanCache
 
 
 @pytest.fixture(autouse=True)
 def nothing_compiles(monkeypatch):
-    monkeypatch.setattr(SegmentStage, "program", property(lambda _: pytest.fail("it compiled")))
+    monkeypatch.setattr(PlanCache, "prepare", lambda *_: pytest.fail("it compiled"))
 
 
 def test_it_shows_what_the_model_holds(shell):

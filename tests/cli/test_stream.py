@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-import tflrun
 from tests import programs
 from tests.models import Net
+from tflrun.runtime.executor import Executor
 
 X = np.arange(30, dtype="float32").reshape(10, 1, 3)
 
@@ -37,8 +37,8 @@ def as_files(folder, samples):
 @pytest.fixture
 def runs(monkeypatch):
     """The shape of the first input of each run."""
-    shapes, run = [], tflrun.Model.run
-    monkeypatch.setattr(tflrun.Model, "run", lambda m, *x: shapes.append(x[0].shape) or run(m, *x))
+    shapes, run = [], Executor.execute
+    monkeypatch.setattr(Executor, "execute", lambda e, x: shapes.append(x[0].shape) or run(e, x))
     return shapes
 
 
@@ -186,14 +186,14 @@ def test_a_sample_that_fails_to_run_is_named(batch, backend, shell):
 
 @pytest.mark.parametrize("output", ["-o y.npy", "-o y.jsonl", "--json"])
 def test_finished_results_survive_an_interrupt(output, shell, monkeypatch):
-    run = tflrun.Model.run
+    run = Executor.execute
 
     def interrupted(model, x):
-        if x[0, 0] == X[6, 0, 0]:
+        if x[0][0, 0] == X[6, 0, 0]:
             raise KeyboardInterrupt
         return run(model, x)
 
-    monkeypatch.setattr(tflrun.Model, "run", interrupted)
+    monkeypatch.setattr(Executor, "execute", interrupted)
     ending = shell(f"m.tflite -i x.npy --stream {output}", negating())
     assert ending.status == 130
     kept = {

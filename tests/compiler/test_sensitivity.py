@@ -5,7 +5,7 @@ import pytest
 
 from tests import programs
 from tests.models import Net, tensor
-from tflrun.compiler.graph.prepare import prepare
+from tflrun.compiler.pipeline import run_graph_passes
 from tflrun.loader import read_module
 
 SHAPE = (1, 6, 6, 4)
@@ -19,7 +19,9 @@ def conv(net, x, bias=0):
 
 
 def sensitive(content):
-    nodes = [node for graph in prepare(read_module(content)).graphs for node in graph.nodes]
+    nodes = [
+        node for graph in run_graph_passes(read_module(content)).graphs for node in graph.nodes
+    ]
     return [node.noise_sensitive for node in nodes if node.op == "CONV_2D"]
 
 

@@ -134,7 +134,7 @@ def main():
             backend = cpu_backend(patch) if on_cpu else acl_cl.open_backend(Settings())
             try:
                 sketch = network(seed)
-                sketch.check(backend.compile(sketch.segment(backend)), tolerance=3e-5)
+                sketch.check(sketch.compiled(backend), tolerance=3e-5)
             except Exception:
                 failures += 1
                 print(f"seed {seed}, {backend.device_name}:", traceback.format_exc(-2), flush=True)

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import tflrun
 from tflrun import InputError
-from tflrun.runtime.stages import storage_order
+from tflrun.backends.values import storage_order
 
 SHAPE = (1, 4, 5, 3)
 CLEAN = np.arange(60, dtype="float32").reshape(SHAPE) / 8

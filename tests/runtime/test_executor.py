@@ -10,8 +10,9 @@ import tflrun
 from tests import programs
 from tests.models import Net, constant, tensor
 from tests.programs import counted_loop
-from tflrun.backends.base import DeviceArray, Program
+from tflrun.backends.base import Program
 from tflrun.backends.reference import KernelInterpreter
+from tflrun.backends.values import DeviceArray
 
 X = np.array([1, -2], "float32")
 
@@ -48,12 +49,12 @@ class DeviceProgram(Program):
 
 
 class Device(KernelInterpreter):
-    shares_host_memory = False
+    address_space = "device"
 
     def __init__(self, name):
         self.name, self.downloads, self.compiled, self.fails = name, 0, 0, None
 
-    def compile(self, segment):
+    def compile(self, segment, *unused):
         if self.fails == "build":
             raise tflrun.BackendError("the kernel does not build")
         self.compiled += 1

@@ -12,7 +12,7 @@ import pytest
 import tflrun
 from tests import graphs, programs
 from tflrun.backends.reference import KernelInterpreter
-from tflrun.runtime.stages import SegmentStage
+from tflrun.model import introspect
 
 X = np.linspace(0.5, 1, graphs.WIDTH, dtype="float32")[None]
 
@@ -29,8 +29,7 @@ def run(content, backend):
 
 
 def programs_of(model):
-    stages = model._executor.stages
-    return [weakref.ref(stage.program) for stage in stages if isinstance(stage, SegmentStage)]
+    return [weakref.ref(step.program) for step in introspect(model).steps if step.call]
 
 
 @pytest.mark.parametrize("shape", [graphs.fan, graphs.hourglass, graphs.alternating])
@@ -76,8 +75,8 @@ def test_a_long_chain_needs_no_deep_stack(backend):
 
 
 def test_a_sum_of_many_terms_makes_no_large_kernel(interpreted):
-    (stage,) = tflrun.load(graphs.grown(graphs.total, 100), "cpu")._executor.stages
-    assert max(len(kernel.reads) for kernel in stage.segment.kernels) <= 32
+    (step,) = introspect(tflrun.load(graphs.grown(graphs.total, 100), "cpu")).steps
+    assert max(len(kernel.reads) for kernel in step.partition.segment.kernels) <= 32
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("acl_cl", marks=pytest.mark.opencl)])

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 import tflrun
 from tests import programs
 from tests.models import Net
+from tflrun.model import introspect
 
 X = np.arange(24, dtype="float32").reshape(12, 2)
 
@@ -25,7 +26,7 @@ def on_device(opencl):
     """A model that has run, and its program."""
     model = negating("acl_cl")
     model.run(X[0])
-    return model, model._executor.shortcut._stage.program
+    return model, introspect(model).steps[0].program
 
 
 def test_results_are_in_order_and_the_callers_own(backend):
@@ -88,7 +89,7 @@ def test_a_device_that_fails_midway_loses_no_sample(strict, opencl, caplog):
     model, results = negating("acl_cl", strict=strict), []
     stream = model.stream(X)
     results += firsts(next(stream) for _ in range(4))
-    bound = model._executor.shortcut._stage.program._bound
+    bound = introspect(model).steps[0].program._bound
     bound[0] = (bound[0][0], (1 << 20,), (1 << 20,))  # a work-group that no device has
     if strict:
         with pytest.raises(tflrun.BackendError, match="OpenCL failed while running"):
@@ -105,7 +106,7 @@ def test_runs_that_stalled_are_repeated(on_device, caplog):
     stream = model.stream(X)
     results = firsts(next(stream) for _ in range(3))
     queue, flag = program._device.queue, np.ones(1, np.uint32)
-    cl.enqueue_copy(queue, program._arena, flag, dst_offset=program._memory.stalled)
+    cl.enqueue_copy(queue, program._arena, flag, dst_offset=program._layout.stall_flag)
     program._bound.clear()  # so that the stalled runs give wrong results
     assert_array_equal(results + firsts(stream), -X)
     assert caplog.text.count("one by one") == 1

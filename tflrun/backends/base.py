@@ -3,85 +3,107 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from tflrun.ir.kernel import Kernel, Segment
-from tflrun.ir.types import Array, DType, Shape
-from tflrun.ir.view import View
+if TYPE_CHECKING:
+    from tflrun.backends.values import Value
+    from tflrun.backends.weights import Block, WeightCache
+    from tflrun.ir.kernel import Kernel, Segment
+    from tflrun.ir.view import View
 
 Precision = Literal["float32", "float16"]
+# Runs a backend's own passes, as the pipeline lists them, with the context that they take.
+RunPasses: TypeAlias = Callable[["Segment", Any], "Segment"]
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     device: int | str | None = None
     threads: int | None = None
     precision: Precision = "float32"
     winograd: bool = True
 
 
-class DeviceArray:  # no ABC, which would slow the `isinstance` that every value meets
-    """A program's result that is still on its device. It holds until that program runs again."""
-
-    shape: Shape
-    dtype: DType
-
-    @abstractmethod
-    def download(self) -> Array: ...
-
-
-Value: TypeAlias = Array | DeviceArray
-
-
-def on_host(value: Value) -> Array:
-    return value.download() if isinstance(value, DeviceArray) else value
-
-
-@dataclass(frozen=True)
-class Timing:
-    """One step of a profiled run, in seconds from that run's start."""
+class Timing(NamedTuple):
+    """One phase of a profiled run. Times are in seconds, from the start of that run."""
 
     label: str
     start: float
     seconds: float
-    kernels: tuple[Kernel, ...] = ()
+    kernels: tuple[int, ...] = ()  # the positions in the segment of those whose work it does
     moved_bytes: int = 0  # of a transfer
 
 
-class Program(ABC):
-    """A compiled segment, with its memory allocated and its arguments bound."""
+class Retry(Exception):
+    """A program's speculation has failed, and the run must be repeated by another variant of it.
 
-    memory_bytes: int = 0
+    The inputs are intact. If `lasting`, that variant should serve all later runs too.
+    """
+
+    def __init__(self, variant: str, lasting: bool) -> None:
+        self.variant, self.lasting = variant, lasting
+
+
+class StaleExecutable(Exception):
+    """An executable refers to code or weights that have left the cache."""
+
+
+class Program(ABC):
+    """A loaded executable: its memory is allocated, and its arguments are bound."""
+
+    executable: bytes | None = None  # what `Backend.load` takes to make this program again
+    arena_bytes: int = 0
+    weights: Sequence[Block] = ()
+    overlaps_runs: bool = False  # whether `run_each` is faster than a loop over `run`
 
     @abstractmethod
     def run(self, inputs: Sequence[Value]) -> list[Value]:
-        """Host inputs are C-contiguous. Host outputs are new arrays, in the segment's shapes."""
+        """Return the segment's outputs: new arrays, or a `DeviceArray` where one is resident."""
 
     def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
-        """As `run` on each in turn, but it may start a sample before it gives the one before."""
+        """Run each sample in turn. It may start one before it yields the results of the last."""
         return map(self.run, samples)
 
     @abstractmethod
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
-        """As `run`, timing each step."""
+        """Run, and time each phase."""
 
 
 class Backend(ABC):
-    """Runs kernels. An operator is on a backend when it lowers and no kernel of it is refused."""
+    """Compiles and loads segments. It gets an operator if it refuses none of its kernels."""
 
     name: str
     device_name: str
-    shares_host_memory: bool = True
+    identity: str = ""  # differs whenever this backend would compile a segment differently
+    address_space: Hashable = "host"  # backends with the same one can share packed weights
+    source_suffix: str = ".txt"
+
+    @property
+    def shares_host_memory(self) -> bool:
+        return self.address_space == "host"
 
     @abstractmethod
     def refusal(self, kernel: Kernel) -> str | None:
-        """Why it cannot run this kernel, if it cannot."""
+        """Return why it cannot run this kernel, or None if it can."""
 
     def reads_in_place(self, operand: View) -> bool:
         """Whether a core takes an operand in this layout. It must take a dense one."""
         return True
 
     @abstractmethod
-    def compile(self, segment: Segment) -> Program: ...
+    def compile(
+        self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""
+    ) -> Program:
+        """`variant` is one that a `Retry` has asked for.
+
+        A segment that updates an input in place cannot be repeated, so its program must not
+        raise `Retry`.
+        """
+
+    def load(self, executable: bytes, weights: WeightCache) -> Program:
+        """Make a program again, in any process, without its segment."""
+        raise StaleExecutable
+
+    def sources(self, segment: Segment, run_passes: RunPasses, weights: WeightCache) -> list[str]:
+        """Return the source files that `compile` would build."""
+        return []

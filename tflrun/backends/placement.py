@@ -1,8 +1,12 @@
-"""Where each operator runs, and why not higher in the table."""
+"""Where an operator runs, and why not on the preferred backend."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from tflrun.ir.graph import Node
+if TYPE_CHECKING:
+    from tflrun.ir.graph import Node
 
 
 @dataclass(frozen=True)

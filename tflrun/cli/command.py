@@ -69,14 +69,19 @@ def command_names() -> list[str]:
 
 
 def normalized(words: Sequence[str]) -> list[str]:
-    """Insert the default command, and rewrite `--input a b` as `--input a --input b`."""
+    """Insert the default command, and rewrite what the parsers cannot take.
+
+    `--input a b` becomes `--input a --input b`, and `--ir` with no pass becomes `--ir last`.
+    """
     expanded = [DEFAULT] if words and words[0] not in (*command_names(), *_OWN_OPTIONS) else []
     for word in words:
         another_file = word == "-" or not (word.startswith("-") or word.lower().endswith(".tflite"))
         if another_file and expanded[-2:-1] in (["--input"], ["-i"]):
             expanded.append("--input")
+        if expanded[-1:] == ["--ir"] and (word.startswith("-") or "." in word or os.sep in word):
+            expanded.append("last")
         expanded.append(word)
-    return expanded
+    return [*expanded, "last"] if expanded[-1:] == ["--ir"] else expanded
 
 
 def _as_error(error: Exception) -> Error:

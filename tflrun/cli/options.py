@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
-from tflrun.backends.table import ROWS
+from tflrun.backends.table import BACKENDS
 from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.waiting import working
 from tflrun.errors import InputError
@@ -42,7 +42,7 @@ class ModelOptions(NamedTuple):
             "--backend",
             "-b",
             help="The preferred backend. An operator that it cannot run falls back to the next.",
-            **_one_of("auto", *ROWS),
+            **_one_of("auto", *BACKENDS),
         ),
     ] = "auto"
     op_backend: Annotated[

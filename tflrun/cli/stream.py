@@ -19,7 +19,7 @@ from tflrun.io.samples import Block, open_samples
 from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination
 from tflrun.io.write.streams import ArraysFile, LinesFile
 from tflrun.log import note
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 from tflrun.streaming import batches as streaming
 from tflrun.streaming.batches import Deliver, Finished
 from tflrun.streaming.threads import reading_ahead, writing_behind
@@ -92,7 +92,7 @@ def _engine(
         from tflrun.streaming.cluster import Job, run_on_cluster
     except ImportError as error:
         raise InputError("--cluster needs Dask: pip install 'tflrun[cluster]'") from error
-    content, address = bytes(model._executor.module.content), stream.cluster
+    content, address = bytes(introspect(model).content), stream.cluster
     job = Job(content, options.keywords, options.plugin or (), stream.batch, stream.reset_each)
 
     def run_remotely(bursts: Iterable[Iterable[Block]], deliver: Deliver) -> None:

@@ -10,14 +10,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tflrun.compat.workspace import Workspace, record_every_tensor
-from tflrun.compiler.graph.prepare import EntryRefused
+from tflrun.compat.workspace import Workspace
+from tflrun.compiler.graph.refusals import EntryRefused
 from tflrun.errors import BackendError, Error, InputError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.types import Array
-from tflrun.loader import Source
 from tflrun.log import warn
-from tflrun.model import Model, load
+from tflrun.model import introspect, load
+from tflrun.model_file import Source
+from tflrun.runtime.inspector import Inspector
 
 Details = dict[str, Any]
 
@@ -63,12 +64,10 @@ class Interpreter:
         with _raising(ValueError):
             if not (source := model_path or model_content) or (model_path and model_content):
                 raise InputError("give either model_path or model_content")
-            self._model = _load_main(source, {"threads": num_threads, **options})
-        if experimental_preserve_all_tensors:
-            record_every_tensor(self._model)
-        self._module = self._model._executor.module
-        self._main = Workspace(self._model)
-        self._workspaces = {self._model._executor.entry: self._main}
+            main = _load_main(source, {"threads": num_threads, **options})
+            self._module = main.module
+        self._main = Workspace(main, keeps_all=experimental_preserve_all_tensors)
+        self._workspaces = {main.subgraph: self._main}
 
     def allocate_tensors(self) -> None:
         with _raising(RuntimeError):
@@ -129,14 +128,14 @@ class Interpreter:
         }
 
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
-        names = self._model.signatures
+        names = list(self._module.signatures)
         with _raising(ValueError):
             if signature_key is None and len(names) != 1:
                 raise InputError(f"name one of the model's {len(names)} signatures: {names}")
             name = names[0] if signature_key is None else signature_key
             signature = self._module.signatures.get(name)
             if signature is None or signature.subgraph not in self._workspaces:
-                workspace = Workspace(self._model.signature(name))
+                workspace = Workspace(self._main.inspector.signature(name))
                 self._workspaces[workspace.subgraph] = workspace
         signature = self._module.signatures[name]
         workspace = self._workspaces[signature.subgraph]
@@ -182,16 +181,15 @@ class SignatureRunner:
         return {name: _details(tensor, self._workspace) for name, tensor in self._outputs.items()}
 
 
-def _load_main(source: Source, options: dict[str, Any]) -> Model:
+def _load_main(source: Source, options: dict[str, Any]) -> Inspector:
     """Load the first subgraph. If only other signatures can run, `allocate_tensors` says so."""
     try:
-        return load(source, **options)
+        return introspect(load(source, **options))
     except EntryRefused as refused:
         if options.get("signature") is not None:
             raise
         options["signature"] = refused.runnable[0]
-        other = load(source, **options)
-        return Model(other._executor.sharing_state(0), None, other._reload)
+        return introspect(load(source, **options)).signature(None, must_run=False)
 
 
 def _copy(array: Array) -> Any:

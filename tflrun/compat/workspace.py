@@ -5,24 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from tflrun.backends.base import on_host
-from tflrun.compiler.graph.prepare import require_runnable
+from tflrun.backends.values import on_host
+from tflrun.compiler.graph.refusals import require_runnable
 from tflrun.errors import InputError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, Shape
 from tflrun.limits import check_tensor
-from tflrun.model import Model
 from tflrun.ops import operation_of
-from tflrun.runtime.executor import Executor
-from tflrun.runtime.stages import Stage, Values
+from tflrun.runtime.inspector import Inspector
+from tflrun.runtime.tracing import TracedStep
 
 
 class Workspace:
-    def __init__(self, model: Model) -> None:
-        self._model, self._executor = model, model._executor
-        self.subgraph = self._executor.entry
-        self.graph = self._executor.module.graphs[self.subgraph]
+    """With `keeps_all`, it runs a traced copy of the model, and keeps what each operator gives."""
+
+    def __init__(self, inspector: Inspector, keeps_all: bool = False) -> None:
+        self.inspector = inspector.traced(self._record) if keeps_all else inspector
+        self.subgraph, self.graph = inspector.subgraph, inspector.graph
+        self._own_tensors = set(self.graph.tensors if keeps_all else ())
         self._input_shapes = {tensor.index: tensor.shape for tensor in self.graph.inputs}
         self._variables = {s.before.index: s for s in self.graph.state if s.key is s.before}
         self._arrays: dict[int, Array] = {}  # by tensor index
@@ -57,7 +58,7 @@ class Workspace:
     def allocate(self, find_shapes: bool = True) -> None:
         if self._allocated:
             return
-        require_runnable(self._executor.module, self.subgraph)
+        require_runnable(self.inspector.module, self.subgraph)
         self._arrays = {t.index: _initial(t, self.shape(t)) for t in self.graph.inputs}
         for tensor in self.graph.outputs:
             if tensor.data is None:
@@ -81,7 +82,7 @@ class Workspace:
         if tensor.index in self._input_shapes:
             target[...] = array
         elif tensor.index in self._variables:
-            self._executor.state[tensor] = array.copy()
+            self.inspector.state[tensor.id] = array.copy()
         else:
             raise InputError(f"tensor {tensor.index} is neither an input nor a variable")
 
@@ -92,7 +93,7 @@ class Workspace:
             return tensor.default
         self._require_allocation()
         if slot := self._variables.get(tensor.index):
-            return on_host(self._executor.state.get(slot.key, slot.initial))
+            return on_host(self.inspector.state.get(slot.stored_key, slot.initial))
         if tensor.index not in self._arrays:
             remedy = "pass experimental_preserve_all_tensors=True, and invoke"
             raise InputError(f"tensor {tensor.index} is not kept: {remedy}")
@@ -104,7 +105,10 @@ class Workspace:
 
     def reset_variable_tensors(self) -> None:
         for slot in self._variables.values():
-            self._executor.state.pop(slot.key, None)
+            self.inspector.state.pop(slot.stored_key, None)
+
+    def _record(self, step: TracedStep) -> None:
+        self._arrays.update({t.index: x for t, x in step.outputs.items() if t in self._own_tensors})
 
     def _require_allocation(self) -> None:
         if not self._allocated:
@@ -124,27 +128,9 @@ class Workspace:
 
     def _compute(self) -> None:
         arrays, graph = self._arrays, self.graph
-        results = self._model._execute([arrays[tensor.index] for tensor in graph.inputs])
-        if isinstance(self._executor, _Recorder):
-            recorded = self._executor.recorded
-            arrays.update({t.index: recorded[t] for t in graph.tensors if t in recorded})
+        results = self.inspector.execute([arrays[tensor.index] for tensor in graph.inputs])
         for tensor, result in zip(graph.outputs, results, strict=True):
             arrays[tensor.index] = result
-
-
-class _Recorder(Executor):
-    recorded: dict[Tensor, Array]
-
-    def run_stage(self, stage: Stage, values: Values) -> None:
-        super().run_stage(stage, values)
-        self.recorded.update({t: np.array(values[t]) for n in stage.nodes for t in n.outputs})
-
-
-def record_every_tensor(model: Model) -> None:
-    """Make a new model on the reference backend keep what each operator gives."""
-    plain = model._executor
-    model._executor = recorder = _Recorder(plain.module, plain.table, plain.entry)
-    recorder.recorded = {}
 
 
 def _initial(tensor: Tensor, shape: Shape) -> Array:

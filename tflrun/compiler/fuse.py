@@ -19,7 +19,7 @@ from tflrun.ir.expr import TRUE, Expr, substitute
 from tflrun.ir.functions import where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import coordinates, positioned, ravel, unravel
-from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.kernel import Kernel, Segment, without_dead_stores
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import STEP, reductions
 from tflrun.ir.view import Load, masked, replace_loads
@@ -38,12 +38,12 @@ Join = Callable[[Kernel, Kernel], Kernel | None]  # merges a producer and its co
 def fuse(segment: Segment) -> Segment:
     """Return the segment with its kernels fused, and without duplicate or dead stores."""
     outputs = {view.buffer for view in segment.outputs}
-    kernels = _without_dead_stores(_without_duplicates(segment.kernels, outputs), outputs)
+    kernels = without_dead_stores(_without_duplicates(segment.kernels, outputs), outputs)
     # Epilogues of cores come first: a map that is inlined into its reader can no longer become one.
-    kernels = _without_dead_stores(_join_producers(kernels, _fuse_core_epilogue), outputs)
+    kernels = without_dead_stores(_join_producers(kernels, _fuse_core_epilogue), outputs)
     kernels = _inline_into_readers(kernels, outputs)
     for join in (_fuse_epilogue, _fuse_rows):
-        kernels = _without_dead_stores(_join_producers(kernels, join), outputs)
+        kernels = without_dead_stores(_join_producers(kernels, join), outputs)
     return replace(segment, kernels=kernels)
 
 
@@ -53,16 +53,6 @@ def _count_writers(kernels: Sequence[Kernel]) -> Counter[Buffer]:
     A buffer with several, such as a concatenation's, has no single expression for its values.
     """
     return Counter(store.buffer for kernel in kernels for store in kernel.stores)
-
-
-def _without_dead_stores(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
-    needed, kept = set(outputs), []
-    for kernel in reversed(kernels):
-        stores = tuple(store for store in kernel.stores if store.buffer in needed)
-        if stores:
-            kept.append(kernel if stores == kernel.stores else replace(kernel, stores=stores))
-            needed.update(kept[-1].reads)
-    return kept[::-1]
 
 
 def _without_duplicates(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tflrun.ir.types import Array
-from tflrun.model import Model
-from tflrun.runtime.stages import SegmentStage
+from tflrun.model import Model, introspect
 
 _FEWEST_RUNS = 5
 _WARM_UP_SHARE = 0.1  # of the time to measure for
@@ -58,11 +57,16 @@ def warm_up(model: Model, inputs: Sequence[Array], seconds: float, runs: int | N
 
 
 def backend_memory(model: Model) -> dict[str, int]:
-    """The bytes that each backend holds for the plan of the last run."""
-    held: dict[str, int] = {}
-    for stage in model._executor.stages:
-        if isinstance(stage, SegmentStage):
-            held[stage.backend.name] = held.get(stage.backend.name, 0) + stage.program.memory_bytes
+    """Return the bytes that each backend holds for the last run: its arenas and its weights."""
+    inspector, held = introspect(model), {}
+    for name in dict.fromkeys(step.call.backend for step in inspector.steps if step.call):
+        steps = (step for step in inspector.steps if step.call and step.call.backend == name)
+        programs = [step.program for step in steps if step.program]
+        arenas = [0, *(program.arena_bytes for program in programs)]
+        blocks = {block for program in programs for block in program.weights}
+        # Programs on the CPU share one arena.
+        arena = max(arenas) if inspector.backend(name).shares_host_memory else sum(arenas)
+        held[name] = arena + sum(block.layout.size for block in blocks)
     return held
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from tflrun.backends.placement import Placement
 from tflrun.devtools.inspection import declared_shape, place, shape_text
 from tflrun.ir.graph import Graph, Tensor
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 
 _COLOURS = {"acl_cl": "#b7e4c7", "cpu": "#bde0fe", "reference": "#ffd6a5"}
 _LONGEST_LINE = 120
@@ -16,12 +16,12 @@ _LONGEST_LINE = 120
 
 def to_dot(model: Model) -> str:
     """A cluster for each subgraph that runs. Colours are backends; a fallback has a red border."""
-    executor = model._executor
+    inspector = introspect(model)
     lines = ["digraph model {", '  node [shape=box, style="filled,rounded", fontname=Helvetica]']
     lines.append("  edge [fontname=Helvetica, fontsize=10]")
     for index, placements in itertools.groupby(model.placement, lambda p: p.subgraph):
-        graph = executor.module.graphs[index]
-        ends = [*model.inputs, *model.outputs] if index == executor.entry else ()
+        graph = inspector.module.graphs[index]
+        ends = [*model.inputs, *model.outputs] if index == inspector.subgraph else ()
         names = [end.name for end in ends or (*graph.inputs, *graph.outputs)]
         lines += [f"  subgraph cluster_{index} {{", f"    label={_quoted(graph.name)}"]
         lines += [f"    {line}" for line in _graph(f"g{index}", graph, list(placements), names)]
@@ -59,9 +59,9 @@ def _graph(
 def _quoted(*lines: str) -> str:
     """Graphviz reads escapes and entities even within quotes, and a model may hold any text."""
     meaningful = {"\\": "\\\\", '"': '\\"', "&": "&amp;"}
-    spelled = (
+    escaped = (
         "".join(meaningful.get(c, c if c.isprintable() else " ") for c in line[:_LONGEST_LINE])
         for line in lines
         if line
     )
-    return '"' + "\\n".join(spelled) + '"'
+    return '"' + "\\n".join(escaped) + '"'

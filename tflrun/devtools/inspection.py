@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tflrun.backends.table import REFERENCE
@@ -12,9 +12,10 @@ from tflrun.ir.builder import Builder, Refused
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import Array, Shape
 from tflrun.ir.view import View
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 from tflrun.ops import operation_of
-from tflrun.runtime.stages import HostStage, SegmentStage, Stage
+from tflrun.runtime.inspector import Inspector
+from tflrun.runtime.plan import Step
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class PlannedStep:
 
 def placed_nodes(model: Model) -> dict[tuple[int, int], Node]:
     """By subgraph and index, as placements name them."""
-    graphs = model._executor.module.graphs
+    graphs = introspect(model).module.graphs
     return {(n.subgraph, n.index): n for graph in graphs for n in (*graph.folded, *graph.nodes)}
 
 
@@ -78,15 +79,20 @@ def operators(model: Model) -> list[Operator]:
 
 def planned_steps(model: Model) -> list[PlannedStep]:
     """Of the last run; before any, of a run with the declared shapes."""
-    on_device: dict[Tensor, str] = {}
-    return [step for stage in model._executor.stages for step in _steps(stage, on_device)]
+    inspector = introspect(model)
+    on_device: dict[int, str] = {}
+    return [row for step in inspector.steps for row in _steps(step, inspector, on_device)]
 
 
 def devices_used(model: Model) -> dict[str, str]:
     """The device of each backend that has work in the plan."""
-    stages = model._executor.stages
-    used = {s.backend.name: s.backend.device_name for s in stages if isinstance(s, SegmentStage)}
-    if any(isinstance(s, HostStage) and not operation_of(s.node).steers for s in stages):
+    inspector, used = introspect(model), {}
+    for step in inspector.steps:
+        if step.call:
+            used[step.call.backend] = inspector.backend(step.call.backend).device_name
+    on_host = (step for step in inspector.steps if step.in_numpy)
+    nodes = (inspector.module.graphs[step.subgraph].nodes[step.start] for step in on_host)
+    if not all(operation_of(node).steers for node in nodes):
         used[REFERENCE] = "NumPy"
     return used
 
@@ -100,10 +106,14 @@ def shape_text(shape: Shape) -> str:
     return "x".join("?" if extent < 0 else str(extent) for extent in shape) or "scalar"
 
 
-def operator_names(nodes: Iterable[Node]) -> list[str]:
-    """Such as "CONV_2D 12", or "ADD 2:0" for the first operator of subgraph 2."""
-    ordered = sorted({(node.subgraph, node.index, node.op) for node in nodes})
-    return [f"{op} {place(subgraph, index)}" for subgraph, index, op in ordered]
+def placed_operators(step: Step) -> list[tuple[int, int, str]]:
+    """Return the subgraph, index and type of each operator that a step runs."""
+    return [(p.subgraph, p.index, p.op) for p in step.placements if p.backend]
+
+
+def operator_names(operators: Iterable[tuple[int, int, str]]) -> list[str]:
+    """Return names such as "CONV_2D 12", or "ADD 2:0" for the first operator of subgraph 2."""
+    return [f"{op} {place(subgraph, index)}" for subgraph, index, op in sorted(set(operators))]
 
 
 def place(subgraph: int, index: int) -> str:
@@ -133,32 +143,35 @@ def _flops(node: Node) -> int | None:
     return sum(cores) or max((k.flops for k in build.kernels if k.kind != "permute"), default=0)
 
 
-def _steps(stage: Stage, on_device: dict[Tensor, str]) -> Iterator[PlannedStep]:
-    def downloads(tensors: Sequence[Tensor | None]) -> Iterator[PlannedStep]:
-        for tensor in filter(None, tensors):
-            if tensor in on_device:
-                yield PlannedStep(on_device.pop(tensor), "download", [], tensor.shape, tensor.name)
+def _steps(step: Step, inspector: Inspector, on_device: dict[int, str]) -> Iterator[PlannedStep]:
+    """`on_device` has the backend of each tensor that is not on the host, by its id."""
+    nodes = inspector.module.graphs[step.subgraph].nodes[step.start : step.end]
+    tensors = {t.id: t for node in nodes for t in (*node.inputs, *node.outputs) if t}
 
-    if isinstance(stage, HostStage):
-        operation = operation_of(stage.node)
+    def downloads(wanted: Iterable[Tensor | None]) -> Iterator[PlannedStep]:
+        for t in filter(None, wanted):
+            if t.id in on_device:
+                yield PlannedStep(on_device.pop(t.id), "download", [], t.shape, t.name)
+
+    if step.in_numpy:
+        operation = operation_of(nodes[0])
         if not operation.shapes_only:
-            yield from downloads(stage.node.inputs[: operation.forwards])
-        yield PlannedStep(REFERENCE, "reference", operator_names([stage.node]))
-    elif isinstance(stage, SegmentStage):
-        backend, segment = stage.backend.name, stage.segment
-        remote = not stage.backend.shares_host_memory
-        arriving = [feed.tensor for feed in stage.feeds if on_device.get(feed.tensor) != backend]
+            yield from downloads(nodes[0].inputs[: operation.forwards])
+        yield PlannedStep(REFERENCE, "reference", operator_names(placed_operators(step)))
+    elif call := step.call:
+        backend, shapes = call.backend, dict(step.guards.shapes)
+        remote = not inspector.backend(backend).shares_host_memory
+        arriving = [tensors[t] for t, _ in call.inputs if on_device.get(t) != backend]
         yield from downloads(arriving)
         for tensor in arriving if remote else ():
-            yield PlannedStep(backend, "upload", [], stage.shapes.get(tensor), tensor.name)
-        for kernel in segment.kernels:
-            yield PlannedStep(backend, kernel.kind, operator_names(kernel.nodes), kernel.shape)
-        for tensor, view in zip(stage.results, segment.outputs, strict=False) if remote else ():
-            if view.buffer in segment.resident:
-                on_device[tensor] = backend
+            yield PlannedStep(backend, "upload", [], shapes.get(tensor.id), tensor.name)
+        for kernel in call.kernels:
+            yield PlannedStep(backend, kernel.kind, operator_names(kernel.operators), kernel.shape)
+        for result, shape in zip(call.results, call.result_shapes, strict=True) if remote else ():
+            if result in call.resident:
+                on_device[result] = backend
             else:
-                yield PlannedStep(backend, "download", [], view.shape, tensor.name)
-    else:
-        for p in stage.placements:
-            if p.backend and not stage.nodes:
-                yield PlannedStep(p.backend, "deferred", [f"{p.op} {place(p.subgraph, p.index)}"])
+                yield PlannedStep(backend, "download", [], shape, tensors[result].name)
+    elif step.deferred:
+        for p in step.placements:
+            yield PlannedStep(p.backend or "", "deferred", [f"{p.op} {place(p.subgraph, p.index)}"])

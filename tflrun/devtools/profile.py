@@ -8,10 +8,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tflrun.devtools.inspection import operator_names
+from tflrun.backends.table import REFERENCE
+from tflrun.devtools.inspection import operator_names, placed_operators
 from tflrun.ir.types import Array, Shape
-from tflrun.model import Model
-from tflrun.runtime.stages import Step
+from tflrun.model import Model, introspect
+from tflrun.runtime.executor import TimedPhase
+from tflrun.runtime.plan import KernelSummary
 
 
 @dataclass(frozen=True)
@@ -32,40 +34,37 @@ class ProfiledStep:
     gigabytes_per_second: float | None
 
 
-def record_runs(model: Model, inputs: Sequence[Array], runs: int) -> list[list[Step]]:
-    recorded: list[list[Step]] = [[] for _ in range(runs)]
-    for steps in recorded:
-        model._executor.run(model._executor.entry, inputs, steps)
-    return recorded
+def record_runs(model: Model, inputs: Sequence[Array], runs: int) -> list[list[TimedPhase]]:
+    return [introspect(model).profile(inputs) for _ in range(runs)]
 
 
-def summarize(runs: Sequence[Sequence[Step]]) -> list[ProfiledStep]:
+def summarize(runs: Sequence[Sequence[TimedPhase]]) -> list[ProfiledStep]:
     seconds: dict[Hashable, list[float]] = defaultdict(lambda: [0.0] * len(runs))
-    examples: dict[Hashable, Step] = {}
+    examples: dict[Hashable, TimedPhase] = {}
     calls: Counter[Hashable] = Counter()
-    for number, steps in enumerate(runs):
-        for step in steps:
-            timing = step.timing
-            key: Hashable = (timing.label, step.nodes, timing.kernels, timing.moved_bytes)
-            examples.setdefault(key, step)
+    for number, phases in enumerate(runs):
+        for phase in phases:
+            step, timing = phase
+            key: Hashable = (step, timing.label, timing.kernels)
+            examples.setdefault(key, phase)
             seconds[key][number] += timing.seconds
             calls[key] += 1
     medians = {key: statistics.median(times) for key, times in seconds.items()}
     parts: dict[Hashable, list[Hashable]] = defaultdict(list)
-    for key, step in examples.items():
-        parts[step.timing.kernels or key].append(key)
-    # A kernel may take several steps, such as padding first. The longest bears the rates of all.
+    for key, (step, timing) in examples.items():
+        parts[(step, timing.kernels) if timing.kernels else key].append(key)
+    # A kernel may take several phases, such as padding first. The longest shows the rates of all.
     spent = {
         max(keys, key=medians.__getitem__): sum(map(medians.__getitem__, keys))
         for keys in parts.values()
     }
     return [
-        _profiled(step, max(round(calls[key] / len(runs)), 1), medians[key], spent.get(key, 0))
-        for key, step in examples.items()
+        _profiled(phase, max(round(calls[key] / len(runs)), 1), medians[key], spent.get(key, 0))
+        for key, phase in examples.items()
     ]
 
 
-def as_trace(runs: Sequence[Sequence[Step]]) -> dict[str, Any]:
+def as_trace(runs: Sequence[Sequence[TimedPhase]]) -> dict[str, Any]:
     """In the Trace Event Format, which Perfetto and Chrome open: a track for each kind of work."""
     steps = [(number, step) for number, run in enumerate(runs) for step in run]
     origin = min((step.timing.start for _, step in steps), default=0)
@@ -73,7 +72,7 @@ def as_trace(runs: Sequence[Sequence[Step]]) -> dict[str, Any]:
     events: list[dict[str, Any]] = []
     for number, step in steps:
         about = _profiled(step, 1, step.timing.seconds, 0)
-        track = f"{step.backend} transfers" if about.transfer else step.backend
+        track = f"{about.backend} transfers" if about.transfer else about.backend
         events.append(
             {
                 "name": ", ".join(about.operators) or about.label,
@@ -92,15 +91,20 @@ def as_trace(runs: Sequence[Sequence[Step]]) -> dict[str, Any]:
     return {"traceEvents": names + events, "displayTimeUnit": "ms"}
 
 
-def _profiled(step: Step, calls: int, seconds: float, spent: float) -> ProfiledStep:
+def _profiled(phase: TimedPhase, calls: int, seconds: float, spent: float) -> ProfiledStep:
     def rate(count: int) -> float | None:
         return calls * count / spent / 1e9 if count and spent > 0 else None
 
-    timing, kernels = step.timing, step.timing.kernels
+    step, timing = phase
+    kernels: list[KernelSummary] = []
+    operators = placed_operators(step)
+    if step.call:
+        kernels = [step.call.kernels[position] for position in timing.kernels]
+        operators = [operator for kernel in kernels for operator in kernel.operators]
     return ProfiledStep(
-        step.backend,
+        step.call.backend if step.call else REFERENCE,
         timing.label,
-        operator_names(step.nodes),
+        operator_names(operators),
         shape=kernels[-1].shape if kernels else None,
         transfer=timing.label in ("upload", "download") or bool(timing.moved_bytes),
         calls=calls,

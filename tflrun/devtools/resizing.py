@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tflrun.backends.values import placeholder
 from tflrun.compiler.graph.fold import shape_arithmetic
 from tflrun.errors import InputError, ModelError
 from tflrun.ir.builder import Builder, Refused
@@ -12,10 +13,9 @@ from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import Array, Shape
 from tflrun.ir.view import View
 from tflrun.limits import Budget
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 from tflrun.ops import operation_of
 from tflrun.runtime.ports import Port
-from tflrun.runtime.stages import placeholder
 
 
 def resize(model: Model, inputs: Sequence[Port]) -> None:
@@ -23,8 +23,8 @@ def resize(model: Model, inputs: Sequence[Port]) -> None:
 
     A tensor whose shape depends on data, or on an operator with no lowering, keeps the file's.
     """
-    module, entry = model._executor.module, model._executor.entry
-    graph = module.graphs[entry]
+    inspector = introspect(model)
+    module, graph = inspector.module, inspector.graph
     views: dict[Tensor, View] = {}
     for tensor, port in zip(graph.inputs, inputs, strict=True):
         views[tensor] = View.new(port.shape, port.dtype)
@@ -54,8 +54,7 @@ def resize(model: Model, inputs: Sequence[Port]) -> None:
         else port
         for port, tensor in zip(model.outputs, graph.outputs, strict=True)
     )
-    model._executor = model._executor.sharing_state(entry)  # which has no plans yet
-    model._executor.forecast()
+    inspector.replan()
 
 
 def _declare(tensor: Tensor, shape: Shape) -> None:
@@ -81,7 +80,7 @@ def _results(node: Node, views: dict[Tensor, View], fold: bool) -> list[View]:
 
     def value(tensor: Tensor) -> Array:
         known = view(tensor)
-        return placeholder(known.shape, tensor) if operation.shapes_only else numbers(known)
+        return placeholder(known.shape, tensor.dtype) if operation.shapes_only else numbers(known)
 
     operation = operation_of(node)
     if fold and node.outputs:

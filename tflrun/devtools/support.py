@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tflrun.backends.table import REFERENCE, ROWS
+from tflrun.backends.table import BACKENDS, REFERENCE
 from tflrun.loader.schema import enum_names
 from tflrun.ops import operations
 from tflrun.ops.registry import Operation
@@ -41,7 +41,7 @@ class Support:
 
 def supported() -> list[Support]:
     listed = sorted(operations().values(), key=lambda op: (op.custom, op.name))
-    return [Support(op.name, ROWS if op.lowering else (REFERENCE,), _note(op)) for op in listed]
+    return [Support(op.name, BACKENDS if op.lowering else (REFERENCE,), _note(op)) for op in listed]
 
 
 def unsupported() -> list[str]:
@@ -53,11 +53,15 @@ def unsupported() -> list[str]:
 
 def as_markdown() -> str:
     rows = [
-        [f"`{entry.op}`", *("yes" if name in entry.backends else "" for name in ROWS), entry.note]
+        [
+            f"`{entry.op}`",
+            *("yes" if name in entry.backends else "" for name in BACKENDS),
+            entry.note,
+        ]
         for entry in supported()
     ]
     return _PAGE.format(
-        backends=" | ".join(f"`{name}`" for name in ROWS),
+        backends=" | ".join(f"`{name}`" for name in BACKENDS),
         rows="\n".join(f"| {' | '.join(row)} |" for row in rows),
         missing=", ".join(f"`{name}`" for name in unsupported()),
     )

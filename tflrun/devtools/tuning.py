@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from tflrun.compiler.pipeline import backend_passes
 from tflrun.errors import InputError
 from tflrun.ir.buffer import Buffer
+from tflrun.ir.kernel import Segment
 from tflrun.ir.types import Array
-from tflrun.model import Model
-from tflrun.runtime.stages import SegmentStage
+from tflrun.model import Model, introspect
 
 
 @dataclass(frozen=True)
@@ -26,29 +28,36 @@ class Tuned:
     after_ms: float
 
 
-def opencl_stages(model: Model) -> list[SegmentStage]:
-    stages = [stage for stage in model._executor.stages if isinstance(stage, SegmentStage)]
-    return [stage for stage in stages if stage.backend.name == "acl_cl"]
+def opencl_segments(model: Model, inputs: Sequence[Array]) -> list[Segment]:
+    """Run the model, and return the segments of that run that are on `acl_cl`."""
+    inspector = introspect(model)
+    inspector.replan()
+    model.run(*inputs)
+    return [segment for backend, segment in inspector.segments() if backend.name == "acl_cl"]
 
 
-def tune(stages: Sequence[SegmentStage], rounds: int, advance: Callable[[int], None]) -> Tuned:
-    """Calls `advance` after each round of each stage."""
-    if not stages:
+def tune(
+    model: Model, segments: Sequence[Segment], rounds: int, advance: Callable[[int], None]
+) -> Tuned:
+    """Search for tilings, and store the best. `advance` is called after each round."""
+    if not segments:
         raise InputError("no operator of this model is on acl_cl, so there is nothing to tune")
     from tflrun.backends.acl_cl import tuner
     from tflrun.backends.acl_cl.backend import OpenCL
 
-    backend = stages[0].backend
+    inspector = introspect(model)
+    backend = inspector.backend("acl_cl")
     assert isinstance(backend, OpenCL)
-    store = backend.tuning
+    store, weights = backend.tuning, inspector.weights(backend)
     rng = np.random.default_rng(0)
     before: list[tuner.Trial] = []
     after: list[tuner.Trial] = []
     rejected = 0
-    for stage in stages:
-        inputs = [_random(buffer, rng) for buffer in stage.segment.inputs]
+    for segment in segments:
+        inputs = [_random(buffer, rng) for buffer in segment.inputs]
         results = []
-        for trials in tuner.rounds(backend, stage.segment, inputs, rounds):
+        compile_with = partial(backend.compilation, segment, backend_passes(backend), weights, "")
+        for trials in tuner.rounds(compile_with, inputs, rounds, backend.precision):
             results.append(trials)
             rejected += not trials
             advance(1)

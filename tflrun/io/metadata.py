@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 
 if TYPE_CHECKING:
     from tflrun.loader.metadata import Metadata
@@ -18,9 +18,9 @@ def metadata_of(model: Model) -> Metadata:
     """Parse the model's metadata. Without any, each input and output gets an empty entry."""
     from tflrun.loader.metadata import read_metadata
 
-    subgraph = model._executor.entry
+    subgraph = introspect(model).subgraph
     return read_metadata(_flatbuffer(model), len(model.inputs), len(model.outputs), subgraph)
 
 
 def _flatbuffer(model: Model) -> memoryview | None:
-    return model._executor.module.metadata.get("TFLITE_METADATA")
+    return introspect(model).metadata.get("TFLITE_METADATA")

@@ -25,6 +25,7 @@ class Tensor:
     stored_as: str = ""  # the schema's type, which may be narrower than `dtype`: "INT4"
     sparse: bool = False  # whether the file left out its zeros; `data` has them
     index: int = -1
+    id: int = -1  # unique in its module, from the last graph pass on; plans name tensors by it
     default: Array | None = field(default=None, repr=False)  # what the file stores for an input
     has_rank: bool = True  # if not, `shape` is empty and a run may give it any shape
 
@@ -76,6 +77,11 @@ class StateSlot:
     before: Tensor
     after: Tensor
     initial: Array
+
+    @property
+    def stored_key(self) -> Hashable:
+        """The key as plain data: a resource variable's name, or a variable tensor's id."""
+        return self.key.id if isinstance(self.key, Tensor) else self.key
 
 
 @dataclass(eq=False)

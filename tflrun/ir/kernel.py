@@ -9,7 +9,7 @@ expressions hold reductions, a reduce.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -92,6 +92,8 @@ class Kernel:
     stores: tuple[Store, ...]
     core: Contract | Window | None = None
     nodes: tuple[Node, ...] = ()
+    label: str = ""  # what a backend's pass made it for, such as "pad"
+    origin: int = 0  # after a backend's passes, the position of the fused kernel that it serves
 
     @property
     def size(self) -> int:
@@ -156,6 +158,14 @@ class Kernel:
         """The bytes of every buffer that it touches."""
         return sum(buffer.nbytes for buffer in (*self.reads, *self.writes))
 
+    def tagged(self, label: str, origin: int) -> Kernel:
+        """Return it with another label and origin. Unlike `replace`, this keeps cached analyses."""
+        if (label, origin) == (self.label, self.origin):
+            return self
+        kernel = object.__new__(Kernel)
+        vars(kernel).update(vars(self), label=label, origin=origin)
+        return kernel
+
     def with_operands(self, change: Callable[[View], View]) -> Kernel:
         core = self.core
         if core is None:
@@ -192,4 +202,24 @@ class Segment:
     inputs: Sequence[Buffer]
     outputs: Sequence[View]
     kernels: Sequence[Kernel]
-    resident: frozenset[Buffer] = frozenset()  # outputs that had better stay on the device
+    resident: frozenset[Buffer] = frozenset()  # outputs that may stay in the program's memory
+
+    @property
+    def updates_in_place(self) -> bool:
+        """Whether an input is also an output. Kernels then overwrite only a part of that buffer."""
+        return not self.resident.isdisjoint(self.inputs)
+
+    def numbered(self) -> Segment:
+        """Return it with each kernel's position as that kernel's `origin`."""
+        return replace(self, kernels=[k.tagged(k.label, n) for n, k in enumerate(self.kernels)])
+
+
+def without_dead_stores(kernels: Sequence[Kernel], outputs: Iterable[Buffer]) -> list[Kernel]:
+    """Drop the stores that no output depends on, and the kernels that are left with none."""
+    needed, kept = set(outputs), []
+    for kernel in reversed(kernels):
+        if stores := tuple(store for store in kernel.stores if store.buffer in needed):
+            whole = len(stores) == len(kernel.stores)
+            kept.append(kernel if whole else replace(kernel, stores=stores))
+            needed.update(kept[-1].reads)
+    return kept[::-1]

@@ -1,32 +1,13 @@
-"""Opens a model's file, and the files of weights that it names."""
+"""Opens the files of weights that a model names."""
 
-import mmap
-import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeAlias
 
-from tflrun.errors import InputError, ModelError
+from tflrun.errors import ModelError
 from tflrun.loader.flatbuffer import Table
+from tflrun.model_file import read_file
 
-Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
-
-# A mapped file must not change while it is in use, so one that is quick to read is read.
-_SMALLEST_MAPPED = 4 << 20
 _PLAIN_PACKINGS = ("", "unpacked")
-
-
-def open_model(source: Source) -> tuple[memoryview, Path | None]:
-    """The bytes, and the folder that they came from."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        return memoryview(bytes(source)), None
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"a model is a path or bytes, not {type(source).__name__}")
-    try:
-        return _content(Path(source)), Path(source).parent
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {os.fspath(source)}: {cause}") from error
 
 
 class ExternalBuffers:
@@ -65,16 +46,7 @@ class ExternalBuffers:
             if not path.is_file():
                 raise ModelError(f"it is stored in {name!r}, which is not beside the model")
             if path not in self._opened:
-                self._opened[path] = _content(path)
+                self._opened[path] = read_file(path)[0]
             return self._opened[path]
         except (OSError, ValueError, RuntimeError) as error:  # also a NUL, or a loop of links
             raise ModelError(f"it is stored in {name!r}, which cannot be read") from error
-
-
-def _content(path: Path) -> memoryview:
-    with open(path, "rb") as file:
-        if os.fstat(file.fileno()).st_size >= _SMALLEST_MAPPED:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        if path.is_char_device():  # it may never end
-            return memoryview(b"")
-        return memoryview(file.read())

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
+from pathlib import Path
 
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Module, Node, Signature, Tensor
 from tflrun.limits import check_limit
-from tflrun.loader.files import ExternalBuffers, Source, open_model
+from tflrun.loader.files import ExternalBuffers
 from tflrun.loader.flatbuffer import Table, check_span, pick
 from tflrun.loader.flexbuffer import read_custom_options
 from tflrun.loader.identify import check_identity
 from tflrun.loader.options import read_options
 from tflrun.loader.schema import enum_names
 from tflrun.loader.tensors import TensorReader
+from tflrun.model_file import ModelFile, Source
 
 _SCHEMA_VERSION = 3
 
@@ -46,8 +48,9 @@ class _Operator(IntEnum):
     LARGE_CUSTOM_OPTIONS = 9
 
 
-def read_module(source: Source) -> Module:
-    content, folder = open_model(source)
+def read_module(source: ModelFile | Source) -> Module:
+    file = source if isinstance(source, ModelFile) else ModelFile(source)
+    content, folder = file.content, Path(file.folder) if file.folder else None
     check_identity(content)
     model = Table.root(content)
     if (version := model.integer(_Model.VERSION, "I")) != _SCHEMA_VERSION:

@@ -12,6 +12,8 @@ from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, DType
 from tflrun.ops.registry import F, Operation, Runtime, operations, register
 
+DECLARED: set[str] = set()  # part of the key of a stored plan
+
 
 def custom_op(name: str) -> Callable[[F], F]:
     """Declare the function for a custom operator, in every model that is loaded afterwards.
@@ -31,6 +33,7 @@ def custom_op(name: str) -> Callable[[F], F]:
     def declare(function: F) -> F:
         # An operation with effects is never folded, so the function may keep state or be random.
         register(Operation(name, _as_reference(function), custom=True, effects=True))
+        DECLARED.add(name)
         return function
 
     return declare

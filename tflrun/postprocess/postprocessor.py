@@ -14,7 +14,7 @@ from tflrun.io.metadata import has_metadata, metadata_of
 from tflrun.io.quantization import dequantized
 from tflrun.ir.types import Array
 from tflrun.log import warn
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 from tflrun.postprocess.classes import RankedClass, top_classes
 from tflrun.postprocess.output import Output
 
@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from tflrun.postprocess.labels import Labels
     from tflrun.postprocess.masks import Mask
 
-_SMALLEST_MASK = 8  # pixels a side
-_PASS_THROUGH = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "CAST")
+_SMALLEST_MASK = 8  # pixels on each side
 _DETECTION_OPERATOR = "TFLite_Detection_PostProcess"
 _ZIP_END, _ZIP_END_WITHIN = b"PK\5\6", 22 + 0xFFFF  # a ZIP's last record, which may have a comment
 
@@ -58,7 +57,7 @@ class Postprocessor:
         self._top, self._default_top, self.threshold = top, default_top, threshold
         self._has_labels, self._masks_wanted = labels is not None, masks
         self._takes_picture = any(len(picture_axes(port) or "") == 4 for port in model.inputs)
-        producers = _output_producers(model)
+        producers = [producer or (None, 0) for producer in introspect(model).output_producers]
         self._outputs = [
             Output(port, op, labels, model.outputs)
             for port, (op, _) in zip(model.outputs, producers, strict=True)
@@ -73,7 +72,7 @@ class Postprocessor:
             if found := find_detector(roles, metadata):
                 self._detector = found
                 self.detector_outputs = {found.boxes, found.classes, found.scores, found.count}
-        content = model._executor.module.content
+        content = introspect(model).content
         if metadata or _ZIP_END in bytes(content[-_ZIP_END_WITHIN:]):
             self._read_attachments(content, metadata)
 
@@ -123,18 +122,3 @@ def _could_be_mask(real: Array) -> bool:
     else:  # class numbers have one channel, or no axis for it
         shaped = real.ndim >= 3 and real.shape[3:] in [(), (1,)]
     return shaped and len(real) == 1 and min(real.shape[1:3]) >= _SMALLEST_MASK
-
-
-def _output_producers(model: Model) -> list[tuple[str | None, int]]:
-    """Return the operator that computes each output, and which of its outputs that is."""
-    graph = model._executor.module.graphs[model._executor.entry]
-    producers: list[tuple[str | None, int]] = []
-    for tensor in graph.outputs:
-        producers.append((None, 0))
-        for node in reversed(graph.nodes):
-            if tensor in node.outputs:
-                if node.op not in _PASS_THROUGH:
-                    producers[-1] = node.op, node.outputs.index(tensor)
-                    break
-                tensor = node.input(0)
-    return producers

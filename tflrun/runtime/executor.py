@@ -1,181 +1,327 @@
-"""Runs a module's graphs, and owns the state that outlives a run."""
+"""Runs plans: the one loop that takes a subgraph from its inputs to its outputs.
+
+A small model computes in a microsecond or two, so the way through `run` makes few calls.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
 
-from tflrun.backends.base import DeviceArray, Value, on_host
-from tflrun.backends.placement import Placement, placed
-from tflrun.backends.table import BackendTable
-from tflrun.compiler.graph.calls import callees, loop_parts
-from tflrun.errors import BackendError, ModelError
-from tflrun.ir.graph import Graph, Module, Tensor
+from numpy import ndarray
+
+from tflrun.backends.base import Retry, Timing
+from tflrun.backends.placement import Placement
+from tflrun.backends.values import DeviceArray, Value, on_host
+from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.types import Array
 from tflrun.limits import Budget, check_limit, limit
-from tflrun.ops import operation_of
-from tflrun.ops.control_flow import truth
-from tflrun.runtime.loops import CHECK_INTERVAL, CycleDetector
-from tflrun.runtime.plan import Plan
-from tflrun.runtime.schedule import Schedule
-from tflrun.runtime.shortcut import Shortcut
-from tflrun.runtime.stages import SegmentStage, Stage, Step, Values, host_operand
+from tflrun.log import warn
+from tflrun.runtime.plan import Call, Plan, Step, Values
+from tflrun.runtime.plan_cache import PlanCache
+from tflrun.runtime.ports import bind
+
+_CYCLE_CHECK_INTERVAL = 1024  # iterations
+
+
+class TimedPhase(NamedTuple):
+    """A phase of a program, or an operator in NumPy. Its start is on `time.perf_counter`."""
+
+    step: Step
+    timing: Timing
 
 
 class Executor:
-    """`entry` is the subgraph that its model runs, and that placements list first."""
+    """Runs one signature. It is also the `Runtime` that control-flow operators call back."""
 
-    def __init__(self, module: Module, table: BackendTable, entry: int = 0) -> None:
-        self.module, self.table, self.entry = module, table, entry
-        self.resources: dict[Hashable, Any] = {}
-        self.state: dict[Hashable, Value] = {}  # by slot; one that is absent has its initial value
-        self.stages: dict[Stage, None] = {}  # those of the last run, in order
-        self.fallbacks: list[Placement] = []  # met since a caller last emptied this
-        self.shortcut: Shortcut | None = None  # for another run like the last
-        self._plans: dict[int, Plan] = {}
-        self._conditions, self._bodies = loop_parts(module)
-        self._steps: list[Step] | None = None
-        self._inputs: Sequence[Array] = ()
-        self._turns = 0
-        self._budget = Budget(0)
+    def __init__(self, cache: PlanCache) -> None:
+        self.cache, self.session, self.interface = cache, cache.session, cache.interface
+        self.resources = self.session.resources
+        self.trace: dict[Step, None] = dict.fromkeys(cache.forecast)  # the last run's, in order
+        self.timeline: list[TimedPhase] | None = None  # if it is a list, runs add their times
+        self._lock, self._state = self.session.lock, self.session.state
+        self._budget = Budget(self.interface.stored_bytes)
+        # Strings need converting whatever their shape.
+        self._declared = [
+            (None if p.dtype.hasobject else p.shape, p.dtype) for p in self.interface.inputs
+        ]
+        self._iterations = 0
+        self._first_runs: list[Step] = []  # the steps that this run was the first to take
+        self._noted: set[Placement] = set()
 
-    def sharing_state(self, entry: int) -> Executor:
-        """One for another subgraph, on the same variables and tables."""
-        other = Executor(self.module, self.table, entry)
-        other.resources, other.state = self.resources, self.state
-        return other
+    def run(self, ordered: Sequence[Any], named: Mapping[str, Any] | None = None) -> list[Array]:
+        """Check a caller's inputs, and run on them."""
+        if not named and len(ordered) == len(self._declared):
+            for x, (shape, dtype) in zip(ordered, self._declared):  # noqa: B905
+                if type(x) is not ndarray or x.shape != shape or x.dtype != dtype:
+                    break
+            else:
+                return self.execute(ordered)
+        inputs = bind(self.interface.inputs, ordered, named or {})
+        try:
+            return self.execute(inputs)
+        except ModelError as error:
+            # A model that fails on shapes other than those it declares was given a bad input.
+            for port, array in zip(self.interface.inputs, inputs, strict=True):
+                if array.shape != port.shape:
+                    given = f"input {port.name!r} has shape {list(array.shape)}"
+                    declared = (
+                        f"the model declares {list(port.shape) if port.has_rank else 'no rank'}"
+                    )
+                    raise InputError(f"{error} ({given}; {declared})") from error
+            raise
 
-    def run(
-        self, subgraph: int, inputs: Sequence[Array], steps: list[Step] | None = None
-    ) -> list[Array]:
-        """The outputs may share memory with inputs, constants or each other."""
-        self.stages, self._steps, self._inputs, self._turns = {}, steps, inputs, 0
-        self.shortcut, graph = None, self.module.graphs[subgraph]
-        self._budget = Budget(self.module.stored_bytes + sum(array.nbytes for array in inputs))
-        with self._budget:
-            values = self._evaluate(subgraph, graph, inputs)
-        self._inputs = ()
-        if len(self.stages) == 1 and subgraph == self.entry:
-            self.shortcut = Shortcut.of(graph, next(iter(self.stages)), inputs, self.state)
-        return [host_operand(tensor, values) for tensor in graph.outputs]
+    def execute(self, inputs: Sequence[Array]) -> list[Array]:
+        """Run on arrays of the right types, whatever their shapes. The results are the caller's."""
+        with self._lock:
+            self.trace, self._iterations = {}, 0
+            self._budget.restart(inputs)
+            try:
+                plan = self.cache.plan(self.interface.subgraph)
+                values, last = self._evaluate(plan, inputs)
+                outputs: list[Any] = [values[tensor] for tensor in plan.outputs]
+                if not (last and last.gives_outputs):
+                    outputs = _unshared([on_host(value) for value in outputs], inputs)
+            except MemoryError as error:
+                raise BackendError(f"out of memory. {error}") from error
+            finally:
+                self._budget.inputs = ()
+            if self._first_runs:
+                self._after_first_runs()
+            return outputs
 
-    def call(self, subgraph: int, inputs: Sequence[Value]) -> list[Array]:
-        graph = self._checked(subgraph, inputs)
-        values = self._evaluate(subgraph, graph, inputs)
-        return [host_operand(tensor, values) for tensor in graph.outputs]
+    def run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[list[Array]]:
+        """Run each sample in turn. A GPU starts one before the results of the last are yielded.
 
-    def loop(self, condition: int, body: int, inputs: Sequence[Value]) -> list[Array]:
-        """Values stay where the body leaves them: its schedule knows where that is safe."""
-        graph, most = self._checked(body, inputs), limit("loop_turns")
-        if [tensor.dtype for tensor in graph.outputs] != [value.dtype for value in inputs]:
-            raise ModelError("its body gives other types than it takes")
-        # A value that only changes places would not outlast the next turn on its device.
-        taken = set(graph.inputs)
-        moved = [i for i, t in enumerate(graph.outputs) if t in taken and t is not graph.inputs[i]]
-        turns, spent, cycles = 0, self._budget.spent, None
-        while truth(*self.call(condition, inputs)):
-            self._turns += 1
-            turns += 1
-            if turns % CHECK_INTERVAL == 0:
-                cycles = cycles or CycleDetector(self.module.graphs[condition], graph)
-                cycles.check(inputs)
-            if self._turns > most:
-                check_limit("loop_turns", self._turns, "the run has made {} loop turns")
-            values = self._evaluate(body, graph, inputs)
-            inputs = [values[t] if t.data is None else t.data for t in graph.outputs]
-            for position in moved:
-                inputs[position] = on_host(inputs[position])
-            spent = self._budget.discount_turn(spent)
-        return [on_host(value) for value in inputs]
-
-    def run_stage(self, stage: Stage, values: Values) -> None:
-        """Every stage of every subgraph goes through here: `tflrun compare` overrides it."""
-        stage.run(values, self, self._steps)
-
-    def forecast(self) -> None:
-        """Plan for the declared shapes, so that placements are known at once."""
-        self.stages, pending = {}, {self.entry}
-        while pending:
-            subgraph = pending.pop()
-            with Budget(self.module.stored_bytes):
-                self.stages.update(dict.fromkeys(self._plan(subgraph).forecast()))
-            for node in self.module.graphs[subgraph].nodes:
-                if operation_of(node).forwards is not None:
-                    pending.update(index for index in callees(node) if index not in self._plans)
-
-    def reset(self) -> None:
-        self.state.clear()
-        self.resources.clear()
+        The caller must hold the session's lock whenever it advances the iterator.
+        """
+        unfinished: deque[Sequence[Any]] = deque()
+        for sample in samples:
+            if len(self.trace) == 1 and self._may_overlap(step := next(iter(self.trace))):
+                yield from self._overlapped(step, chain([sample], samples), unfinished)
+            else:
+                unfinished.append(sample)
+            while unfinished:
+                yield self.run(unfinished.popleft())
 
     @property
     def placements(self) -> list[Placement]:
-        ran = [placement for stage in self.stages for placement in stage.placements]
-        graphs = [self.module.graphs[index] for index in {self.entry, *(p.subgraph for p in ran)}]
-        folded = [placed(node, None) for graph in graphs for node in graph.folded]
+        """Return each operator of the last run, those of the signature's own subgraph first."""
+        entry = self.interface.subgraph
+        with self._lock:
+            ran = [placement for step in self.trace for placement in step.placements]
+            subgraphs = {entry, *(placement.subgraph for placement in ran)}
+            folded = [placement for i in subgraphs for placement in self.cache.plan(i).folded]
         # An operator in a loop may have been placed in several ways: the worst is the one to know.
         ranked = sorted([*folded, *ran], key=lambda p: (bool(p.reason), bool(p.backend)))
-        found = {(p.subgraph != self.entry, p.subgraph, p.index): p for p in ranked}
+        found = {(p.subgraph != entry, p.subgraph, p.index): p for p in ranked}
         return [found[key] for key in sorted(found)]
 
-    def _evaluate(self, subgraph: int, graph: Graph, inputs: Sequence[Value]) -> Values:
-        plan, state = self._plans.get(subgraph) or self._plan(subgraph), self.state
-        values: Values = dict(zip(graph.inputs, inputs, strict=True))
-        for slot in graph.state:
-            values[slot.before] = state.get(slot.key, slot.initial)
-        position, end = 0, len(graph.nodes)
-        while position < end:
-            stage = plan.stage(position, values, self._inputs)
+    def call(self, subgraph: int, inputs: Sequence[Value]) -> list[Array]:
+        plan = self._plan_taking(subgraph, inputs)
+        values, _ = self._evaluate(plan, inputs)
+        return [on_host(values[tensor]) for tensor in plan.outputs]
+
+    def loop(self, condition: int, body: int, inputs: Sequence[Value]) -> list[Array]:
+        """Run a WHILE. Its values stay on their devices from one iteration to the next."""
+        from tflrun.ops.control_flow import truth
+        from tflrun.runtime.loops import CycleDetector
+
+        test, plan = self._plan_taking(condition, inputs), self._plan_taking(body, inputs)
+        if plan.output_types != plan.input_types:
+            raise ModelError("its body gives other types than it takes")
+        # A value that only changes places would not outlast the next iteration on its device.
+        moved = [i for i, t in enumerate(plan.outputs) if t in plan.inputs and t != plan.inputs[i]]
+        count, most, spent, cycles = 0, limit("loop_turns"), self._budget.spent, None
+        while True:
+            values, _ = self._evaluate(test, inputs)
+            if not truth(*[on_host(values[tensor]) for tensor in test.outputs]):
+                return [on_host(value) for value in inputs]
+            count, self._iterations = count + 1, self._iterations + 1
+            if self._iterations > most:
+                check_limit("loop_turns", self._iterations, "the run has made {} loop iterations")
+            if count % _CYCLE_CHECK_INTERVAL == 0:
+                graphs = self.session.module.graphs
+                cycles = cycles or CycleDetector(graphs[condition], graphs[body])
+                cycles.check(inputs)
+            values, _ = self._evaluate(plan, inputs)
+            inputs = [values[tensor] for tensor in plan.outputs]
+            for position in moved:
+                inputs[position] = on_host(inputs[position])
+            spent = self._budget.discount_iteration(spent)
+
+    def _evaluate(self, plan: Plan, inputs: Sequence[Value]) -> tuple[Values, Step | None]:
+        """Run a subgraph, and return its values and its last step."""
+        values: Values = dict(zip(plan.inputs, inputs))  # noqa: B905
+        if plan.constants:
+            values.update(plan.constants)
+        for key, before, _, initial in plan.state:
+            values[before] = self._state.get(key, initial)
+        position, step = 0, None
+        while position < plan.length:
+            variants = plan.steps.get(position)
+            if variants and variants[0].guards.hold(values):
+                step = variants[0]
+            else:
+                with self._budget:
+                    step = self.cache.step(plan, position, values, self._budget.inputs)
             try:
-                self.run_stage(stage, values)
+                if not step.has_run and not self._prepare(step):
+                    continue
+                step = self._run_step(step, values)
             except BackendError as error:
-                if self.table.strict or not isinstance(stage, SegmentStage):
+                if self.session.table.strict or step.call is None:
                     raise
-                self._abandon(stage.backend.name, error)
+                self._abandon(step.call.backend, error)
                 continue
-            self.stages[stage] = None
-            if stage.fallbacks:
-                self.fallbacks += stage.fallbacks
-                stage.fallbacks = ()
-            for tensor in stage.finished:
+            self.trace[step] = None
+            for tensor in step.released:
                 values.pop(tensor, None)
-            position = stage.end
-        if graph.state:  # in one step, so that neither Ctrl-C nor a fork sees half of it
-            state.update({slot.key: _kept(slot.after, values) for slot in graph.state})
-        return values
+            position = step.end
+        if plan.state:  # in one update, so that neither Ctrl-C nor a fork sees half of it
+            self._state.update({slot.key: _frozen(values[slot.after]) for slot in plan.state})
+        return values, step
 
-    def _checked(self, subgraph: int, inputs: Sequence[Value]) -> Graph:
-        """Kernels are compiled for the types that a graph declares, and must get no others."""
-        graph = self.module.graphs[subgraph]
-        if [value.dtype for value in inputs] != [tensor.dtype for tensor in graph.inputs]:
+    def _run_step(self, step: Step, values: Values) -> Step:
+        """Add a step's results to `values`, and return it, or the step that ran in its place."""
+        if (call := step.call) and (program := step.program):
+            self._budget.charge(call.work)
+            try:
+                if self.timeline is None:
+                    results = program.run(_operands(call, values))
+                else:
+                    start = time.perf_counter()
+                    results, timings = program.profile(_operands(call, values))
+                    self.timeline += [
+                        TimedPhase(step, t._replace(start=start + t.start)) for t in timings
+                    ]
+            except Retry as retry:
+                return self._retry(step, retry, values)
+            if call.checks:
+                _raise_failed_checks(call, results)
+            values.update(zip(call.results, results))  # noqa: B905
+        elif operator := step.operator:
+            start = time.perf_counter()
+            with self._budget:
+                operator.run(values, self)
+            if self.timeline is not None and not operator.calls_subgraphs:  # those time themselves
+                timing = Timing("reference", start, time.perf_counter() - start)
+                self.timeline.append(TimedPhase(step, timing))
+        if step.constants:
+            values.update(step.constants)
+        return step
+
+    def _retry(self, step: Step, retry: Retry, values: Values) -> Step:
+        with self._budget:
+            other = self.cache.for_retry(step, retry, values)
+        return Executor._run_step(self, other, values)
+
+    def _prepare(self, step: Step) -> bool:
+        if step.call:  # work out of all proportion is refused before it is compiled
+            self._budget.charge(step.call.work)
+            self._budget.spent -= step.call.work
+        step.has_run = self.cache.prepare(step)
+        if step.has_run:
+            self._first_runs.append(step)
+        return step.has_run
+
+    def _after_first_runs(self) -> None:
+        """Report new fallbacks, and store what has been compiled."""
+        by_cause: dict[tuple[str | None, str], list[str]] = {}
+        for placement in (p for step in self._first_runs for p in step.placements):
+            if placement.reason and placement not in self._noted:
+                self._noted.add(placement)
+                by_cause.setdefault((placement.backend, placement.reason), []).append(placement.op)
+        self._first_runs.clear()
+        for (backend, reason), ops in by_cause.items():
+            kinds = sorted(set(ops))
+            shown = ", ".join(kinds) if len(kinds) <= 4 else f"{len(ops)} operators"
+            warn(f"{shown} fell back to {backend} ({reason})")
+        if self.cache.unsaved:
+            self.cache.save()
+
+    def _plan_taking(self, subgraph: int, inputs: Sequence[Value]) -> Plan:
+        """Kernels are compiled for the types that a subgraph declares, and must get no others."""
+        plan = self.cache.plan(subgraph)
+        if tuple([value.dtype for value in inputs]) != plan.input_types:
             raise ModelError(f"the values do not match the inputs of subgraph {subgraph}")
-        return graph
+        return plan
 
-    def _plan(self, subgraph: int) -> Plan:
-        if subgraph not in self._plans:
-            tests, repeats = subgraph in self._conditions, subgraph in self._bodies
-            graph = self.module.graphs[subgraph]
-            schedule = Schedule(graph, self.table, tests or repeats, repeats and not tests)
-            self._plans[subgraph] = Plan(schedule)
-        return self._plans[subgraph]
+    def _abandon(self, backend: str, error: BackendError) -> None:
+        """Close a backend that has failed to build or run a step, so that planning avoids it."""
+        self.session.table.close(backend, str(error).partition("\n")[0])
+        self._state.update({key: on_host(value) for key, value in self._state.items()})
+        self._first_runs = [step for step in self._first_runs if step in self.trace]
+        self.cache.forget_steps()
 
-    def _abandon(self, row: str, error: BackendError) -> None:
-        """A backend that fails to build or run a stage leaves the table."""
-        self.table.close(row, str(error).partition("\n")[0])
-        self.state.update({key: on_host(value) for key, value in self.state.items()})
-        for plan in self._plans.values():
-            plan.clear()
+    def _may_overlap(self, step: Step) -> bool:
+        """A run that starts early cannot be taken back, so it must not depend on the last."""
+        plan = self.cache.plan(self.interface.subgraph)
+        whole = (step.subgraph, step.start, step.end) == (plan.subgraph, 0, plan.length)
+        overlaps = step.program is not None and step.program.overlaps_runs
+        return whole and overlaps and step.gives_outputs and not plan.state
+
+    def _overlapped(
+        self, step: Step, samples: Iterable[Sequence[Any]], unfinished: deque[Sequence[Any]]
+    ) -> Iterator[list[Any]]:
+        """Stop at anything unusual. The samples taken but not yielded are left in `unfinished`."""
+        plan, call, program = self.cache.plan(step.subgraph), step.call, step.program
+        assert call is not None
+        assert program is not None
+
+        def operands() -> Iterator[list[Value]]:
+            for sample in samples:
+                unfinished.append(sample)
+                try:
+                    arrays = bind(self.interface.inputs, sample, {})
+                except InputError:
+                    return
+                if not step.guards.hold(values := dict(zip(plan.inputs, arrays, strict=True))):
+                    return
+                yield _operands(call, values)
+
+        positions = [call.results.index(tensor) for tensor in plan.outputs]
+        with suppress(BackendError, MemoryError, Retry):
+            for results in program.run_each(operands()):
+                _raise_failed_checks(call, results)
+                unfinished.popleft()
+                yield [results[position] for position in positions]
 
 
-def _kept(tensor: Tensor, values: Values) -> Value:
-    value = values[tensor] if tensor.data is None else tensor.data
-    return value if isinstance(value, DeviceArray) else _frozen(value)
+def _operands(call: Call, values: Mapping[int, Any]) -> list[Value]:
+    return [values[t] if order is None else values[t].transpose(order) for t, order in call.inputs]
 
 
-def _frozen(value: Array) -> Array:
-    """A dense copy that neither the caller nor an operator can change."""
+def _raise_failed_checks(call: Call, results: Sequence[Value]) -> None:
+    for message, passed in zip(call.checks, results[len(call.results) :], strict=True):
+        if not on_host(passed):
+            raise InputError(message)
+
+
+def _frozen(value: Value) -> Value:
+    """Return the value in a form that neither the caller nor an operator can change."""
+    if isinstance(value, DeviceArray):
+        return value
     flags = value.flags
     if flags.owndata and flags.c_contiguous and not flags.writeable:
         return value
     kept = value.copy()
     kept.setflags(write=False)
     return kept
+
+
+def _unshared(results: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+    """Copy only what the caller could otherwise see change, or could not change."""
+    taken = {id(array) for array in inputs}
+    owned = []
+    for array in results:
+        flags = array.flags
+        if id(array) in taken or not (flags.owndata and flags.writeable and flags.c_contiguous):
+            array = array.copy()
+        taken.add(id(array))
+        owned.append(array)
+    return owned

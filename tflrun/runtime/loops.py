@@ -3,19 +3,17 @@
 import hashlib
 from collections.abc import Sequence
 
-from tflrun.backends.base import Value, on_host
+from tflrun.backends.values import Value, on_host
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Tensor
 from tflrun.ops import operation_of
-
-CHECK_INTERVAL = 1024  # turns
 
 
 class CycleDetector:
     """Proves a loop endless: the values that decide its condition have come back unchanged.
 
-    Only every `CHECK_INTERVAL`-th turn is looked at, so a cycle of n turns shows within
-    n * CHECK_INTERVAL. A loop whose values never repeat is left to the limit on turns.
+    The executor checks only every k-th iteration, so a cycle of n iterations shows within n * k. A
+    loop whose values never repeat is left to the limit on iterations.
     """
 
     def __init__(self, condition: Graph, body: Graph) -> None:
@@ -38,7 +36,7 @@ class CycleDetector:
 
 
 def _deciding_positions(condition: Graph, body: Graph) -> list[int] | None:
-    """The loop-carried values that the condition depends on, in this turn or a later one.
+    """Return the loop-carried values that the condition depends on, now or in a later iteration.
 
     Returns None if it also depends on state outside them, such as a variable or a random number.
     """
@@ -54,7 +52,7 @@ def _deciding_positions(condition: Graph, body: Graph) -> list[int] | None:
 
 
 def _inputs_behind(graph: Graph, results: Sequence[Tensor]) -> set[int] | None:
-    """The positions of the inputs that `results` depend on, or None if they depend on state."""
+    """Return the positions of the inputs that `results` depend on, or None if state has a say."""
     needed = set(results)
     for node in reversed(graph.nodes):
         if not needed.isdisjoint(node.outputs):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 
-from tflrun.backends.table import row_name
+from tflrun.backends.table import backend_name
 from tflrun.errors import InputError
 from tflrun.ops import operations
 
@@ -26,17 +26,17 @@ _NNFW_TYPES = {
 }
 
 
-def start_from_environment() -> str | None:
-    """OP_BACKEND_ALLOPS, or else the first of BACKENDS that is known here."""
+def preferred_backend() -> str | None:
+    """Return the backend of OP_BACKEND_ALLOPS, or else the first in BACKENDS that tflrun has."""
     if name := os.environ.get(f"{_PREFIX}ALLOPS"):
-        return _row(name, f"{_PREFIX}ALLOPS")
+        return _backend(name, f"{_PREFIX}ALLOPS")
     for name in re.findall(r"\w+", os.environ.get("BACKENDS", "")):
         with contextlib.suppress(InputError):  # other programs use so plain a name too
-            return _row(name, "BACKENDS")
+            return _backend(name, "BACKENDS")
     return None
 
 
-def overrides_from_environment() -> dict[str | int, str]:
+def overrides() -> dict[str | int, str]:
     overrides: dict[str | int, str] = {}
     for variable in sorted(name for name in os.environ if name.startswith(_PREFIX)):
         value, kind = os.environ[variable], variable.removeprefix(_PREFIX)
@@ -45,22 +45,22 @@ def overrides_from_environment() -> dict[str | int, str]:
                 index, _, name = entry.partition("=")
                 if not index.strip().isdecimal():
                     raise InputError(f'{variable} must look like "0=cpu;3=acl_cl", not {value!r}')
-                overrides[int(index)] = _row(name, variable)
+                overrides[int(index)] = _backend(name, variable)
         elif value and kind != "ALLOPS":
-            overrides.update(dict.fromkeys(_types(kind, variable), _row(value, variable)))
+            overrides.update(dict.fromkeys(_types(kind, variable), _backend(value, variable)))
     return overrides
 
 
 def _types(kind: str, variable: str) -> list[str]:
-    spelling = kind.replace("_", "").lower()
-    found = [op for op in operations() if op.replace("_", "").lower() == spelling]
-    if not found and spelling not in _NNFW_TYPES:
+    wanted = kind.replace("_", "").lower()
+    found = [op for op in operations() if op.replace("_", "").lower() == wanted]
+    if not found and wanted not in _NNFW_TYPES:
         raise InputError(f"{variable} names no operator type; `tflrun ops` lists them")
-    return found or _NNFW_TYPES[spelling].split()
+    return found or _NNFW_TYPES[wanted].split()
 
 
-def _row(name: str, variable: str) -> str:
+def _backend(name: str, variable: str) -> str:
     try:
-        return "cpu" if name.strip() in _NNFW_CPU_BACKENDS else row_name(name.strip())
+        return "cpu" if name.strip() in _NNFW_CPU_BACKENDS else backend_name(name.strip())
     except InputError as error:
         raise InputError(f"{variable}: {error}") from error

@@ -1,84 +1,119 @@
-"""The stages of one graph, planned when first reached and kept while they are used."""
+"""A plan is what the executor runs for one subgraph. It is plain data, so it can be stored.
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from weakref import WeakKeyDictionary
+Tensors are named by their ids, and operators by their positions in the subgraph. Several steps may
+start at one position, each made for other shapes; a run takes the first whose guards hold.
+"""
 
-from tflrun.backends.base import Value
-from tflrun.backends.placement import placed
-from tflrun.errors import InputError, ModelError
-from tflrun.ir.graph import Tensor
-from tflrun.ir.types import Array, Shape
-from tflrun.runtime.assumptions import ValueNeeded
-from tflrun.runtime.planner import plan_stage
-from tflrun.runtime.schedule import Schedule
-from tflrun.runtime.stages import SegmentStage, Stage, Values, placeholder
+from __future__ import annotations
 
-_MOST_VARIANTS = 16  # of the stage that starts at one operator
-# For one set of input shapes. Past this, data or a loop is changing shapes, and compiling for each
-# costs more than it gains.
-_MOST_DATA_VARIANTS = 4
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from tflrun.backends.placement import Placement
+from tflrun.backends.values import Order, Value, same_numbers, storage_order
+from tflrun.ir.types import Array, DType, Shape
+
+if TYPE_CHECKING:
+    from tflrun.backends.base import Program
+    from tflrun.compiler.partition import Partition
+    from tflrun.runtime.host import HostOperator
+
+Values = dict[int, Value]  # those of one run of a subgraph, by tensor id
 
 
-class Plan:
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-        self._variants: dict[int, list[Stage]] = defaultdict(list)  # most recently used first
-        self._planned_for: WeakKeyDictionary[Stage, list[Shape]] = WeakKeyDictionary()
+class Guards(NamedTuple):
+    """What a step assumes about its tensors."""
 
-    def stage(self, start: int, values: Values, run_inputs: Sequence[Array]) -> Stage:
-        variants = self._variants[start]
-        for age, stage in enumerate(variants):
-            if stage.holds_for(values):
-                if age:
-                    variants.insert(0, variants.pop(age))
-                return stage
-        shapes = [array.shape for array in run_inputs]
-        alike = [stage for stage in variants if self._planned_for.get(stage) == shapes]
-        if len(alike) >= _MOST_DATA_VARIANTS and not self._schedule.table.strict:
-            self._schedule.stop_following(alike[0], values)
-        stage = plan_stage(self._schedule, start, values)
-        self._planned_for[stage] = shapes
-        self._keep(start, stage)
-        return stage
+    shapes: tuple[tuple[int, Shape], ...] = ()
+    orders: tuple[tuple[int, Order], ...] = ()
+    values: tuple[tuple[int, Array], ...] = ()  # of the tensors that decided a shape
 
-    def clear(self) -> None:
-        self._variants.clear()
+    def hold(self, values: Mapping[int, Value]) -> bool:
+        for tensor, shape in self.shapes:
+            if values[tensor].shape != shape:
+                return False
+        for tensor, order in self.orders:
+            if storage_order(values[tensor]) != order:
+                return False
+        for tensor, numbers in self.values:
+            if values[tensor] is not numbers and not same_numbers(values[tensor], numbers):
+                return False
+        return True
 
-    def forecast(self) -> list[Stage]:
-        """The stages of a run with the shapes that the file declares, without running anything.
 
-        Where only a run can tell, an operator is expected on its first row.
-        """
-        graph = self._schedule.graph
-        given = [*graph.inputs, *(slot.before for slot in graph.state)]
-        values: Values = {tensor: placeholder(tensor.shape, tensor) for tensor in given}
-        unknown, stages, start = set(values), [], 0
-        while start < len(graph.nodes):
-            try:
-                stage = plan_stage(self._schedule, start, values, unknown)
-                self._keep(start, stage)
-            except ValueNeeded:
-                stage = self._unplanned(start, start + 1)
-            except (InputError, ModelError):  # starting anew at each operator would be quadratic
-                stage = self._unplanned(start, len(graph.nodes))
-            made = self._expected_results(start, stage)
-            values.update({**made, **stage.constants})
-            unknown.update(made.keys() - stage.constants.keys())
-            stages.append(stage)
-            start = stage.end
-        return stages
+class KernelSummary(NamedTuple):
+    """What tools show of a fused kernel."""
 
-    def _unplanned(self, start: int, end: int) -> Stage:
-        nodes = self._schedule.graph.nodes[start:end]
-        return Stage(end=end, placements=[placed(n, self._schedule.rows(n)[0]) for n in nodes])
+    kind: str
+    shape: Shape
+    operators: tuple[tuple[int, int, str], ...]  # each one's subgraph, index and type
+    flops: int
+    traffic: int  # bytes
 
-    def _expected_results(self, start: int, stage: Stage) -> Mapping[Tensor, Value]:
-        if isinstance(stage, SegmentStage):
-            outputs = zip(stage.results, stage.segment.outputs, strict=False)
-            return {tensor: placeholder(view.shape, tensor) for tensor, view in outputs}
-        nodes = self._schedule.graph.nodes[start : stage.end]
-        return {t: placeholder(t.shape, t) for node in nodes for t in node.outputs}
 
-    def _keep(self, start: int, stage: Stage) -> None:
-        self._variants[start] = [stage, *self._variants[start][: _MOST_VARIANTS - 1]]
+class Call(NamedTuple):
+    """One run of a compiled segment. It returns the `results`, then a bool for each check."""
+
+    backend: str
+    inputs: tuple[tuple[int, Order], ...]
+    results: tuple[int, ...]
+    result_shapes: tuple[Shape, ...]
+    resident: tuple[int, ...]  # the results that may stay in the program's memory
+    checks: tuple[str, ...]  # the message for each that fails
+    kernels: tuple[KernelSummary, ...]
+    work: int  # as `limits` counts it
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """Does the work of the operators from `start` to `end`, if its guards hold.
+
+    That is one call, one operator in NumPy, or nothing but `constants`.
+    """
+
+    subgraph: int
+    start: int
+    end: int
+    placements: tuple[Placement, ...]
+    guards: Guards = Guards()  # noqa: RUF009 (it is immutable)
+    call: Call | None = None
+    in_numpy: bool = False
+    constants: tuple[tuple[int, Array], ...] = ()  # results that follow from the guards
+    released: tuple[int, ...] = ()  # the tensors that no later step reads
+    gives_outputs: bool = False  # whether its results include all outputs, as arrays of their own
+    input_shapes: tuple[Shape, ...] | None = None  # of the run that it was planned in
+    deferred: bool = False  # it only stands in a forecast for operators that a run must plan
+    executable: bytes | None = None  # the call's, once it has been compiled
+
+    # The rest is this process's, and is not stored.
+    partition: Partition | None = field(default=None, init=False)  # the IR, until it is compiled
+    program: Program | None = field(default=None, init=False)
+    operator: HostOperator | None = field(default=None, init=False)
+    retries: dict[str, Step] = field(default_factory=dict, init=False)  # by variant
+    has_run: bool = field(default=False, init=False)
+
+
+class StateSlot(NamedTuple):
+    """A value that outlives a run: the run finds it in `before`, and leaves it in `after`."""
+
+    key: Hashable
+    before: int
+    after: int
+    initial: Array
+
+
+class Plan(NamedTuple):
+    subgraph: int
+    length: int  # operators
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    input_types: tuple[DType, ...]
+    output_types: tuple[DType, ...]
+    constants: dict[int, Array]  # the outputs and state that no operator computes
+    state: tuple[StateSlot, ...]
+    folded: tuple[Placement, ...]  # the operators that were computed when the model loaded
+    steps: dict[int, list[Step]]  # by their start, with the most recently used first
+
+
+RECORD_TYPES = (Guards, KernelSummary, Call, Step, StateSlot, Plan, Placement)

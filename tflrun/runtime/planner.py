@@ -1,247 +1,203 @@
-"""Plans the next stage of a run from the values at hand.
-
-There is no separate shape inference. A lowering yields its own shapes; an operator on the host ends
-the stage, and the next one is planned for whatever it produced. Each stage records what it assumed.
-"""
+"""Makes plans and their steps with the compiler. A warm start never imports it."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
 
-from tflrun.backends.base import Backend
-from tflrun.backends.memory import assign_offsets, lifetimes
-from tflrun.backends.placement import Placement, placed
-from tflrun.backends.table import REFERENCE
-from tflrun.compiler.fuse import fuse
-from tflrun.compiler.permutes import insert_permutes
-from tflrun.errors import BackendError
-from tflrun.forking import postponing_forks
-from tflrun.ir.buffer import Buffer
-from tflrun.ir.builder import Border, Builder, Check, Refused
-from tflrun.ir.graph import Node, Tensor
-from tflrun.ir.kernel import Kernel, Segment
-from tflrun.ir.types import Array
-from tflrun.ir.view import View
-from tflrun.limits import check_limit, limit
+from tflrun.backends.placement import placed
+from tflrun.backends.table import BackendTable
+from tflrun.backends.values import placeholder, same_numbers
+from tflrun.compiler.analysis import GraphAnalysis
+from tflrun.compiler.graph.calls import callees, loop_parts
+from tflrun.compiler.guards import ValueNeeded
+from tflrun.compiler.partition import Partition, partition
+from tflrun.errors import InputError, ModelError
+from tflrun.ir.graph import Graph, Module
+from tflrun.ir.kernel import Kernel
+from tflrun.ir.types import Shape
+from tflrun.limits import PROGRAM_START, Budget
 from tflrun.ops import operation_of
-from tflrun.runtime.assumptions import Assumptions, Changing, ValueNeeded
-from tflrun.runtime.auto import is_island
-from tflrun.runtime.schedule import Schedule
-from tflrun.runtime.stages import HostStage, SegmentStage, Stage, Values, placeholder
+from tflrun.runtime.plan import Call, Guards, KernelSummary, Plan, StateSlot, Step, Values
 
-_LARGEST_BUFFER = 2**31 - 1  # elements: addresses are int32
-
-
-@postponing_forks()
-def plan_stage(
-    schedule: Schedule, start: int, values: Values, unknown: Collection[Tensor] = ()
-) -> Stage:
-    """`unknown` values have only a shape."""
-    last = len(schedule.graph.nodes)
-    draft = _Draft(schedule, start, Assumptions(schedule, values, unknown)).filled(last)
-    if draft.end - start < last and is_island(schedule.table, draft.backend, draft.kernels):
-        anew = _Draft(schedule, start, Assumptions(schedule, values, unknown), on_host=True)
-        draft = anew.filled(draft.end)
-    return draft.finish()
+_MOST_VARIANTS = 16  # of the step that starts at one operator
+# For one set of input shapes. Past this, data or a loop is changing shapes, and compiling for each
+# costs more than it gains.
+_MOST_DATA_VARIANTS = 4
 
 
-@dataclass
-class _Draft:
-    schedule: Schedule
-    start: int
-    assumed: Assumptions
-    on_host: bool = False
-    backend: Backend | None = None
-    host_node: Node | None = None
-    placements: list[Placement] = field(default_factory=list)
-    borders: dict[View, Border] = field(default_factory=dict)
-    kernels: list[Kernel] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
-    exported: set[Buffer] = field(default_factory=set)
+class Planner:
+    def __init__(self, module: Module, table: BackendTable) -> None:
+        self._module, self._table = module, table
+        self._conditions, self._bodies = loop_parts(module)
+        self._analyses: dict[int, GraphAnalysis] = {}
 
-    @property
-    def end(self) -> int:
-        return self.start + len(self.placements)
-
-    def filled(self, stop: int) -> _Draft:
-        """With as many of the operators before `stop` as belong together."""
-        for position in range(self.start, stop):
-            try:
-                if not self.add(self.schedule.graph.nodes[position]):
-                    break
-            except ValueNeeded:
-                if self.end == self.start:
-                    raise
-                break
-        return self
-
-    def add(self, node: Node) -> bool:
-        """Take the operator if it belongs in this stage. Says whether more may follow."""
-        rows, mark = self.schedule.rows(node, self.on_host), self.assumed.mark()
-        try:
-            if rows[0] != REFERENCE and self._fold(node):
-                return True
-            backend, reason, build, results = self._choose(node, rows)
-        except Changing as refusal:
-            self.assumed.retract(mark)
-            backend, reason, build, results = None, self._pass_on(node, refusal), None, []
-        if self.placements and (backend is None or self.backend not in (None, backend)):
-            self.assumed.retract(mark)
-            return False
-        if reason and self.schedule.table.strict:
-            raise BackendError(f"{node} cannot stay on {rows[0]}, and the run is strict ({reason})")
-        home = backend.name if backend else self._home_of_host_operator(node, rows)
-        self.placements.append(placed(node, home, reason))
-        if backend is None or build is None:
-            self.host_node = node
-            return False
-        self.backend = backend
-        self.kernels += build.kernels
-        self.checks += build.checks
-        self.assumed.views.update(zip(node.outputs, results, strict=True))
-        return True
-
-    def _pass_on(self, node: Node, refusal: Changing) -> str | None:
-        """What follows from a changing shape changes too. Shape arithmetic is no fallback."""
-        schedule = self.schedule
-        schedule.changing_shapes.update(tensor for tensor in node.outputs if tensor.free_axes)
-        if not schedule.shape_arithmetic.issuperset(node.outputs):
-            return str(refusal)
-        schedule.changing_values.update(node.outputs)
-        return None
-
-    def _home_of_host_operator(self, node: Node, rows: Sequence[str]) -> str:
-        """Control flow is where its subgraphs start."""
-        if operation_of(node).forwards is None:
-            return REFERENCE
-        opened = map(self.schedule.table.open, rows[:-1])
-        return next((backend.name for backend in opened if not isinstance(backend, str)), REFERENCE)
-
-    def _fold(self, node: Node) -> bool:
-        """Compute it now if it follows from shapes alone. Says whether it did."""
-        operation = operation_of(node)
-        if not node.outputs or not self.schedule.shape_arithmetic.issuperset(node.outputs):
-            return False
-
-        def numbers(tensor: Tensor) -> Array:
-            view = self.assumed.view(tensor)
-            if operation.shapes_only:
-                return placeholder(view.shape, tensor)
-            return self.assumed.read_on_host(view)
-
-        operands = [numbers(tensor) if tensor else None for tensor in node.inputs]
-        results = map(View.of, operation.compute(node, operands))
-        self.assumed.views.update(zip(node.outputs, results, strict=True))
-        self.placements.append(placed(node, None))
-        return True
-
-    def _choose(
-        self, node: Node, rows: Sequence[str]
-    ) -> tuple[Backend | None, str | None, Builder | None, list[View]]:
-        """The first row that takes the operator, the refusals before it, and its lowering."""
-        if rows[0] == REFERENCE or operation_of(node).steers:
-            return None, None, None, []
-        build = Builder(node, self.assumed.read_on_host, self.borders)
-        try:
-            results = self._lower(build)
-        except Changing:
-            raise
-        except Refused as refusal:
-            return None, str(refusal), None, []
-        reasons = []
-        for row in rows[:-1]:
-            backend = self.schedule.table.open(row)
-            if isinstance(backend, str):
-                reasons.append(f"{row}: {backend}")
-            elif reason := next(filter(None, map(backend.refusal, build.kernels)), None):
-                reasons.append(f"{row}: {reason}")
-            else:
-                return backend, "; ".join(reasons) or None, build, results
-        return None, "; ".join(reasons), None, []
-
-    def _lower(self, build: Builder) -> list[View]:
-        node, operation = build.node, operation_of(build.node)
-        operands: list[View | None] = []
-        if operation.lowering is not None:
-            for tensor in (*filter(None, node.inputs), *node.outputs):
-                if tensor.dtype.kind not in "biuf":
-                    raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
-            operands = [self.assumed.view(tensor) if tensor else None for tensor in node.inputs]
-        results = operation.lower(build, operands)
-        sizes = [b.size for kernel in build.kernels for b in (*kernel.reads, *kernel.writes)]
-        if max([0, *sizes, *(view.size for view in results)]) > _LARGEST_BUFFER:
-            raise Refused("a tensor has over 2^31 elements")
-        return results
-
-    def finish(self) -> Stage:
-        nodes = self.schedule.graph.nodes[self.start : self.end]
-        last_read = self.schedule.last_read
-        touched = {t for node in nodes for t in (*filter(None, node.inputs), *node.outputs)}
-        common: dict[str, Any] = {
-            "end": self.end,
-            "placements": self.placements,
-            "fallbacks": [placement for placement in self.placements if placement.reason],
-            "nodes": nodes,
-            "shapes": self.assumed.shapes,
-            "pinned": self.assumed.pinned,
-            "finished": [t for t in touched if last_read[t] < self.end and t.data is None],
-        }
-        if self.host_node is not None:
-            return HostStage(node=self.host_node, **common)
-        constants: dict[Tensor, Array] = {}
-        results: dict[Tensor, View] = {}
-        for node in nodes:
-            for tensor in node.outputs:
-                if last_read[tensor] >= self.end:
-                    data = self.assumed.views[tensor].data
-                    if data is None:
-                        results[tensor] = self._exported(self.assumed.views[tensor], node)
-                    else:
-                        constants[tensor] = data
-                        data.flags.writeable = False
-        if self.backend is None or not (results or self.checks):
-            return Stage(constants=constants, **common)
-        segment = self._segment(self.backend, results)
-        feeds = [self.assumed.feeds[buffer] for buffer in segment.inputs]
-        return SegmentStage(
-            backend=self.backend,
-            segment=segment,
-            feeds=feeds,
-            orders=dict(feeds),
-            results=list(results),
-            checks=self.checks,
-            views=self.assumed.views,
-            constants=constants,
-            **common,
+    def new_plan(self, subgraph: int) -> Plan:
+        """Return a subgraph's plan, with no steps yet."""
+        graph = self._module.graphs[subgraph]
+        results = [*graph.outputs, *(slot.after for slot in graph.state)]
+        return Plan(
+            subgraph,
+            len(graph.nodes),
+            inputs=tuple(tensor.id for tensor in graph.inputs),
+            outputs=tuple(tensor.id for tensor in graph.outputs),
+            input_types=tuple(tensor.dtype for tensor in graph.inputs),
+            output_types=tuple(tensor.dtype for tensor in graph.outputs),
+            constants={tensor.id: tensor.data for tensor in results if tensor.data is not None},
+            state=tuple(
+                StateSlot(slot.stored_key, slot.before.id, slot.after.id, slot.initial)
+                for slot in graph.state
+            ),
+            folded=tuple(placed(node, None) for node in graph.folded),
+            steps={},
         )
 
-    def _exported(self, view: View, node: Node) -> View:
-        """A dense buffer of its own. Fusion hands the copy to whichever kernel made the value."""
-        whole = view.layout.is_dense and view.size == view.buffer.size
-        if whole and view.buffer not in self.assumed.feeds and view.buffer not in self.exported:
-            self.exported.add(view.buffer)
-            return view
-        build = Builder(node, self.assumed.read_on_host)
-        copy = build.copy(view)
-        self.kernels += build.kernels
-        return copy
+    def add_step(
+        self, plan: Plan, start: int, values: Values, input_shapes: tuple[Shape, ...]
+    ) -> Step:
+        """Add a step for these values, which no step that starts here suits."""
+        alike = [step for step in plan.steps.get(start, ()) if step.input_shapes == input_shapes]
+        if len(alike) >= _MOST_DATA_VARIANTS and not self._table.strict:
+            self._mark_unstable(alike[0], values)
+        step = self.new_step(plan.subgraph, start, values)
+        step.input_shapes = input_shapes
+        _keep(plan, step)
+        return step
 
-    def _segment(self, backend: Backend, results: dict[Tensor, View]) -> Segment:
-        outputs = [*results.values(), *(check.passed for check in self.checks)]
-        stays, may_fail = self.schedule.stays_on_device, bool(self.checks)
-        resident = frozenset(v.buffer for t, v in results.items() if stays(t, self.end, may_fail))
-        segment = Segment([], outputs, self.kernels, resident)
-        segment = fuse(insert_permutes(segment, backend.reads_in_place))
-        _check_memory(segment)
-        read = {buffer for kernel in segment.kernels for buffer in kernel.reads}
-        return replace(segment, inputs=[buffer for buffer in self.assumed.feeds if buffer in read])
+    def new_step(
+        self, subgraph: int, start: int, values: Values, unknown: Collection[int] = ()
+    ) -> Step:
+        analysis = self._analysis(subgraph)
+        part = partition(analysis, start, values, unknown)
+        touched = dict.fromkeys(t for n in part.nodes for t in (*n.inputs, *n.outputs) if t)
+        call = _call(part)
+        step = Step(
+            subgraph,
+            start,
+            part.end,
+            tuple(part.placements),
+            Guards(
+                tuple((tensor.id, shape) for tensor, shape in part.guards.shape_guards.items()),
+                call.inputs if call else (),
+                tuple((tensor.id, value) for tensor, value in part.guards.value_guards.items()),
+            ),
+            call,
+            part.runs_in_numpy,
+            constants=tuple((tensor.id, value) for tensor, value in part.constants.items()),
+            released=tuple(
+                tensor.id
+                for tensor in touched
+                if analysis.last_read[tensor] < part.end < len(analysis.graph.nodes)
+                and tensor.data is None
+            ),
+            gives_outputs=call is not None and _gives_outputs(call, analysis.graph),
+        )
+        step.partition = part if call else None
+        return step
+
+    def forecast(self, entry: int, plans: dict[int, Plan]) -> list[Step]:
+        """Plan for the shapes that the file declares, and return the steps, without running any."""
+        steps, pending = [], {entry}
+        while pending:
+            subgraph = pending.pop()
+            plans[subgraph] = self.new_plan(subgraph)
+            with Budget(self._module.stored_bytes):
+                steps += self._forecast(plans[subgraph])
+            for node in self._module.graphs[subgraph].nodes:
+                if operation_of(node).forwards is not None:
+                    pending.update(index for index in callees(node) if index not in plans)
+        return steps
+
+    def _forecast(self, plan: Plan) -> list[Step]:
+        """Where only a run can tell, an operator is expected on its preferred backend."""
+        graph = self._module.graphs[plan.subgraph]
+        given = [*graph.inputs, *(slot.before for slot in graph.state)]
+        values: Values = {tensor.id: placeholder(tensor.shape, tensor.dtype) for tensor in given}
+        unknown, steps, start = set(values), [], 0
+        while start < plan.length:
+            try:
+                step = self.new_step(plan.subgraph, start, values, unknown)
+                _keep(plan, step)
+            except ValueNeeded:
+                step = self._deferred(plan.subgraph, start, start + 1)
+            except (InputError, ModelError):  # starting anew at each operator would be quadratic
+                step = self._deferred(plan.subgraph, start, plan.length)
+            shapes = (
+                dict(zip(step.call.results, step.call.result_shapes, strict=True))
+                if step.call
+                else {}
+            )
+            for tensor in (t for node in graph.nodes[start : step.end] for t in node.outputs):
+                values[tensor.id] = placeholder(shapes.get(tensor.id, tensor.shape), tensor.dtype)
+                unknown.add(tensor.id)
+            values.update(step.constants)
+            unknown.difference_update(tensor for tensor, _ in step.constants)
+            steps.append(step)
+            start = step.end
+        return steps
+
+    def _deferred(self, subgraph: int, start: int, end: int) -> Step:
+        """Return a step that only stands for these operators in a forecast."""
+        analysis = self._analysis(subgraph)
+        nodes = analysis.graph.nodes[start:end]
+        placements = tuple(placed(node, analysis.candidates(node)[0]) for node in nodes)
+        return Step(subgraph, start, end, placements, deferred=True)
+
+    def _analysis(self, subgraph: int) -> GraphAnalysis:
+        if subgraph not in self._analyses:
+            condition, body = subgraph in self._conditions, subgraph in self._bodies
+            graph = self._module.graphs[subgraph]
+            analysis = GraphAnalysis(graph, self._table, condition or body, body and not condition)
+            self._analyses[subgraph] = analysis
+        return self._analyses[subgraph]
+
+    def _mark_unstable(self, step: Step, values: Values) -> None:
+        """Stop specializing on the shapes and values that fail this step's guards."""
+        analysis, guards = self._analysis(step.subgraph), step.guards
+        analysis.unstable_shapes.update(t for t, shape in guards.shapes if values[t].shape != shape)
+        analysis.unstable_values.update(
+            t for t, x in guards.values if not same_numbers(values[t], x)
+        )
 
 
-def _check_memory(segment: Segment) -> None:
-    sizes = {buffer: buffer.nbytes for kernel in segment.kernels for buffer in kernel.writes}
-    if sum(sizes.values()) > limit("total_bytes"):
-        steps = [[*kernel.reads, *kernel.writes] for kernel in segment.kernels]
-        spans = lifetimes([*steps, [view.buffer for view in segment.outputs]])
-        check_limit("total_bytes", assign_offsets(sizes, spans, 1)[1], "a run takes {} bytes")
+def _keep(plan: Plan, step: Step) -> None:
+    variants = plan.steps.setdefault(step.start, [])
+    variants.insert(0, step)
+    if len(variants) > _MOST_VARIANTS:
+        oldest = variants.pop()  # the forecast may still name it, and must not keep its memory
+        oldest.program = oldest.partition = None
+        oldest.retries.clear()
+
+
+def _call(part: Partition) -> Call | None:
+    if part.backend is None or (segment := part.segment) is None:
+        return None
+    results = dict(zip(part.results, segment.outputs, strict=False))
+    return Call(
+        part.backend.name,
+        inputs=tuple((tensor.id, order) for tensor, order in part.inputs),
+        results=tuple(tensor.id for tensor in results),
+        result_shapes=tuple(view.shape for view in results.values()),
+        resident=tuple(t.id for t, view in results.items() if view.buffer in segment.resident),
+        checks=tuple(f"{check.node}: {check.message}" for check in part.checks),
+        kernels=_summaries(segment.kernels),
+        work=PROGRAM_START + sum(kernel.work for kernel in segment.kernels),
+    )
+
+
+def _summaries(kernels: Sequence[Kernel]) -> tuple[KernelSummary, ...]:
+    return tuple(
+        KernelSummary(
+            kernel.kind,
+            kernel.shape,
+            tuple((node.subgraph, node.index, node.op) for node in kernel.nodes),
+            kernel.flops,
+            kernel.traffic,
+        )
+        for kernel in kernels
+    )
+
+
+def _gives_outputs(call: Call, graph: Graph) -> bool:
+    outputs = {tensor.id for tensor in graph.outputs}
+    fresh = set(call.results) - set(call.resident) - {slot.after.id for slot in graph.state}
+    return len(outputs) == len(graph.outputs) and outputs <= fresh

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tflrun.errors import InputError
-from tflrun.ir.graph import Tensor
 from tflrun.ir.quantization import Quantization
 from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, DType
+
+if TYPE_CHECKING:
+    from tflrun.ir.graph import Tensor
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tflrun.io.fit.source import Chunk, Origin
 from tflrun.io.samples import Block
 from tflrun.ir.types import Array
 from tflrun.log import warn
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 from tflrun.ops import operation_of
 
 # Results are delivered in groups, since each delivery wakes the writing thread.
@@ -40,7 +40,7 @@ _Columns = Sequence[Chunk]  # a chunk of samples for each input
 
 def keeps_state(model: Model) -> bool:
     """Say whether a run may depend on earlier runs. Merely calling a subgraph does not count."""
-    graphs = model._executor.module.graphs
+    graphs = introspect(model).module.graphs
     acting = (node for graph in graphs for node in graph.nodes if operation_of(node).effects)
     return any(graph.state for graph in graphs) or not all(map(callees, acting))
 
@@ -112,7 +112,7 @@ class Runner:
         return (
             map(self._reset_and_run, samples)
             if self._reset_each
-            else self._model._run_each(samples)
+            else introspect(self._model).run_each(samples)
         )
 
     def _reset_and_run(self, sample: Sequence[Array]) -> Sequence[Array]:
@@ -137,7 +137,7 @@ class Runner:
 
         while self._batch > 1:
             try:
-                for outputs in self._model._run_each(batches()):
+                for outputs in introspect(self._model).run_each(batches()):
                     yield from self._split(outputs, started[0])
                     started.popleft()
             except (InputError, ModelError) as error:

@@ -53,5 +53,5 @@ def test_the_device_own_path_on_every_contraction():
     """On NVIDIA this is the inline PTX, which the test above only emulates."""
     backend = backend_with()
     program = check(backend, CONTRACTIONS)
-    templates = {task.template for wave in program.waves for task in wave.tasks}
+    templates = {task.template for phase in program.phases for task in phase.tasks}
     assert ("matrix" in templates) == backend.device.traits.matrix_units

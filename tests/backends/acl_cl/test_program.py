@@ -16,7 +16,7 @@ from tflrun.backends.acl_cl import list_devices, tuner
 from tflrun.backends.acl_cl.codegen import sources
 from tflrun.backends.acl_cl.codegen.selection import Selector
 from tflrun.backends.acl_cl.runtime import binaries
-from tflrun.backends.acl_cl.schedule import chains, schedule
+from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.cli import main
@@ -69,13 +69,13 @@ def test_large_inputs_and_results_arrive_whole_through_the_copying_threads(rng):
     assert (tflrun.load(negation(x.size), "acl_cl").run(x)[0] == -x).all()
 
 
-def test_equal_layers_share_their_code_and_a_resident_launch():
+def test_equal_layers_share_their_code_and_a_persistent_launch():
     traits = Traits(132, 256, 48000, matrix_units=True, resident=True)
-    kernels = layers(20).segment(backend_with()).kernels
-    waves = schedule(kernels, traits, Selector(lambda key, tilings: tilings[0]))
-    assert len({task.name for wave in waves for task in wave.tasks}) == 1
-    assert [len(chain) for chain in chains(waves, resident=True)] == [20]
-    assert len(chains(waves, resident=False)) == 20
+    segment, _, weights = layers(20).request(backend_with())
+    phases = schedule(segment.kernels, traits, Selector(lambda key, tilings: tilings[0], weights))
+    assert len({task.name for phase in phases for task in phase.tasks}) == 1
+    assert [len(launch) for launch in group_into_launches(phases, persistent=True)] == [20]
+    assert len(group_into_launches(phases, persistent=False)) == 20
 
 
 def test_a_stalled_barrier_ends_in_a_note_and_the_right_result(caplog, monkeypatch):
@@ -83,24 +83,24 @@ def test_a_stalled_barrier_ends_in_a_note_and_the_right_result(caplog, monkeypat
     # Far more work-groups than the device can hold, which on NVIDIA really stalls the barrier.
     backend = backend_with(units=3000)
     sketch = layers(2, rows=40000 if backend.device.traits.resident else 4)
-    program = backend.compile(sketch.segment(backend))
+    program = sketch.compiled(backend)
+    first = program.program
     if not backend.device.traits.resident:
         flag = np.ones(1, np.uint32)
         cl.enqueue_copy(
-            backend.device.queue, program._arena, flag, dst_offset=program._memory.stalled
+            backend.device.queue, first._arena, flag, dst_offset=first._layout.stall_flag
         )
     with caplog.at_level(logging.WARNING):
         sketch.check(program)
     assert "one by one" in caplog.text
-    assert not any(launch.is_resident for launch in program.launches)
+    assert all(len(launch.phases) == 1 for launch in program.program.launches)
 
 
-def test_the_tuner_discards_a_round_with_wrong_results(monkeypatch):
+def test_the_tuner_discards_a_round_with_wrong_results():
     backend, sketch, other = backend_with(), layers(1), segments.Sketch(seed=1)
     other.returning(other.matmul(other.input((4, 16)), other.weights((16, 16))))
-    queue = [backend.compile(each.segment(backend)) for each in (sketch, other, sketch)]
-    monkeypatch.setattr(backend, "compile", lambda *_: queue.pop(0))
-    results = list(tuner.rounds(backend, None, list(sketch.arrays.values()), 3))
+    queue = [backend.compilation(*each.request(backend)) for each in (sketch, other, sketch)]
+    results = list(tuner.rounds(lambda _: queue.pop(0), list(sketch.arrays.values()), 3, "float32"))
     assert [len(trials) for trials in results] == [1, 0, 1]
 
 

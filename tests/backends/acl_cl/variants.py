@@ -48,9 +48,9 @@ def check(backend, layers, seed=None):
     sketch, draw = segments.Sketch(), random.Random(seed)
     sketch.returning(*(LAYERS[name](sketch) for name in layers))
     choose = None if seed is None else lambda key, tilings: draw.choice(tilings[:60])
-    program = backend.compile(sketch.segment(backend), choose)
-    sketch.check(program, 1e-5 if backend.precision == "float32" else 2e-3)
-    return program
+    compilation = backend.compilation(*sketch.request(backend), choose=choose)
+    sketch.check(compilation.program(), 1e-5 if backend.precision == "float32" else 2e-3)
+    return compilation
 
 
 def main(style, seeds):
@@ -61,7 +61,7 @@ def main(style, seeds):
             check(backend_with(**gpu), [name], f"{name}{seed}")
         check(backend_with("float16", **gpu), ["stem", "attention", "depthwise"], seed)
     sketch, backend = segments.unbounded_product(segments.Sketch()), backend_with(**gpu)
-    sketch.check(backend.compile(sketch.segment(backend)))
+    sketch.check(sketch.compiled(backend))
     print(f"passed on {backend.device_name}")
 
 

@@ -20,12 +20,13 @@ def run(target):
 
     def check(sketch, threads=1, cache_bytes=1 << 20, **how):
         backend = CpuBackend(target._replace(cache_bytes=cache_bytes), threads)
-        program = backend.compile(sketch.segment(backend))
+        program = sketch.compiled(backend)
+        labels = [phase.label for phase in program.program.phases]  # before any retry
         sketch.check(program, **how)
         if target is targets.RUNNABLE["host"]:
             targets.compile_for(
                 targets.FOREIGN["neon-dot"]._replace(cache_bytes=cache_bytes), sketch
             )
-        return [timing.label for timing in program.profile(list(sketch.arrays.values()))[1]]
+        return labels
 
     return check

@@ -6,13 +6,15 @@ from pathlib import Path
 from llvmlite import binding as llvm
 
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.backends.cpu.codegen import compile_segment
+from tflrun.backends.cpu.codegen import generate
+from tflrun.backends.cpu.executable import FIRST_BUFFER, Variant
 from tflrun.backends.cpu.fingerprint import fingerprint
 from tflrun.backends.cpu.host import host_target
 from tflrun.backends.cpu.llvm import jit
 from tflrun.backends.cpu.llvm.routine import element_of
 from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.rewriter import Context
 
 _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = ["+avx2", "+fma", "+f16c"]
@@ -60,8 +62,9 @@ def runnable(name, monkeypatch):
 def compile_for(target, sketch):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    segment = sketch.segment(CpuBackend(target, 1))
-    return compile_segment(segment, fingerprint(segment)[1], target, 1).code
+    segment, run_passes, _ = sketch.request(CpuBackend(target, 1))
+    cells = {buffer: FIRST_BUFFER + n for n, buffer in enumerate(fingerprint(segment)[1])}
+    return generate(segment, run_passes, Context(target, Variant.FAST), cells, 1)[0].code
 
 
 def _with_portable_amx(source):

@@ -28,7 +28,7 @@ EXACT = {
 
 def results(target, sketch):
     backend = CpuBackend(target, 1)
-    return backend.compile(sketch.segment(backend)).run(list(sketch.arrays.values()))
+    return sketch.compiled(backend).run(list(sketch.arrays.values()))
 
 
 @np.errstate(all="ignore")

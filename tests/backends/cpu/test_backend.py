@@ -12,23 +12,23 @@ from tests import segments
 from tests.backends.cpu.sketches import requantized
 from tests.models import Net
 from tests.segments import Sketch
+from tflrun.backends import pages
 from tflrun.backends.cpu import codegen as compiler
 from tflrun.backends.cpu import host
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.fingerprint import fingerprint
 from tflrun.backends.cpu.host import host_target
-from tflrun.backends.cpu.runtime import pages
 
 
 def check(sketch):
     backend = CpuBackend(host_target(), 1)
-    sketch.check(backend.compile(sketch.segment(backend)))
+    sketch.check(sketch.compiled(backend))
 
 
 def test_other_weights_share_the_cached_code(monkeypatch):
     first, second = (s.returning(segments.convolution(s)) for s in (Sketch(1), Sketch(2)))
     check(first)
-    monkeypatch.delattr(compiler, "compile_segment")
+    monkeypatch.delattr(compiler, "generate")
     check(second)
 
 

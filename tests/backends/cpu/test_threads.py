@@ -18,7 +18,7 @@ from tflrun.backends.cpu.runtime.cores import usable_cores
 
 def runner(threads):
     sketch, backend = sketched(inverted_residual), CpuBackend(host_target(), threads)
-    program = backend.compile(sketch.segment(backend))
+    program = sketch.compiled(backend)
     return lambda: program.run(list(sketch.arrays.values()))[0]
 
 

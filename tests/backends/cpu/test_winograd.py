@@ -24,14 +24,14 @@ SHAPE = (1, 24, 24, 32)
 def compiled(monkeypatch, tmp_path):
     """Each variant that is compiled, and whether it has a Winograd layer. The cache is empty."""
     monkeypatch.setenv("TFLRUN_CACHE_DIR", str(tmp_path / "cache"))
-    log, compile_segment = [], compiler.compile_segment
+    log, generate = [], compiler.generate
 
-    def logged(segment, buffers, target, threads, variant=Variant.FAST):
-        blueprint = compile_segment(segment, buffers, target, threads, variant)
-        log.append((variant, any("winograd" in step.label for step in blueprint.steps)))
-        return blueprint
+    def logged(segment, run_passes, context, *rest):
+        binary, source = generate(segment, run_passes, context, *rest)
+        log.append((context.variant, any("winograd" in phase.label for phase in binary.phases)))
+        return binary, source
 
-    monkeypatch.setattr(compiler, "compile_segment", logged)
+    monkeypatch.setattr(compiler, "generate", logged)
     return log
 
 
@@ -109,14 +109,14 @@ def test_an_outlier_is_found_at_every_pixel_of_a_diagonal(target, size, padding)
     sliding = Sliding(output, size, padding=(padding, padding))
     sketch.returning(sketch.contract(sketch.given(x), sketch.weights((48, *size, 48)), sliding))
     backend = CpuBackend(target, 2)
-    program = backend.compile(sketch.segment(backend))
+    program = sketch.compiled(backend)
     assert "winograd" in "".join(timing.label for timing in program.profile([x])[1])
-    direct = backend.compile(sketch.segment(backend), Variant.DIRECT)
+    direct = sketch.compiled(backend, Variant.DIRECT.value)
     for step in range(22):
         spoiled = x.copy()
         spoiled[1, step * 17 // 21, step, 47] = 1e12
         # A new program each time, since one that has met a large value goes on checking.
-        actual = backend.compile(sketch.segment(backend)).run([spoiled])[0]
+        actual = sketch.compiled(backend).run([spoiled])[0]
         np.testing.assert_allclose(actual, direct.run([spoiled])[0], rtol=1e-2, atol=1e-2)
 
 
@@ -131,7 +131,7 @@ def test_evenly_large_activations_keep_winograd_and_the_same_bits(compiled):
     x = np.maximum(sketch.values((1, 17, 14, 48)), 0)
     sketch.returning(layer(sketch, layer(sketch, sketch.given(x), 48, (3, 3)), 48, (3, 3)))
     backend = CpuBackend(host_target(), 1)
-    program = backend.compile(sketch.segment(backend))
+    program = sketch.compiled(backend)
     (before,), (large,), (after,) = (program.run([each]) for each in (x, x * 1e6, x))
     assert compiled == [(Variant.FAST, True), (Variant.CHECKED, True)]
     np.testing.assert_array_equal(after, before)

@@ -1,41 +1,74 @@
-"""The `acl_cl` row of the backend table."""
+"""The `acl_cl` backend. Loading an executable imports neither the IR nor the code generator."""
 
-from tflrun.backends.acl_cl.codegen.selection import Chooser, Selector
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tflrun import records
+from tflrun.backends.acl_cl.executable import RECORD_TYPES, SEPARATE_LAUNCHES
+from tflrun.backends.acl_cl.runtime.binaries import load_programs
 from tflrun.backends.acl_cl.runtime.devices import Device
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
-from tflrun.backends.acl_cl.schedule import schedule
-from tflrun.backends.acl_cl.transforms.narrow import narrowed
-from tflrun.backends.acl_cl.transforms.split import with_long_reductions_split
 from tflrun.backends.acl_cl.tuning_store import TuningStore
-from tflrun.backends.base import Backend, Precision
-from tflrun.ir.expr import walk
-from tflrun.ir.kernel import Kernel, Segment
+from tflrun.backends.base import Backend, Precision, RunPasses
+from tflrun.backends.weights import WeightCache
 from tflrun.ir.types import FLOAT64
+
+if TYPE_CHECKING:
+    from tflrun.backends.acl_cl.codegen.selection import Chooser
+    from tflrun.backends.acl_cl.compilation import Compilation
+    from tflrun.ir.kernel import Kernel, Segment
 
 
 class OpenCL(Backend):
     name = "acl_cl"
-    shares_host_memory = False
+    source_suffix = ".cl"
 
     def __init__(self, device: Device, precision: Precision = "float32") -> None:
         self.device, self.precision = device, precision
-        self.device_name = device.name
+        self.device_name, self.address_space = device.name, device.context
         self.tuning = TuningStore(device.name)
+        self.identity = repr((device.identity, device.traits, self.tuning.digest))
 
     def refusal(self, kernel: Kernel) -> str | None:
         buffers = (*kernel.reads, *kernel.writes)
         if max(buffer.nbytes for buffer in buffers) > self.device.handle.max_mem_alloc_size:
             return "a tensor is larger than the device allows"
         if not self.device.traits.has_float64:
+            from tflrun.ir.expr import walk
+
             types = {b.dtype for b in buffers} | {expr.dtype for expr in walk(kernel.expressions)}
             if FLOAT64 in types:
                 return "it needs float64, which the device lacks"
         return None
 
-    def compile(self, segment: Segment, choose: Chooser | None = None) -> DeviceProgram:
-        traits = self.device.traits
-        if self.precision == "float16":
-            segment = narrowed(segment)
-        kernels = with_long_reductions_split(segment.kernels, traits)
-        selector = Selector(choose or self.tuning.choose)
-        return DeviceProgram(self.device, segment, schedule(kernels, traits, selector))
+    def compile(
+        self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""
+    ) -> DeviceProgram:
+        return self.compilation(segment, run_passes, weights, variant).program()
+
+    def load(self, executable: bytes, weights: WeightCache) -> DeviceProgram:
+        decoded = records.decode(executable, RECORD_TYPES)
+        blocks = [weights.block(layout, upload=self.device.upload) for layout in decoded.blocks]
+        return DeviceProgram(
+            self.device, decoded, load_programs(self.device, decoded.programs), blocks
+        )
+
+    def sources(self, segment: Segment, run_passes: RunPasses, weights: WeightCache) -> list[str]:
+        return self.compilation(segment, run_passes, weights).sources
+
+    def compilation(
+        self,
+        segment: Segment,
+        run_passes: RunPasses,
+        weights: WeightCache,
+        variant: str = "",
+        choose: Chooser | None = None,
+    ) -> Compilation:
+        """Generate a segment's code. `choose` picks the tilings in place of the tuning file."""
+        from tflrun.backends.acl_cl.compilation import Compilation
+
+        # A barrier that stalls makes the run repeat, which an update in place rules out.
+        persistent = variant != SEPARATE_LAUNCHES and not segment.updates_in_place
+        segment = run_passes(segment, self)
+        return Compilation(segment, self.device, weights, choose or self.tuning.choose, persistent)

@@ -1,7 +1,7 @@
-"""Groups kernels into waves, and waves into launches.
+"""Groups kernels into phases, and phases into launches.
 
-A launch costs several microseconds however little it does. So independent kernels share one as a
-wave, and where the device allows it a run of small waves shares one too, with barriers between.
+A launch costs several microseconds however little it does. So independent kernels form one
+phase, and where the device allows it, small phases share a persistent launch with barriers between.
 """
 
 from __future__ import annotations
@@ -16,18 +16,18 @@ from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel
 
-_MOST_POINTERS = 200  # of a wave: each is an argument, and a device need take only 1 kB of those
+_MOST_POINTERS = 200  # of a phase: each is an argument, and a device need take only 1 kB of those
 _MOST_SIBLINGS = 8
-# Programs are built side by side, so a chain is cut once it has this much different code.
-_MOST_CHAINED_FUNCTIONS = 8
-_MOST_CHAINED_TASKS = 256  # compiling a launch takes more than linear time in its calls
+# Programs are built side by side, so a launch is cut once it has this much different code.
+_MOST_PERSISTENT_FUNCTIONS = 8
+_MOST_PERSISTENT_TASKS = 256  # compiling a launch takes more than linear time in its calls
 # A kernel with more work than this for each unit hides its launch, and wants the device to itself.
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
 
 
 @dataclass(frozen=True, eq=False)
-class Wave:
+class Phase:
     """Tasks that do not depend on each other."""
 
     tasks: Sequence[Task]
@@ -42,47 +42,45 @@ class Wave:
         return [buffer for task in self.tasks for buffer in task.pointers.names]
 
 
-Chain = Sequence[Wave]  # one launch
-
-
-def schedule(kernels: Sequence[Kernel], traits: Traits, selector: Selector) -> list[Wave]:
+def schedule(kernels: Sequence[Kernel], traits: Traits, selector: Selector) -> list[Phase]:
     if not traits.is_gpu:  # where a launch is cheap, and compiling a merged kernel is not
-        return [Wave([selector.task(kernel, traits)]) for kernel in kernels]
-    waves = []
+        return [Phase([selector.task(kernel, traits)]) for kernel in kernels]
+    phases = []
     for level in _levels(kernels):
         large = [kernel for kernel in level if _is_large(kernel, traits)]
         alone = replace(traits, threads=min(traits.threads, 128))
-        waves += [Wave([selector.task(kernel, alone)], large=True) for kernel in large]
+        phases += [Phase([selector.task(kernel, alone)], large=True) for kernel in large]
         for siblings in _batches([kernel for kernel in level if not _is_large(kernel, traits)]):
             total = sum(map(_effort, siblings))
             shares = [max(traits.units * _effort(kernel) // total, 1) for kernel in siblings]
             pairs = zip(siblings, shares, strict=True)
-            waves.append(
-                Wave([selector.task(k, replace(traits, units=units)) for k, units in pairs])
+            phases.append(
+                Phase([selector.task(k, replace(traits, units=units)) for k, units in pairs])
             )
-    return waves
+    return phases
 
 
-def chains(waves: Sequence[Wave], resident: bool) -> list[Chain]:
-    made: list[list[Wave]] = []
+def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[Phase]]:
+    """With `persistent`, consecutive small phases share a launch; else each has its own."""
+    made: list[list[Phase]] = []
     functions: set[str] = set()
     calls = 0
-    for wave in waves:
-        names = {task.name for task in wave.tasks}
-        open_ended = resident and made and not made[-1][-1].large and not wave.large
-        known = names <= functions or len(functions) < _MOST_CHAINED_FUNCTIONS
-        if open_ended and known and calls < _MOST_CHAINED_TASKS:
-            made[-1].append(wave)
+    for phase in phases:
+        names = {task.name for task in phase.tasks}
+        open_ended = persistent and made and not made[-1][-1].large and not phase.large
+        known = names <= functions or len(functions) < _MOST_PERSISTENT_FUNCTIONS
+        if open_ended and known and calls < _MOST_PERSISTENT_TASKS:
+            made[-1].append(phase)
             functions |= names
-            calls += len(wave.tasks)
+            calls += len(phase.tasks)
         else:
-            made.append([wave])
-            functions, calls = names, len(wave.tasks)
-    return list(made)
+            made.append([phase])
+            functions, calls = names, len(phase.tasks)
+    return made
 
 
 def _levels(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
-    """Each kernel as early as what it reads allows."""
+    """Group the kernels by the earliest phase in which all that they read is ready."""
     ready: dict[Buffer, int] = defaultdict(int)
     levels: dict[int, list[Kernel]] = defaultdict(list)
     for kernel in kernels:
@@ -106,7 +104,7 @@ def _batches(kernels: Sequence[Kernel]) -> Iterator[list[Kernel]]:
 
 
 def _effort(kernel: Kernel) -> int:
-    """In multiply-adds on matrix units, which do many in the time of any other operation."""
+    """Estimate a kernel's time, in units of one multiply-add on the matrix units."""
     return kernel.flops * (1 if kernel.kind == "contract" else 24) + 100 * kernel.size
 
 

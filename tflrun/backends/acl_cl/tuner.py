@@ -5,17 +5,17 @@ they really run: among their neighbours, with the caches as those leave them.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tflrun.backends.acl_cl.backend import OpenCL
+from tflrun.backends.acl_cl.codegen.selection import Chooser
 from tflrun.backends.acl_cl.codegen.task import Tiling
+from tflrun.backends.acl_cl.compilation import Compilation
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
-from tflrun.backends.base import Value, on_host
+from tflrun.backends.values import Value, on_host
 from tflrun.errors import BackendError
-from tflrun.ir.kernel import Segment
 from tflrun.ir.types import Array
 
 _RUNS = 15
@@ -25,7 +25,7 @@ _TOLERANCES = {"float32": 1e-4, "float16": 1e-2}  # tilings add in different ord
 
 @dataclass(frozen=True)
 class Trial:
-    """The time of the waves that hold the kernels with these keys, under these tilings."""
+    """The time of the phases that hold the kernels with these keys, under these tilings."""
 
     keys: tuple[str, ...]
     tilings: tuple[Tiling, ...]
@@ -33,9 +33,12 @@ class Trial:
 
 
 def rounds(
-    backend: OpenCL, segment: Segment, inputs: Sequence[Value], count: int
+    compile_with: Callable[[Chooser], Compilation],
+    inputs: Sequence[Value],
+    count: int,
+    precision: str,
 ) -> Iterator[list[Trial]]:
-    """The rules' own choice first. A round that fails, or gives other results, has no trials."""
+    """Yield each round's trials, the default tilings first. One that fails or differs has none."""
     expected: list[Array] = []
     for rank in range(count):
 
@@ -43,7 +46,8 @@ def rounds(
             return tilings[rank % len(tilings)]
 
         try:
-            program = backend.compile(segment, candidate)
+            compilation = compile_with(candidate)
+            program = compilation.program()
             outputs = [on_host(value) for value in program.run(inputs)]
         except BackendError:
             if not rank:
@@ -51,13 +55,13 @@ def rounds(
             yield []
             continue
         expected = expected or outputs
-        tolerance = _TOLERANCES[backend.precision]
+        tolerance = _TOLERANCES[precision]
         agrees = all(_agree(*pair, tolerance) for pair in zip(outputs, expected, strict=True))
-        yield _trials(program, inputs) if agrees else []
+        yield _trials(compilation, program, inputs) if agrees else []
 
 
 def winners(results: Sequence[Sequence[Trial]]) -> list[Trial]:
-    """The best for each trial of the first round."""
+    """Return the fastest trial for each group of kernels."""
     best = {trial.keys: trial for trial in results[0]}
     bar = {trial.keys: _WORTHWHILE * trial.seconds for trial in results[0]}
     for trial in (trial for trials in results[1:] for trial in trials):
@@ -66,14 +70,16 @@ def winners(results: Sequence[Sequence[Trial]]) -> list[Trial]:
     return list(best.values())
 
 
-def _trials(program: DeviceProgram, inputs: Sequence[Value]) -> list[Trial]:
+def _trials(
+    compilation: Compilation, program: DeviceProgram, inputs: Sequence[Value]
+) -> list[Trial]:
     runs = [[t.seconds for t in program.profile(inputs)[1] if t.kernels] for _ in range(_RUNS)]
     seconds: dict[tuple[str, ...], float] = defaultdict(float)
     tilings = {}
-    for wave, median in zip(program.waves, np.median(runs, axis=0), strict=True):
-        keys = tuple(task.key for task in wave.tasks)
+    for phase, median in zip(compilation.phases, np.median(runs, axis=0), strict=True):
+        keys = tuple(task.key for task in phase.tasks)
         seconds[keys] += float(median)
-        tilings[keys] = tuple(task.tiling for task in wave.tasks)
+        tilings[keys] = tuple(task.tiling for task in phase.tasks)
     return [Trial(keys, tilings[keys], total) for keys, total in seconds.items()]
 
 

@@ -4,19 +4,26 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from tflrun.atomic import whole_file
-from tflrun.backends.acl_cl.codegen.task import Tiling
-from tflrun.cache import cache_root
+from tflrun.cache import cache_key, cache_root
 from tflrun.errors import InputError
 from tflrun.log import warn
 
+Tiling = Mapping[str, int]
 _FORMAT = 1
 
 
 class TuningStore:
     def __init__(self, device_name: str) -> None:
-        self.path = cache_root() / "tuning" / f"{re.sub(r'[^A-Za-z0-9]+', '-', device_name)}.json"
+        self.path = Path(
+            cache_root(), "tuning", f"{re.sub(r'[^A-Za-z0-9]+', '-', device_name)}.json"
+        )
+
+    @property
+    def digest(self) -> str:
+        return cache_key(json.dumps(self._stored, sort_keys=True))
 
     def choose(self, key: str, tilings: Sequence[Tiling]) -> Tiling:
         """A stored tiling counts only while the rules still offer it, so no file can do harm."""

@@ -1,48 +1,65 @@
-"""The `cpu` row of the backend table."""
+"""The `cpu` backend. Loading an executable imports neither the IR nor LLVM."""
 
-import functools
+from __future__ import annotations
 
-from tflrun.backends.base import Backend, Program
-from tflrun.backends.cpu.executable import Blueprint, Variant
-from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
-from tflrun.backends.cpu.runtime.program import CpuProgram
+from typing import TYPE_CHECKING
+
+from tflrun import records
+from tflrun.backends.base import Backend, Program, RunPasses
+from tflrun.backends.cpu.executable import RECORD_TYPES, Variant
+from tflrun.backends.cpu.runtime.program import CpuProgram, Scratch
 from tflrun.backends.cpu.target import Target
-from tflrun.cache import DiskCache, cache_key
-from tflrun.forking import postponing_forks
-from tflrun.ir.expr import walk
-from tflrun.ir.kernel import Kernel, Segment
+from tflrun.backends.weights import WeightCache
 from tflrun.ir.types import FLOAT16
+
+if TYPE_CHECKING:
+    from tflrun.ir.kernel import Kernel, Segment
 
 
 class CpuBackend(Backend):
     name = "cpu"
+    source_suffix = ".ll"
 
     def __init__(self, target: Target, threads: int, winograd: bool = True) -> None:
         self.target, self.threads = target, threads
         self.device_name = f"{target}, {threads} thread{'s' * (threads > 1)}"
+        self.identity = repr((target, threads))
         self._first_variant = Variant.FAST if winograd else Variant.NO_WINOGRAD
-        self._cache = DiskCache("cpu")
+        self._scratch = Scratch()
 
     def refusal(self, kernel: Kernel) -> str | None:
         if self.target.family == "plain":
+            from tflrun.ir.expr import walk
+
             types = [view.dtype for view in kernel.operands]
             if FLOAT16 in (*types, *(expr.dtype for expr in walk(kernel.expressions))):
                 return "this processor has no float16 conversions"
         return None
 
-    @postponing_forks()
-    def compile(self, segment: Segment, variant: Variant | None = None) -> Program:
-        variant = variant or self._first_variant
-        digest, buffers = fingerprint(segment)
-        options = repr((self.target, self.threads, variant.name))
-        key = cache_key(digest, options, compiler_digest())
-        if (stored := self._cache.get(key)) is not None:
-            blueprint = Blueprint.from_bytes(stored)
-        else:
-            # Late, so that a start with a warm cache never reads the compiler.
-            from tflrun.backends.cpu.codegen import compile_segment
+    def compile(
+        self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""
+    ) -> Program:
+        from tflrun.backends.cpu.compilation import Compilation
 
-            blueprint = compile_segment(segment, buffers, self.target, self.threads, variant)
-            self._cache.put(key, blueprint.to_bytes())
-        compiled_as = functools.cache(functools.partial(self.compile, segment))
-        return CpuProgram(blueprint, segment, buffers, self.threads, compiled_as)
+        chosen = Variant(variant) if variant else self._variant_for(segment)
+        compilation = Compilation(segment, weights, self.target, self.threads, chosen)
+        executable, blocks = compilation.executable(run_passes)
+        program = CpuProgram(executable, blocks, weights.file, self.threads, self._scratch)
+        program.executable = records.encode(executable)
+        return program
+
+    def load(self, executable: bytes, weights: WeightCache) -> Program:
+        decoded = records.decode(executable, RECORD_TYPES)
+        blocks = [weights.block(layout) for layout in decoded.blocks]
+        return CpuProgram(decoded, blocks, weights.file, self.threads, self._scratch)
+
+    def sources(self, segment: Segment, run_passes: RunPasses, weights: WeightCache) -> list[str]:
+        from tflrun.backends.cpu.compilation import Compilation
+
+        variant = self._variant_for(segment)
+        return [
+            Compilation(segment, weights, self.target, self.threads, variant).source(run_passes)
+        ]
+
+    def _variant_for(self, segment: Segment) -> Variant:
+        return Variant.DIRECT if segment.updates_in_place else self._first_variant

@@ -17,7 +17,6 @@ import numpy as np
 
 from tflrun.backends.cpu.llvm.access import family
 from tflrun.backends.cpu.llvm.routine import Routine
-from tflrun.backends.cpu.runtime.pages import ALIGNMENT
 from tflrun.backends.cpu.schedule import (
     Call,
     Slide,
@@ -31,7 +30,8 @@ from tflrun.backends.cpu.schedule import (
     task_count,
 )
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.cpu.transforms.drafts import FLAG_WORDS
+from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
+from tflrun.backends.pages import ALIGNMENT
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.index import Index, coordinate, coordinates
 from tflrun.ir.types import ceil_div

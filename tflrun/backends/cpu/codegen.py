@@ -1,94 +1,126 @@
-"""Turns a segment into a blueprint. Only a start with a cold cache imports it.
+"""Generates a segment's binary.
 
-There are four phases, and these are their modules:
+    passes     Give each kernel the form that its microkernel needs: transforms/
+    emit       Write each kernel as a routine in LLVM IR: microkernels/, on top of llvm/
+    schedule   Cut routines into tasks for the threads, and group them into phases
+    link       Place the buffers in memory, and write the table of calls
 
-    prepare    Each core gets operands in the form that it reads, from kernels that are plain maps.
-               drafts, operands, window_operands; dots, tiling
-               Some are rearranged first: depth, few_outputs, kept_terms, unpacked,
-               winograd (schemes, outliers)
-    write      Each kernel becomes a routine in LLVM IR.
-               selection picks maps (lanes), contract or amx (grid, prefetch), or window. They stand
-               on epilogue, emitter, access, arithmetic, routine and writer; after legalize, with
-               elementary, integers and native
-    schedule   Routines become tasks for the threads: schedule, chains
-    link       Buffers get their places, and the IR is compiled: link
+Kernels that depend only on constants are the *setup*. They run once, to pack the weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+from tflrun.backends.base import RunPasses
 from tflrun.backends.cpu.chains import arrange
-from tflrun.backends.cpu.executable import Blueprint, Variant
+from tflrun.backends.cpu.executable import FIRST_BUFFER, Binary, PackedWeight
+from tflrun.backends.cpu.fingerprint import kernel_fingerprint
 from tflrun.backends.cpu.link import Linker
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
-from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.microkernels.selection import routines_for
 from tflrun.backends.cpu.schedule import alone
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.cpu.transforms.drafts import Drafts
-from tflrun.backends.cpu.transforms.few_outputs import pixels_to_a_vector, with_pixels_as_outputs
-from tflrun.backends.cpu.transforms.few_rows import as_reduction, is_better_unpacked
-from tflrun.backends.cpu.transforms.operands import as_product
-from tflrun.backends.cpu.transforms.repeated_terms import with_repeated_term_kept
-from tflrun.backends.cpu.transforms.split_depth import in_passes
-from tflrun.backends.cpu.transforms.window_operands import prepare_window
-from tflrun.backends.cpu.transforms.winograd import add_winograd, choose_schemes
+from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
+from tflrun.backends.cpu.transforms.rewriter import Context
+from tflrun.backends.weights import content_key
+from tflrun.cache import cache_key
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Segment, Window
+from tflrun.ir.kernel import Kernel, Segment
 
 
-def compile_segment(
+def generate(
     segment: Segment,
-    buffers: Sequence[Buffer],
-    target: Target,
+    run_passes: RunPasses,
+    context: Context,
+    cells: Mapping[Buffer, int],
     threads: int,
-    variant: Variant = Variant.FAST,
-) -> Blueprint:
-    """`buffers` are the segment's, as `fingerprint` orders them."""
-    outputs = [view.buffer for view in segment.outputs]
+) -> tuple[Binary, str]:
+    """Return the binary and its LLVM IR. `cells` are those of the segment's own buffers."""
+    target = context.target
     with ModuleBuilder(target, threads) as module:
-        drafts = _prepare(segment, target, variant).needed_for(outputs)
-        origins = dict(
-            zip(routines_for(drafts, target, module), (d.origin for d in drafts), strict=True)
+        setup, kernels = _split_off_setup(run_passes(segment, context))
+        packed = _packed_weights(setup, kernels, cells, target)
+        everything = [*setup, *kernels]
+        routines = list(routines_for(everything, target, module))
+        origins = {routine: k.origin for routine, k in zip(routines, everything, strict=True)}
+        ports = [*segment.inputs, *(view.buffer for view in segment.outputs)]
+        bound = {b: cells[b] for b in cells if b.data is not None} | {b: cells[b] for b in ports}
+        bound |= {buffer: weight.cell for buffer, weight in packed.items()}
+        first_routine = FIRST_BUFFER + len(cells) + len(packed)
+        linker = Linker(bound, first_routine, origins, target, threads, module)
+        setup_phases, setup_bytes = linker.link([alone(r, threads) for r in routines[: len(setup)]])
+        kept = [*(view.buffer for view in segment.outputs), *packed]
+        phases, arena_bytes = linker.link(arrange(routines[len(setup) :], kept, target, threads))
+        binary = Binary(
+            module.finish(),
+            first_routine,
+            len(module),
+            linker.table,
+            linker.literals,
+            arena_bytes,
+            phases,
+            setup_bytes,
+            setup_phases,
+            tuple(packed.values()),
+            {cells[buffer]: packings for buffer, packings in context.packings.items()},
         )
-        setup, routines = _by_when(list(origins), segment)
-        kept = [*outputs, *(buffer for routine in setup for buffer in routine.kernel.writes)]
-        stages = arrange(routines, kept, target, threads)
-        linker = Linker(buffers, len(segment.inputs) + len(outputs), target, threads, module)
-        return linker.link([alone(routine, threads) for routine in setup], stages, origins)
+        return binary, module.source
 
 
-def _prepare(segment: Segment, target: Target, variant: Variant) -> Drafts:
-    winograd = variant in (Variant.FAST, Variant.CHECKED)
-    drafts = Drafts()
-    for drafts.origin, kernel in enumerate(segment.kernels):
-        if kernel.kind == "reduce":
-            drafts.add(kernel.kind, with_repeated_term_kept(kernel, drafts))
-        elif kernel.core is None:
-            drafts.add(kernel.kind, kernel)
-        elif isinstance(kernel.core, Window):
-            drafts.add(kernel.kind, prepare_window(kernel, drafts))
-        elif is_better_unpacked(kernel):
-            drafts.add("dot", as_reduction(kernel))
-        elif variant is not Variant.DIRECT and (pixels := pixels_to_a_vector(kernel, target)) > 1:
-            wide = with_pixels_as_outputs(kernel, pixels, drafts)
-            drafts.add(f"{pixels} pixels", as_product(wide, drafts, target))
-        elif winograd and (schemes := choose_schemes(kernel, target)):
-            add_winograd(kernel, schemes, drafts, target, checked=variant is Variant.CHECKED)
-        else:
-            for part in in_passes(kernel, target):
-                drafts.add(kernel.kind, as_product(part, drafts, target))
-    return drafts
+def _split_off_setup(segment: Segment) -> tuple[list[Kernel], list[Kernel]]:
+    """Return the kernels that depend only on constants, and the others.
+
+    Programs share what the setup writes, so no run may write any part of it. The constant part of a
+    concatenation therefore stays out of the setup.
+    """
+    changing = {*segment.inputs, *(view.buffer for view in segment.outputs), FLAG_WORDS}
+    while True:
+        setup, rest, known = [], [], len(changing)
+        for kernel in segment.kernels:
+            if changing.isdisjoint(kernel.reads) and changing.isdisjoint(kernel.writes):
+                setup.append(kernel)
+            else:
+                rest.append(kernel)
+                changing.update(kernel.writes)
+        if len(changing) == known:
+            return setup, rest
 
 
-def _by_when(routines: Sequence[Routine], segment: Segment) -> tuple[list[Routine], list[Routine]]:
-    """Those that depend only on constants and need to run once, and the others."""
-    changing = {*segment.inputs, *(view.buffer for view in segment.outputs)}
-    once, always = [], []
-    for routine in routines:
-        kernel = routine.kernel
-        if changing.isdisjoint([*kernel.reads, *kernel.writes]):
-            once.append(routine)
-        else:
-            always.append(routine)
-            changing.update(kernel.writes)
-    return once, always
+class _Recipe(NamedTuple):
+    digest: str = ""
+    constants: tuple[int, ...] = ()  # cells
+    kernels: frozenset[int] = frozenset()  # positions in the setup
+
+
+def _packed_weights(
+    setup: Sequence[Kernel], kernels: Sequence[Kernel], cells: Mapping[Buffer, int], target: Target
+) -> dict[Buffer, PackedWeight]:
+    """Describe each buffer that the setup writes and runs read, by all that goes into it."""
+    recipes: dict[Buffer, _Recipe] = {}
+    for position, kernel in enumerate(setup):
+        digest, buffers = kernel_fingerprint(kernel)
+        parts, steps = [digest, target.family], {position}
+        constants: list[int] = []
+        for buffer in buffers:  # also those that it writes, which earlier kernels may write too
+            if buffer.data is None:
+                earlier = recipes.get(buffer, _Recipe())
+                parts.append(earlier.digest)
+                constants += earlier.constants
+                steps |= earlier.kernels
+            elif buffer in cells:
+                constants.append(cells[buffer])
+            else:
+                parts.append(content_key(buffer.data))
+        for number, buffer in enumerate(kernel.writes):
+            # A constant that is reached twice counts once, and the digest says where it recurs.
+            distinct = list(dict.fromkeys(constants))
+            pattern = repr((number, [distinct.index(cell) for cell in constants]))
+            recipes[buffer] = _Recipe(cache_key(*parts, pattern), tuple(distinct), frozenset(steps))
+    read = dict.fromkeys(b for kernel in kernels for b in kernel.reads if b in recipes)
+    first = FIRST_BUFFER + len(cells)
+    return {
+        buffer: PackedWeight(
+            cell, buffer.nbytes, *recipes[buffer][:2], tuple(recipes[buffer].kernels)
+        )
+        for cell, buffer in enumerate(read, first)
+    }

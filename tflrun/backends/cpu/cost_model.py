@@ -27,9 +27,18 @@ class Tile(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def choose_tile(
-    pixels: tuple[int, int], outputs: int, steps: int, pixel_bytes: int, dot: Dot, target: Target
+    pixels: tuple[int, int],
+    outputs: int,
+    steps: int,
+    pixel_bytes: int,
+    dot: Dot,
+    target: Target,
+    panel: int = 0,
 ) -> Tile:
-    """`steps` is how many dots go into each total; `pixel_bytes` lie between neighbours in x."""
+    """`steps` is how many dots go into each total; `pixel_bytes` lie between neighbours in x.
+
+    `panel` is the number of vectors, if weights that are already packed have fixed it.
+    """
     needed = ceil_div(outputs, dot.lanes(target))
     # For x, and for a product; on NEON, LLVM loads several x ahead, and would spill to do so.
     spare = 3 if target.family == "neon" else min(dot.instructions, 2)
@@ -37,7 +46,7 @@ def choose_tile(
     apart = math.gcd(pixel_bytes, _L1_WAY_BYTES)
     most_in_row = min(_MOST_PIXELS, (_L1_WAYS - 1) * _L1_WAY_BYTES // apart)
     best = Tile(1, 1, 1, math.inf)
-    for vectors in range(1, min(needed, _MOST_VECTORS) + 1):
+    for vectors in [panel] if panel else range(1, min(needed, _MOST_VECTORS) + 1):
         room = min((target.registers - spare - vectors) // vectors, most_in_row)
         panels = ceil_div(needed, vectors)
         by_size = [_tile_cycles(size + 1, vectors, steps, dot, target) for size in range(room)]

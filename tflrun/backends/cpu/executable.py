@@ -1,70 +1,101 @@
-"""A compiled segment, free of addresses and weights: what the compiler makes and the cache keeps.
+"""A compiled segment as data: its code, the table of calls that drives it, and its weights.
 
 Native code finds everything through *cells*, a program's table of addresses:
 
-    ARENA | PACKED | LITERALS | FLAGS | each buffer that `fingerprint` numbered | each routine
+    ARENA | LITERALS | FLAGS | each buffer of the segment | each packed weight | each routine
 
-`table` holds the steps one after another, in 64-bit words:
+`table` holds the phases one after another, in 64-bit words:
 
-    step: task count, the word at which each task starts and the last one ends, the tasks
+    phase: task count, the word at which each task starts and the last one ends, the tasks
     task: calls, to be made in order by one thread
     call: word count, routine's cell, first row, end row, first column, end column,
           and then the routine's pointers
-    pointer: cell, byte offset, further offset for each seat before that of the calling thread
+    pointer: cell, byte offset, and the stride between the threads' private copies
 """
 
 from __future__ import annotations
 
-import json
-from enum import Enum, auto
-from itertools import accumulate, pairwise
+from enum import Enum
 from typing import NamedTuple
 
-ARENA, PACKED, LITERALS, FLAGS, FIRST_BUFFER = range(5)
+from tflrun.backends.weights import BlockLayout
+from tflrun.ir.types import DType, Shape
+
+ARENA, LITERALS, FLAGS, FIRST_BUFFER = range(4)
 WORD = 8
 
-# The int32 words at FLAGS, which a run sets to have itself repeated by another variant.
+# The int32 words at FLAGS. A run sets one to have itself repeated by another variant.
 NEEDS_DIRECT, NEEDS_CHECKS = range(2)
 
 
 class Variant(Enum):
     """How a segment's convolutions are compiled."""
 
-    FAST = auto()  # Winograd where it gains; it only notes that an input is large
-    CHECKED = auto()  # the same results, but it compares large inputs with their neighbours
-    NO_WINOGRAD = auto()
-    DIRECT = auto()  # every result depends on its own window alone, so no flag is ever set
+    FAST = "fast"  # Winograd where it gains; it only notes that an input is large
+    CHECKED = "checked"  # the same results, but it compares large inputs with their neighbours
+    NO_WINOGRAD = "no winograd"
+    DIRECT = "direct"  # every result depends on its own window alone, so no flag is ever set
 
 
-class Step(NamedTuple):
+class Packing(NamedTuple):
+    """The choices that fix the layout of a contraction's packed weights."""
+
+    dtype: DType
+    vectors: int  # to a panel
+    steps: int  # dots to a run, with any padding
+
+
+class PhaseEntry(NamedTuple):
     label: str
-    end: int  # the word of the table at which the next one starts
-    kernels: list[int]  # the segment's kernels whose work it does
-    constants: list[int]  # the numbers of the constant buffers that it reads
+    end: int  # the word of the table at which the next phase starts
+    kernels: tuple[int, ...]  # the positions of the segment's kernels whose work it does
+    constants: tuple[int, ...]  # the cells of the constants that it reads
 
 
-class Blueprint(NamedTuple):
-    routines: int  # how many `code` has, named by `routine_name`
-    arena_bytes: int  # for the values between steps
-    packed_bytes: int  # for what the setup steps make of the constants
-    setup: list[Step]  # run once
-    steps: list[Step]
-    table: bytes
-    literals: bytes  # constants of the compiler's own
+class PackedWeight(NamedTuple):
+    """A buffer that the setup phases compute from constants, and that runs only read."""
+
+    cell: int
+    size: int  # bytes
+    recipe: str  # a digest of the kernels that compute it
+    constants: tuple[int, ...]  # the cells of the constants that they read
+    phases: tuple[int, ...]  # the setup phases that compute it
+
+
+class Binary(NamedTuple):
+    """What the code generator makes. It names no file, so models of one architecture share it."""
+
     code: bytes
+    first_routine: int  # a cell; `routine_name` numbers the routines from it
+    routines: int
+    table: bytes
+    literals: bytes  # constants of the code generator's own
+    arena_bytes: int  # for the values between phases
+    phases: tuple[PhaseEntry, ...]
+    setup_arena_bytes: int
+    setup: tuple[PhaseEntry, ...]  # first in the table; they run once, to pack weights
+    packed: tuple[PackedWeight, ...]
+    packings: dict[int, dict[str, Packing]]  # by a constant's cell, and then by its use
 
-    def to_bytes(self) -> bytes:
-        sections = [self.table, self.literals, self.code]
-        header = json.dumps([*self[: -len(sections)], [len(section) for section in sections]])
-        return b"".join([header.encode(), b"\n", *sections])
 
-    @staticmethod
-    def from_bytes(stored: bytes) -> Blueprint:
-        header, _, body = stored.partition(b"\n")
-        routines, arena_bytes, packed_bytes, *lists, sizes = json.loads(header)
-        setup, steps = ([Step(*step) for step in listed] for listed in lists)
-        table, literals, code = (body[a:b] for a, b in pairwise(accumulate(sizes, initial=0)))
-        return Blueprint(routines, arena_bytes, packed_bytes, setup, steps, table, literals, code)
+class Port(NamedTuple):
+    cell: int
+    shape: Shape
+    dtype: DType
+
+
+class Executable(NamedTuple):
+    """A binary, bound to the weights of one file."""
+
+    binary: Binary
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]  # one that shares an input's cell is updated in place
+    blocks: tuple[BlockLayout, ...]
+    weights: tuple[tuple[int, int, int], ...]  # a cell, a block's number or IN_FILE, an offset
+
+
+IN_FILE = -1
+RECORD_TYPES = (Packing, PhaseEntry, PackedWeight, Binary, Port, Executable, BlockLayout)
 
 
 def routine_name(number: int) -> str:

@@ -1,18 +1,20 @@
-"""Identifies a segment by all that its compiled form depends on, in a fraction of that time."""
+"""Identifies a segment by all that its compiled form depends on, far faster than compiling it."""
 
 import functools
 import hashlib
 from dataclasses import fields
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr, walk
-from tflrun.ir.kernel import Segment
+from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.view import View
 
 _MOST_STUDIED_BYTES = 1 << 16
+_of_kernels: WeakKeyDictionary[Kernel, tuple[str, list[Buffer]]] = WeakKeyDictionary()
 
 
 def may_study(buffer: Buffer) -> bool:
@@ -22,7 +24,7 @@ def may_study(buffer: Buffer) -> bool:
 
 
 def fingerprint(segment: Segment) -> tuple[str, list[Buffer]]:
-    """A digest, and the segment's buffers in an order that it fixes: inputs, outputs, the rest."""
+    """Return a digest, and the segment's buffers in an order that the digest fixes."""
     buffers = {buffer: number for number, buffer in enumerate(segment.inputs)}
     expressions: dict[Expr, int] = {}
     parts: list[object] = [len(segment.inputs), len(segment.outputs)]
@@ -52,9 +54,16 @@ def fingerprint(segment: Segment) -> tuple[str, list[Buffer]]:
     return digest.hexdigest(), list(buffers)
 
 
+def kernel_fingerprint(kernel: Kernel) -> tuple[str, list[Buffer]]:
+    if kernel not in _of_kernels:
+        _of_kernels[kernel] = fingerprint(Segment((), (), [kernel]))
+    return _of_kernels[kernel]
+
+
 @functools.cache
 def compiler_digest() -> str:
-    """Of the source that turns a segment into a blueprint."""
-    here = Path(__file__).parent
-    sources = [*here.rglob("*.py"), *here.parents[1].glob("ir/*.py"), here.parent / "memory.py"]
+    """Return a digest of the source that turns a segment into a binary."""
+    here, package = Path(__file__).parent, Path(__file__).parents[2]
+    sources = [*here.rglob("*.py"), *package.glob("ir/*.py"), *package.glob("backends/*.py")]
+    sources += [package / "compiler/pipeline.py", package / "records.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()

@@ -1,4 +1,4 @@
-"""Puts stages together as a blueprint: one module of code, places in memory, and the call table."""
+"""Gives every buffer a place in memory, and writes the table of calls."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,21 +8,18 @@ import numpy as np
 
 from tflrun.backends.cpu.executable import (
     ARENA,
-    FIRST_BUFFER,
     FLAGS,
     LITERALS,
-    PACKED,
-    Blueprint,
-    Step,
+    PhaseEntry,
 )
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, literal
-from tflrun.backends.cpu.runtime.pages import ALIGNMENT
 from tflrun.backends.cpu.schedule import Call, Slide, Stage
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.cpu.transforms.drafts import FLAG_WORDS
+from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.memory import assign_offsets, lifetimes
+from tflrun.backends.pages import ALIGNMENT
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.types import UINT8, round_up
 
@@ -30,49 +27,42 @@ _Place = tuple[int, int, int]  # a pointer, as the table has it
 
 
 class Linker:
-    """`buffers` are the segment's, by their cells. The first `ports` are the caller's."""
+    """`cells` has the buffers that a program binds; any other goes in the arena or the literals.
+
+    `origins` gives the position in the segment of the kernel that each routine serves.
+    """
 
     def __init__(
         self,
-        buffers: Sequence[Buffer],
-        ports: int,
+        cells: Mapping[Buffer, int],
+        first_routine: int,
+        origins: Mapping[Routine, int],
         target: Target,
         threads: int,
         module: ModuleBuilder,
     ) -> None:
         self._target, self._threads, self._module = target, threads, module
-        self._first_routine = FIRST_BUFFER + len(buffers)
-        self._constants = {b: number for number, b in enumerate(buffers) if b.data is not None}
-        self._places: dict[Buffer, _Place] = {
-            buffer: (FIRST_BUFFER + number, 0, 0)
-            for number, buffer in enumerate(buffers)
-            if number < ports or buffer.data is not None
+        self._first_routine, self._origins = first_routine, origins
+        self._constants = {
+            buffer: cell for buffer, cell in cells.items() if buffer.data is not None
         }
+        self._places: dict[Buffer, _Place] = {b: (cell, 0, 0) for b, cell in cells.items()}
         self._places[FLAG_WORDS] = (FLAGS, 0, 0)
         self._literals: dict[bytes, int] = {}
         self._table: list[int] = []
 
-    def link(
-        self, setup: Sequence[Stage], stages: Sequence[Stage], origins: Mapping[Routine, int]
-    ) -> Blueprint:
-        read_later = {buffer for stage in stages for buffer in _touched(stage)}
-        packed_bytes = 0
-        for buffer in (buffer for stage in setup for buffer in _touched(stage)):
-            if buffer in read_later and buffer.data is None and buffer not in self._places:
-                self._places[buffer] = (PACKED, packed_bytes, 0)
-                packed_bytes += round_up(buffer.nbytes, ALIGNMENT)
-        arena_bytes = self._place_in_arena([*setup, *stages])
-        steps = [self._step(stage, origins) for stage in (*setup, *stages)]
-        return Blueprint(
-            len(self._module),
-            arena_bytes,
-            packed_bytes,
-            steps[: len(setup)],
-            steps[len(setup) :],
-            np.array(self._table, np.int64).tobytes(),
-            b"".join(self._literals),
-            self._module.finish(),
-        )
+    @property
+    def table(self) -> bytes:
+        return np.array(self._table, np.int64).tobytes()
+
+    @property
+    def literals(self) -> bytes:
+        return b"".join(self._literals)
+
+    def link(self, stages: Sequence[Stage]) -> tuple[tuple[PhaseEntry, ...], int]:
+        """Append phases to the table, and return their entries and the size of their arena."""
+        arena_bytes = self._place_in_arena(stages)
+        return tuple(map(self._append, stages)), arena_bytes
 
     def _place_in_arena(self, stages: Sequence[Stage]) -> int:
         touched = [
@@ -90,16 +80,16 @@ class Linker:
         self._places |= {b: (ARENA, offset, each.get(b, 0)) for b, offset in offsets.items()}
         return size
 
-    def _step(self, stage: Stage, origins: Mapping[Routine, int]) -> Step:
+    def _append(self, stage: Stage) -> PhaseEntry:
         tasks = [[word for call in task for word in self._call(call)] for task in stage.tasks]
         self._table += [len(tasks), *accumulate(map(len, tasks), initial=len(tasks) + 2)]
         for task in tasks:
             self._table += task
-        return Step(
+        return PhaseEntry(
             " + ".join(routine.label for routine in stage.routines),
             len(self._table),
-            sorted({origins[routine] for routine in stage.routines}),
-            sorted({self._constants[b] for b in _touched(stage) if b in self._constants}),
+            tuple(sorted({self._origins[routine] for routine in stage.routines})),
+            tuple(sorted({self._constants[b] for b in _touched(stage) if b in self._constants})),
         )
 
     def _call(self, call: Call | Slide) -> list[int]:
@@ -139,7 +129,7 @@ def _touched(stage: Stage) -> list[Buffer]:
 
 @functools.cache
 def _sliding_code(target: Target) -> tuple[str, list[str]]:
-    """Its call has the distance and the count, in bytes, where a routine's has rows."""
+    """Return the routine for a `Slide`. It takes a distance and a size, in bytes, as its rows."""
     code = Frame(target)
     start = code.pointer(Buffer(0, UINT8), Offset())
     source = code.advanced(start, "i8", Offset(code.operand(0)))

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tflrun.backends.base import Backend, Program, Timing, Value, on_host
+from tflrun.backends.base import Backend, Program, Timing
+from tflrun.backends.values import Value, on_host
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.cores import evaluate_core
 from tflrun.ir.evaluate import evaluate, position_grid
@@ -25,7 +26,7 @@ class KernelInterpreter(Backend):
         types = {buffer.dtype for buffer in (*kernel.reads, *kernel.writes)}
         return next((f"no kernels for {t}" for t in types if t.kind not in "biuf"), None)
 
-    def compile(self, segment: Segment) -> Program:
+    def compile(self, segment: Segment, *unused: object) -> Program:
         return _Interpreted(segment)
 
 
@@ -37,14 +38,14 @@ class _Interpreted(Program):
         return self.profile(inputs)[0]
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
-        arrays = [on_host(value).ravel() for value in inputs]
+        arrays = [on_host(value).flatten() for value in inputs]
         memory = dict(zip(self._segment.inputs, arrays, strict=True))
         timings, began = [], time.perf_counter()
-        for kernel in self._segment.kernels:
+        for number, kernel in enumerate(self._segment.kernels):
             start = time.perf_counter()
             run_kernel(kernel, memory)
             timings.append(
-                Timing(kernel.kind, start - began, time.perf_counter() - start, (kernel,))
+                Timing(kernel.kind, start - began, time.perf_counter() - start, (number,))
             )
         return [view.over(memory[view.buffer]) for view in self._segment.outputs], timings
 

@@ -20,13 +20,14 @@ from tflrun.io.metadata import metadata_of
 from tflrun.io.shapes import note_assumed_shape, sized
 from tflrun.io.write.files import replacing
 from tflrun.loader.metadata import TensorMetadata, attached_files
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 from tflrun.runtime.ports import Port
 
 EXAMPLES = """
 tflrun inspect model.tflite
 tflrun inspect model.tflite --backend acl_cl --op-backend SOFTMAX=cpu
 tflrun inspect detector.tflite --shape 1,320,320,3
+tflrun inspect model.tflite --ir fuse
 tflrun inspect model.tflite --dot - | dot -Tsvg > model.svg
 """
 _LONGEST_NAME = 48
@@ -40,11 +41,23 @@ def command(
         Path | None,
         Option(metavar="FILE", help="Write the placed graph for Graphviz; - prints it."),
     ] = None,
+    ir: Annotated[
+        str | None,
+        Option(
+            metavar="PASS",
+            help="Print the IR after this pass, or with no name after the last. 'list' names them.",
+        ),
+    ] = None,
+    source: Annotated[
+        Path | None, Option(metavar="DIR", help="Write the generated OpenCL C or LLVM IR there.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show what a model holds, and where each operator would run."""
     if dot == Path("-") and as_json:
         raise InputError("--dot - and --json both want standard output: give --dot a file")
+    if dot == Path("-") and (ir or source):
+        raise InputError("--dot - takes all of standard output: give --dot a file")
     model = options.load(path)
     ports = sized(model.inputs, shape or ())
     for port in ports:
@@ -57,6 +70,9 @@ def command(
     if dot:
         with replacing(dot) as file:
             file.write(to_dot(model).encode())
+    if ir or source:
+        _show_code(model, ir, source, as_json)
+        return
     report = _report(Path(path), model)
     if as_json:
         emit_json(report)
@@ -70,8 +86,34 @@ def command(
     _show_plan(report["plan"], report["devices"])
 
 
+def _show_code(model: Model, ir: str | None, folder: Path | None, as_json: bool) -> None:
+    from tflrun.devtools import ir_listing
+
+    report: dict[str, Any] = {}
+    if folder:
+        files = ir_listing.generated_sources(model)
+        if not files:
+            raise InputError("there is no generated code: no operator is on cpu or acl_cl")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            with replacing(folder / name) as file:
+                file.write(text.encode())
+        report["sources"] = [folder / name for name in files]
+    if ir == "list":
+        report["passes"] = ir_listing.pass_names(model)
+    elif ir:
+        name = ir_listing.pass_names(model)[-1] if ir == "last" else ir
+        report |= {"pass": name, "ir": ir_listing.ir_after(model, name)}
+    if as_json:
+        emit_json(report)
+    elif ir:
+        print(report.get("ir") or "\n".join(report["passes"]))
+    else:
+        say(f"Wrote {counted(len(report['sources']), 'file')} to {folder}")
+
+
 def _report(path: Path, model: Model) -> dict[str, Any]:
-    module, metadata = model._executor.module, metadata_of(model)
+    module, metadata = introspect(model).module, metadata_of(model)
     operators = inspection.operators(model)
     return {
         "model": path.name,

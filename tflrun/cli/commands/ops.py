@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from tflrun.backends.table import ROWS
+from tflrun.backends.table import BACKENDS
 from tflrun.cli.options import Json, ModelOptions, Plugins
 from tflrun.cli.parameters import Option
 from tflrun.cli.terminal import emit_json, say, table
@@ -28,10 +28,10 @@ def command(
         print(as_markdown(), end="")
     else:
         rows = [
-            (entry.op, *("yes" if name in entry.backends else "-" for name in ROWS), entry.note)
+            (entry.op, *("yes" if name in entry.backends else "-" for name in BACKENDS), entry.note)
             for entry in entries
         ]
-        table(rows, ("operator", *ROWS, "note"))
+        table(rows, ("operator", *BACKENDS, "note"))
         say(
             f"{len(entries)} operators. `tflrun inspect MODEL` shows where each use runs.",
             "dim",

@@ -7,7 +7,7 @@ from tflrun.cli.parameters import Option
 from tflrun.cli.progress import bar
 from tflrun.cli.terminal import emit_json, say
 from tflrun.cli.waiting import working
-from tflrun.devtools.tuning import opencl_stages, tune
+from tflrun.devtools.tuning import opencl_segments, tune
 
 EXAMPLES = """
 tflrun tune model.tflite
@@ -31,10 +31,9 @@ def command(
     model = options.load(path, backend="acl_cl" if options.backend == "auto" else options.backend)
     arrays = inputs.arrays(model, random_by_default=True)
     with working("Compiling"):
-        model.run(*arrays)
-    stages = opencl_stages(model)
-    with bar("Tuning", rounds * len(stages)) as advance:
-        tuned = tune(stages, rounds, advance)
+        segments = opencl_segments(model, arrays)
+    with bar("Tuning", rounds * len(segments)) as advance:
+        tuned = tune(model, segments, rounds, advance)
     if as_json:
         emit_json(tuned)
         return

@@ -2,7 +2,8 @@
 
 import math
 
-from tflrun.ir.graph import Graph, Node, Tensor
+from tflrun.compiler.graph.calls import loop_parts
+from tflrun.ir.graph import Graph, Module, Node, Tensor
 from tflrun.ops import operation_of
 
 _LARGEST = 8  # elements, which is enough for an index into each axis
@@ -20,10 +21,14 @@ def counting(graph: Graph) -> set[Node]:
     return nodes
 
 
-def hoist_counters(graph: Graph) -> None:
-    """Move the counting operators to the front, so that they do not split the device's segment."""
-    first = counting(graph)
-    graph.nodes.sort(key=lambda node: node not in first)
+def hoist_counters(module: Module) -> None:
+    """Move each loop's counting to the front, so that it does not split the device's segment."""
+    for index in set.union(*loop_parts(module)):
+        graph = module.graphs[index]
+        first = counting(graph)
+        graph.nodes = [n for n in graph.nodes if n in first] + [
+            n for n in graph.nodes if n not in first
+        ]
 
 
 def _is_small_integer(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from tflrun.compiler.graph.fold import fold
+from tflrun.compiler.graph.refusals import each_graph
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Module, Node, Tensor
 from tflrun.limits import PYTHON_STEP, check_limit, spend
@@ -25,7 +26,11 @@ class _Emitted:
     folded: list[Node] = field(default_factory=list)
 
 
-class Inliner:
+def inline_and_fold(module: Module) -> None:
+    each_graph(_Inliner(module).simplify)(module)
+
+
+class _Inliner:
     """Simplifies the graphs of one module, which must be given callees first."""
 
     def __init__(self, module: Module) -> None:

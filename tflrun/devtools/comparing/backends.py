@@ -67,13 +67,13 @@ def compare_with_reference(
 ) -> tuple[Comparison, Case | None]:
     """Stops after the first step in which a layer is wrong, and gives a case that shows it."""
     reference = watcher.on_reference()
-    names, precision = [port.name for port in model.outputs], watcher.table.settings.precision
+    names, precision = [port.name for port in model.outputs], watcher.settings.precision
     drift: dict[Tensor, float] = {}
     outputs: list[Mismatch] = []
     fault = repro = None
     for step, inputs in enumerate(steps):
-        expected = reference.run(reference.entry, inputs)
-        actual = watcher.run(watcher.entry, inputs)
+        expected = reference.run(inputs)
+        actual = watcher.run(inputs)
         for tensor in watcher.checks.keys() & reference.latest.keys():
             error = largest_error(watcher.latest[tensor], reference.latest[tensor])
             drift[tensor] = max(error, drift.get(tensor, 0.0))
@@ -82,13 +82,13 @@ def compare_with_reference(
             for array in expected
         ]
         outputs += check_outputs(names, actual, expected, limits, step if len(steps) > 1 else None)
-        if watcher.scene:
+        if watcher.failure:
             fault, repro = _blame(watcher, step)
             break
     layers = [_layer(check, drift.get(tensor)) for tensor, check in watcher.checks.items()]
     exact = not any(layer.error for layer in layers)
     unexplained = bool(outputs) and exact and _repeatable(reference, steps)
-    fallbacks = [p for p in watcher.placements if p.reason and p.backend == REFERENCE]
+    fallbacks = [p for p in watcher.inspector.placements if p.reason and p.backend == REFERENCE]
     return Comparison(not (fault or unexplained), fault, outputs, layers, fallbacks), repro
 
 
@@ -101,8 +101,8 @@ def _blame(watcher: Watcher, step: int) -> tuple[Fault, Case]:
     # Late, since it imports the whole schema.
     from tflrun.devtools.comparing.pieces import smallest_failing_piece
 
-    assert watcher.scene is not None
-    check, piece = watcher.scene.check, smallest_failing_piece(watcher, watcher.scene)
+    assert watcher.failure is not None
+    check, piece = watcher.failure.check, smallest_failing_piece(watcher, watcher.failure)
     last, operators = piece.nodes[-1], [Operator.of(node) for node in piece.nodes]
     where = (last.index, last.op, last.subgraph, check.backend, step)
     return Fault(*where, operators, piece.fails, check.mismatch), piece.case
@@ -114,7 +114,5 @@ def _repeatable(reference: Watcher, steps: Steps) -> bool:
     return not any(
         largest_error(a, b)
         for inputs in steps
-        for a, b in zip(
-            first.run(first.entry, inputs), second.run(second.entry, inputs), strict=True
-        )
+        for a, b in zip(first.run(inputs), second.run(inputs), strict=True)
     )

@@ -12,7 +12,7 @@ from tflrun.ir.types import Array
 
 def chosen_tensors(watcher: Watcher, patterns: Sequence[str]) -> list[Tensor]:
     """By index, name or glob. With no pattern, all that its operators write."""
-    graph = watcher.module.graphs[watcher.entry]
+    graph = watcher.graph
     if not patterns:
         made = {tensor for node in graph.nodes for tensor in node.outputs}
         return [tensor for tensor in graph.tensors if tensor in made or tensor.variable]
@@ -32,7 +32,7 @@ def dumped(watcher: Watcher, tensors: Sequence[Tensor]) -> dict[str, Array]:
 
     One that fusion never stores is what the reference computes from the stored ones before it.
     """
-    graph = watcher.module.graphs[watcher.entry]
+    graph = watcher.graph
     uses = Counter(tensor.name for tensor in graph.tensors)
     after = {slot.before: slot.after for slot in graph.state}
     arrays = {}

@@ -71,7 +71,7 @@ def compare_models(
 ) -> ModelComparison:
     """`steps` and `watcher` are the first model's. `min_snr` replaces the default tolerances."""
     other = Watcher.of(second)
-    graphs = [run.module.graphs[run.entry] for run in (watcher, other)]
+    graphs = [run.graph for run in (watcher, other)]
     in_order = match_ports(second.inputs, first.inputs, "input")
     out_order = match_ports(first.outputs, second.outputs, "output")
     inputs = {graphs[0].inputs[i]: t for i, t in zip(in_order, graphs[1].inputs, strict=True)}
@@ -83,7 +83,7 @@ def compare_models(
     for step, arrays in enumerate(steps):
         pairs = zip(in_order, second.inputs, strict=True)
         given = [port.accept(_converted(arrays[i], first.inputs[i], port)) for i, port in pairs]
-        expected, results = watcher.run(watcher.entry, arrays), other.run(other.entry, given)
+        expected, results = watcher.run(arrays), other.run(given)
         ours, theirs = Layers(graphs[0], watcher.latest), Layers(graphs[1], other.latest)
         matches = matches or _matched(ours, theirs, inputs)
         for tensor, twin in (inputs | {t: match.tensor for t, match in matches.items()}).items():

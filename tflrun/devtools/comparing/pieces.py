@@ -7,16 +7,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tflrun.backends.table import BackendTable
-from tflrun.compiler.graph.prepare import prepare
-from tflrun.devtools.comparing.watch import Scene, Watcher, compute
+from tflrun.devtools.comparing.watch import Failure, Watcher, compute
 from tflrun.devtools.testing.cases import Case
 from tflrun.devtools.tolerance import Tolerance
 from tflrun.errors import Error
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ir.types import INT32
-from tflrun.loader import read_module
 from tflrun.loader.writer import write_graph
+from tflrun.model import load
 from tflrun.ops import Alias, operation_of
 
 _NEIGHBOURS = 8  # on each side: they decide layouts, and what is written in place
@@ -32,19 +30,19 @@ class Piece:
     fails: bool
 
 
-def smallest_failing_piece(watcher: Watcher, scene: Scene) -> Piece:
+def smallest_failing_piece(watcher: Watcher, failure: Failure) -> Piece:
     """Every candidate is written as a file and loaded again, so the result is a true repro."""
     tried: dict[tuple[Node, ...], Piece] = {}
 
     def fails(nodes: Sequence[Node]) -> bool:
         if tuple(nodes) not in tried:
-            tried[tuple(nodes)] = _try(nodes, watcher, scene)
+            tried[tuple(nodes)] = _try(nodes, watcher, failure)
         return tried[tuple(nodes)].fails
 
-    layer, stage = list(scene.check.nodes), list(scene.stage.nodes)
-    first, last = stage.index(layer[0]), stage.index(layer[-1])
-    around = stage[max(first - _NEIGHBOURS, 0) : last + 1 + _NEIGHBOURS]
-    failing = next(filter(fails, (layer, around, stage)), None)
+    layer, segment = list(failure.check.nodes), list(failure.step.nodes)
+    first, last = segment.index(layer[0]), segment.index(layer[-1])
+    around = segment[max(first - _NEIGHBOURS, 0) : last + 1 + _NEIGHBOURS]
+    failing = next(filter(fails, (layer, around, segment)), None)
     return tried[tuple(layer if failing is None else _shrunk(failing, fails))]
 
 
@@ -68,46 +66,46 @@ def _shrunk(nodes: list[Node], fails: Callable[[list[Node]], bool]) -> list[Node
     return nodes
 
 
-def _try(nodes: Sequence[Node], watcher: Watcher, scene: Scene) -> Piece:
-    graph, inputs, outputs = _cut(nodes, scene)
-    values = dict(scene.values)
+def _try(nodes: Sequence[Node], watcher: Watcher, failure: Failure) -> Piece:
+    graph, inputs, outputs = _cut(nodes, failure)
+    values = dict(failure.values)
     compute(nodes, values)
     expected = [values[tensor] for tensor in outputs]
-    settings = watcher.table.settings
+    settings = watcher.settings
     tolerances = [
         check.tolerance
         if (check := watcher.checks.get(tensor))
         else Tolerance.default(array, settings.precision).overridden(watcher.rtol, watcher.atol)
         for tensor, array in zip(outputs, expected, strict=True)
     ]
-    content = write_graph(graph, watcher.module)
+    content = write_graph(graph, watcher.inspector.module)
     facts = {"ops": sorted({node.op for node in graph.nodes}), "oracle": "tflrun:reference"}
-    arrays = [scene.values[tensor] for tensor in inputs]
+    arrays = [failure.values[tensor] for tensor in inputs]
     case = Case(content, [arrays], [expected], tolerances, facts)
-    table = BackendTable(scene.stage.backend.name, {}, settings, strict=False)
-    again = Watcher(prepare(read_module(content)), table, 0, watcher.rtol, watcher.atol)
     try:
-        again.run(0, arrays)
+        model = load(content, failure.check.backend, **settings._asdict())
+        again = Watcher.of(model, watcher.rtol, watcher.atol)
+        again.run(arrays)
     except Error:  # another fault than the one that is sought
         return Piece(nodes, case, fails=False)
-    return Piece(nodes, case, fails=again.scene is not None)
+    return Piece(nodes, case, fails=again.failure is not None)
 
 
-def _cut(nodes: Sequence[Node], scene: Scene) -> tuple[Graph, list[Tensor], list[Tensor]]:
+def _cut(nodes: Sequence[Node], failure: Failure) -> tuple[Graph, list[Tensor], list[Tensor]]:
     """The graph, and the model's own tensors that its inputs and outputs stand for.
 
     State becomes an input that is a variable, so that one run shows what took several.
     """
     made = dict.fromkeys(tensor for node in nodes for tensor in node.outputs)
     read = dict.fromkeys(tensor for node in nodes for tensor in filter(None, node.inputs))
-    others = (node for node in scene.stage.nodes if node not in nodes)
-    needed = {*scene.stage.results, *(tensor for node in others for tensor in node.inputs)}
+    others = (node for node in failure.step.nodes if node not in nodes)
+    needed = {*failure.step.results, *(tensor for node in others for tensor in node.inputs)}
     copies: dict[Tensor, Tensor] = {}
     for tensor in read | made:
         if tensor.data is not None:
             copies[tensor] = tensor
         else:
-            value, view = scene.values[tensor], scene.stage.views.get(tensor)
+            value, view = failure.values[tensor], failure.step.views.get(tensor)
             fixed = tensor not in made and view is not None and view.data is not None
             copies[tensor] = replace(
                 tensor, shape=value.shape, free_axes=(), data=value if fixed else None

@@ -1,8 +1,7 @@
 """Runs a model's real plan, and checks each layer against the reference on identical inputs.
 
-Making every tensor an output would undo fusion, and with it any fault that needs fusion. So each
-segment runs untouched, and then once more with the same kernels, handing back the buffers that
-they write anyway. The reference goes from each tensor that was seen to the next.
+The reference goes from each tensor that a kernel stores to the next, through those that fusion
+keeps in registers.
 """
 
 from __future__ import annotations
@@ -10,25 +9,19 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tflrun.backends.base import on_host
-from tflrun.backends.table import REFERENCE, BackendTable
+from tflrun.backends.table import REFERENCE
 from tflrun.devtools.tolerance import Mismatch, Tolerance, distance, mismatch, peak
 from tflrun.errors import Error
-from tflrun.ir.buffer import Buffer
-from tflrun.ir.graph import Module, Node, Tensor
-from tflrun.ir.layout import Layout
+from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import Array
-from tflrun.ir.view import View
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 from tflrun.ops import operation_of
-from tflrun.runtime.executor import Executor
-from tflrun.runtime.stages import SegmentStage, Stage, Step, Values
-
-Arrays = dict[Tensor, Array]
+from tflrun.runtime.inspector import Inspector
+from tflrun.runtime.tracing import Arrays, TracedStep
 
 
 @dataclass(frozen=True)
@@ -44,90 +37,67 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Scene:
-    """The first check that failed, with its stage and that stage's values at the time."""
+class Failure:
+    """The first check that failed, with its step and that step's values at the time."""
 
     check: Check
-    stage: SegmentStage
+    step: TracedStep
     values: Mapping[Tensor, Array]
 
 
-class Watcher(Executor):
-    """`rtol` and `atol` replace the default tolerances."""
+class Watcher:
+    """Runs a copy of a model that has its own state. `rtol` and `atol` replace the defaults."""
 
     def __init__(
         self,
-        module: Module,
-        table: BackendTable,
-        entry: int,
+        inspector: Inspector,
         rtol: float | None = None,
         atol: float | None = None,
+        backend: str | None = None,
     ) -> None:
-        super().__init__(module, table, entry)
         self.rtol, self.atol = rtol, atol
+        self.inspector = inspector.traced(self._observe, backend)
+        self.graph, self.settings = inspector.graph, inspector.settings
         self.latest: Arrays = {}  # the last value of every tensor that is not constant
         self.checks: dict[Tensor, Check] = {}  # each tensor's first failure, or its largest error
-        self.scene: Scene | None = None
-        self._tapped: dict[SegmentStage, tuple[SegmentStage | None, list[Tensor]]] = {}
+        self.failure: Failure | None = None
 
     @staticmethod
     def of(model: Model, rtol: float | None = None, atol: float | None = None) -> Watcher:
-        """With the model's settings, and state of its own."""
-        executor = model._executor
-        return Watcher(executor.module, executor.table, executor.entry, rtol, atol)
+        return Watcher(introspect(model), rtol, atol)
 
     def on_reference(self) -> Watcher:
-        """One for the same tensors, with every operator on the reference."""
-        table = BackendTable(REFERENCE, {}, self.table.settings, strict=False)
-        return Watcher(self.module, table, self.entry)
+        """Return a watcher for the same tensors, with every operator on the reference."""
+        return Watcher(self.inspector, backend=REFERENCE)
 
-    def run(
-        self, subgraph: int, inputs: Sequence[Array], steps: list[Step] | None = None
-    ) -> list[Array]:
-        self.latest.update(zip(self.module.graphs[subgraph].inputs, inputs, strict=True))
-        return super().run(subgraph, inputs, steps)
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        self.latest.update(zip(self.graph.inputs, inputs, strict=True))
+        return self.inspector.execute(inputs)
 
-    def run_stage(self, stage: Stage, values: Values) -> None:
-        if not isinstance(stage, SegmentStage):
-            super().run_stage(stage, values)
-            self.latest |= _copies(values, [t for node in stage.nodes for t in node.outputs])
-            return
-        known = _copies(values, [t for node in stage.nodes for t in filter(None, node.inputs)])
-        super().run_stage(stage, values)
-        seen = self._between_kernels(stage, known) | _copies(values, stage.results)
-        self._replay(stage, known, seen)
+    def _observe(self, step: TracedStep) -> None:
+        known = dict(step.inputs if step.backend else step.outputs)
+        if step.backend:
+            self._replay(step, known)
         self.latest |= known
 
-    def _between_kernels(self, stage: SegmentStage, inputs: Arrays) -> Arrays:
-        if stage not in self._tapped:
-            self._tapped[stage] = _with_taps(stage)
-        tapped, tensors = self._tapped[stage]
-        if tapped is None:
-            return {}
-        values: Values = dict(inputs)
-        super().run_stage(tapped, values)
-        return {tensor: stage.views[tensor].over(on_host(values[tensor])) for tensor in tensors}
-
-    def _replay(self, stage: SegmentStage, known: Arrays, seen: Arrays) -> None:
-        """Fills `known` with what was seen, and with what the reference makes of it elsewhere."""
-        behind: dict[Tensor, dict[Node, None]] = {}  # the operators since the last tensors seen
-        position = {node: i for i, node in enumerate(stage.nodes)}
-        for node in stage.nodes:
+    def _replay(self, step: TracedStep, known: Arrays) -> None:
+        """Fill `known` with the tensors that the step stored, and compute the others from them."""
+        behind: dict[Tensor, dict[Node, None]] = {}  # the operators since the last stored tensors
+        position = {node: i for i, node in enumerate(step.nodes)}
+        for node in step.nodes:
             compute([node], known)
             earlier = (n for tensor in filter(None, node.inputs) for n in behind.get(tensor, ()))
             nodes = dict.fromkeys([*earlier, node])
             for tensor in node.outputs:
-                if tensor in seen:
-                    ordered = sorted(nodes, key=position.__getitem__)
-                    self._judge(stage, tensor, ordered, seen[tensor], known)
-                    known[tensor] = seen[tensor]
+                if tensor in step.outputs:
+                    self._judge(step, tensor, sorted(nodes, key=position.__getitem__), known)
+                    known[tensor] = step.outputs[tensor]
                 else:
                     behind[tensor] = nodes
 
-    def _judge(
-        self, stage: SegmentStage, tensor: Tensor, nodes: list[Node], actual: Array, known: Arrays
-    ) -> None:
-        expected, precision = known[tensor], self.table.settings.precision
+    def _judge(self, step: TracedStep, tensor: Tensor, nodes: list[Node], known: Arrays) -> None:
+        actual = step.outputs[tensor]
+        expected, precision = known[tensor], self.settings.precision
         operands = [known[t] for t in filter(None, nodes[-1].inputs) if t in known]
         # Where larger operands cancel, the result keeps their rounding errors.
         floor = min(1.0, max((peak(x) for x in operands if x.dtype.kind == "f"), default=0.0))
@@ -136,12 +106,12 @@ class Watcher(Executor):
         if found and found.worst and (self.rtol, self.atol) == (None, None):
             found = mismatch(actual, expected, tolerance, _sway(nodes, tensor, known, precision))
         error = largest_error(actual, expected)
-        check = Check(tensor, nodes, stage.backend.name, error, tolerance, found)
+        check = Check(tensor, nodes, step.backend or REFERENCE, error, tolerance, found)
         before = self.checks.get(tensor)
         if before is None or (not before.mismatch and (found or error > before.error)):
             self.checks[tensor] = check
-        if found and self.scene is None:
-            self.scene = Scene(check, stage, known)
+        if found and self.failure is None:
+            self.failure = Failure(check, step, known)
 
 
 def compute(nodes: Sequence[Node], values: MutableMapping[Tensor, Array]) -> None:
@@ -155,27 +125,6 @@ def largest_error(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape:
         return np.inf
     return float(distance(actual, expected).max(initial=0))
-
-
-def _copies(values: Values, tensors: Sequence[Tensor]) -> Arrays:
-    return {tensor: np.array(on_host(values[tensor])) for tensor in tensors if tensor in values}
-
-
-def _with_taps(stage: SegmentStage) -> tuple[SegmentStage | None, list[Tensor]]:
-    """The stage with more results: the whole buffer of each tensor that kernels store."""
-    segment = stage.segment
-    hidden = {buffer for kernel in segment.kernels for buffer in kernel.writes}
-    hidden -= {view.buffer for view in segment.outputs}
-    owners: dict[Buffer, Tensor] = {}
-    for tensor in (tensor for node in stage.nodes for tensor in node.outputs):
-        if (buffer := stage.views[tensor].buffer) in hidden and tensor not in stage.results:
-            owners.setdefault(buffer, tensor)
-    if not owners:
-        return None, []
-    taps = [View(buffer, Layout.dense((buffer.size,))) for buffer in owners]
-    tapped = replace(segment, outputs=[*taps, *segment.outputs], resident=frozenset())
-    tensors = list(owners.values())
-    return replace(stage, segment=tapped, results=[*tensors, *stage.results]), tensors
 
 
 def _sway(nodes: Sequence[Node], tensor: Tensor, known: Arrays, precision: str) -> Array:

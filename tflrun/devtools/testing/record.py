@@ -6,7 +6,7 @@ from tflrun.backends.table import REFERENCE
 from tflrun.devtools.testing.cases import Case, Steps, default_tolerances
 from tflrun.errors import InputError, ModelError
 from tflrun.loader import read_module
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 
 
 def record(
@@ -17,24 +17,24 @@ def record(
     atol: float | None = None,
 ) -> Case:
     """Reset the model and run each step. Its outputs become the case's expected values."""
-    module, table = model._executor.module, model._executor.table
+    inspector = introspect(model)
     try:
-        read_module(module.content)
+        read_module(inspector.content)
     except ModelError as error:
         raise InputError("a case cannot hold a model whose weights are in other files") from error
     model.reset()
     expected = [list(model.run(*arrays)) for arrays in inputs]
-    defaults = default_tolerances(expected, table.settings.precision)
+    defaults = default_tolerances(expected, inspector.settings.precision)
     facts = {
         "oracle": oracle_of(model),
         "ops": sorted({placement.op for placement in model.placement}),
         **({} if signature is None else {"signature": signature}),
     }
     tolerances = [tolerance.overridden(rtol, atol) for tolerance in defaults]
-    return Case(module.content, inputs, expected, tolerances, facts)
+    return Case(inspector.content, inputs, expected, tolerances, facts)
 
 
 def oracle_of(model: Model) -> str:
     """Name the backend that gave the model's last outputs, for case.json."""
     used = {placement.backend for placement in model.placement} - {None, REFERENCE}
-    return f"tflrun:{model._executor.table.start if used else REFERENCE}"
+    return f"tflrun:{introspect(model).preferred_backend if used else REFERENCE}"

@@ -12,15 +12,19 @@ from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.functions import where
 from tflrun.ir.index import coordinate
 from tflrun.ir.kernel import Kernel
-from tflrun.ir.types import ceil_div
+from tflrun.ir.layout import Layout
+from tflrun.ir.types import Array, ceil_div
 from tflrun.ir.view import View
 
 
-def packed(w: View) -> View:
-    """Constant weights with the output channels innermost, as neighbouring work-items read them."""
-    assert w.data is not None
-    stored = View.of(np.moveaxis(w.data, -4, -1))
-    return stored.transpose((*range(w.ndim - 4), -1, -4, -3, -2))
+def packed_layout(w: View) -> tuple[int, Layout]:
+    stored = Layout.dense((*w.shape[:-4], *w.shape[-3:], w.shape[-4]))
+    return w.size, stored.transposed((*range(w.ndim - 4), -1, -4, -3, -2))
+
+
+def pack(w: Array) -> Array:
+    """Put the output channels innermost, since neighbouring work-items read neighbouring ones."""
+    return np.moveaxis(w, -4, -1)
 
 
 def _groups(gemm: Gemm, tiling: Tiling) -> int:

@@ -9,33 +9,33 @@ from functools import cached_property
 
 from tflrun.backends.acl_cl.codegen.task import Task
 from tflrun.backends.acl_cl.memory_map import MemoryMap
-from tflrun.backends.acl_cl.schedule import Chain, Wave
+from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.ir.types import ceil_div
 
 _OFFSET_UNIT = 16  # bytes, so that a 32-bit argument reaches 64 GB
 _MOST_PREFETCHED = 16 << 20
-_ALLOCATIONS = "global char* arena, global const char* constants"
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    chain: Chain
+    phases: Sequence[Phase]
     groups: int
+    blocks: int  # of weights; each is an argument, after the arena
     body: Sequence[str]
-    offsets: Sequence[int] = ()  # its arguments, after the two allocations
-    stamps: int = 0  # where a chain notes its start and the end of each wave
+    offsets: Sequence[int] = ()  # its further arguments
+    stamps: int = 0  # where a persistent launch notes its start and the end of each phase
 
     @property
     def tasks(self) -> list[Task]:
-        return [task for wave in self.chain for task in wave.tasks]
+        return [task for phase in self.phases for task in phase.tasks]
 
     @property
     def threads(self) -> int:
-        return self.chain[0].tasks[0].threads
+        return self.phases[0].tasks[0].threads
 
     @property
-    def is_resident(self) -> bool:
-        return len(self.chain) > 1
+    def is_persistent(self) -> bool:
+        return len(self.phases) > 1
 
     @cached_property
     def name(self) -> str:
@@ -44,28 +44,29 @@ class Launch:
     @property
     def source(self) -> str:
         offsets = "".join(f", uint offset{n}" for n in range(len(self.offsets)))
+        blocks = "".join(f", global const char* {_block(n)}" for n in range(self.blocks))
         scratch = max(task.scratch_bytes for task in self.tasks)
         lines = [
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
-            f"void {self.name}({_ALLOCATIONS}{offsets}) {{",
+            f"void {self.name}(global char* arena{blocks}{offsets}) {{",
             f"    local uint4 scratch[{max(ceil_div(scratch, 16), 1)}];",
             *(f"    {line}" for line in self.body),
         ]
         return "\n".join(lines) + "\n}\n"
 
 
-def plan_launches(chains: Sequence[Chain], memory: MemoryMap, units: int) -> list[Launch]:
+def plan_launches(groups: Sequence[Sequence[Phase]], memory: MemoryMap, units: int) -> list[Launch]:
     launches, stamps = [], memory.stamps
-    for chain in chains:
-        if len(chain) == 1:
-            launches.append(_plain(chain[0], memory))
+    for phases in groups:
+        if len(phases) == 1:
+            launches.append(_plain(phases[0], memory))
         else:
-            launches.append(_resident(chain, memory, units, stamps))
-            stamps += 4 * (len(chain) + 1)
+            launches.append(_persistent(phases, memory, units, stamps))
+            stamps += 4 * (len(phases) + 1)
     return launches
 
 
-def _plain(wave: Wave, memory: MemoryMap) -> Launch:
+def _plain(phase: Phase, memory: MemoryMap) -> Launch:
     """Offsets are arguments, so that equal layers are one kernel."""
     offsets: list[int] = []
 
@@ -73,51 +74,57 @@ def _plain(wave: Wave, memory: MemoryMap) -> Launch:
         offsets.append(offset // _OFFSET_UNIT)
         return f"(size_t)offset{len(offsets) - 1} * {_OFFSET_UNIT}"
 
-    body = ["const int group = get_group_id(0);", *_dispatch(wave, memory, argument)]
-    return Launch([wave], wave.groups, body, offsets)
+    body = ["const int group = get_group_id(0);", *_dispatch(phase, memory, argument)]
+    return Launch([phase], phase.groups, memory.blocks, body, offsets)
 
 
-def _resident(chain: Chain, memory: MemoryMap, units: int, stamps: int) -> Launch:
-    groups = min(units, max(wave.groups for wave in chain))
+def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: int) -> Launch:
+    groups = min(units, max(phase.groups for phase in phases))
     body = [
         f"global uint* counter = (global uint*)(arena + {memory.counter});",
-        f"global uint* stalled = (global uint*)(arena + {memory.stalled});",
+        f"global uint* stalled = (global uint*)(arena + {memory.arena.stall_flag});",
         f"global uint* stamps = (global uint*)(arena + {stamps});",
         "uint goal = first_round(counter);",
         "stamp(stamps);",
     ]
-    for position, (wave, following) in enumerate(zip(chain, [*chain[1:], None], strict=True), 1):
-        ahead = memory.constants[following] if following else range(0)
-        if 0 < len(ahead) <= _MOST_PREFETCHED:
-            threads = groups * wave.tasks[0].threads
-            body.append(f"prefetch_constants(constants + {ahead.start}, {len(ahead)}, {threads});")
-        onward = f"group += {groups}" if wave.groups > groups else f"group = {groups}"
-        body.append(f"ROLLED for (int group = get_group_id(0); group < {wave.groups}; {onward}) {{")
-        body += [f"    {line}" for line in _dispatch(wave, memory, str)]
-        if wave.groups > groups and any(task.scratch_bytes for task in wave.tasks):
+    for position, (phase, following) in enumerate(zip(phases, [*phases[1:], None], strict=True), 1):
+        for block, ahead in memory.new_constants(following).items() if following else ():
+            if len(ahead) <= _MOST_PREFETCHED:
+                start, threads = f"{_block(block)} + {ahead.start}", groups * phase.tasks[0].threads
+                body.append(f"prefetch_constants({start}, {len(ahead)}, {threads});")
+        onward = f"group += {groups}" if phase.groups > groups else f"group = {groups}"
+        body.append(
+            f"ROLLED for (int group = get_group_id(0); group < {phase.groups}; {onward}) {{"
+        )
+        body += [f"    {line}" for line in _dispatch(phase, memory, str)]
+        if phase.groups > groups and any(task.scratch_bytes for task in phase.tasks):
             body.append("    barrier(CLK_LOCAL_MEM_FENCE);")
         body.append("}")
         if (
-            following and wave.groups == following.groups == 1
+            following and phase.groups == following.groups == 1
         ):  # nobody else has anything to wait for
             body.append("barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);")
         elif following:
             body.append("wait_for_all(counter, stalled, goal += ROUND);")
         body.append(f"stamp(stamps + {position});")
-    return Launch(chain, groups, body, stamps=stamps)
+    return Launch(phases, groups, memory.blocks, body, stamps=stamps)
 
 
-def _dispatch(wave: Wave, memory: MemoryMap, spelled: Callable[[int], str]) -> list[str]:
+def _block(number: int) -> str:
+    return f"constants{number or ''}"
+
+
+def _dispatch(phase: Phase, memory: MemoryMap, emit_offset: Callable[[int], str]) -> list[str]:
     lines: list[str] = []
     first = 0
-    for task in wave.tasks:
+    for task in phase.tasks:
         pointers = []
         for buffer, start in task.pointers.starts.items():
-            offset = spelled(memory.offsets[buffer] + start * buffer.dtype.itemsize)
-            base = "arena" if buffer.data is None else "constants"
+            offset = emit_offset(memory.offsets[buffer] + start * buffer.dtype.itemsize)
+            base = "arena" if buffer.data is None else _block(memory.block_of[buffer])
             pointers.append(f"({task.pointers.kind(buffer)})({base} + {offset})")
         call = f"{task.name}({', '.join(pointers)}, scratch, group - {first});"
         first += task.groups
-        condition = f"if (group < {first}) " if first < wave.groups else ""
+        condition = f"if (group < {first}) " if first < phase.groups else ""
         lines.append(f"{'else ' if lines else ''}{condition}{call}")
     return lines

@@ -1,4 +1,6 @@
-"""What is done once to the constant weights of `matrix.cl`."""
+"""Prepares the constant weights of `matrix.cl`: their layout, and the input's zero point."""
+
+import math
 
 import numpy as np
 
@@ -7,16 +9,24 @@ from tflrun.ir.expr import substitute
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import ACCUMULATOR, Kernel, accumulator
 from tflrun.ir.layout import Layout
-from tflrun.ir.types import INT32, ceil_div, round_up
+from tflrun.ir.types import INT32, Array, ceil_div, round_up
 from tflrun.ir.view import View
 from tflrun.ir.zero_point import zero_point_correction
 
 
-def packed(w: View) -> View:
-    """Constant weights in the order that lanes load them. Only the shape of this view is true."""
-    assert w.data is not None
+def packed_layout(w: View) -> tuple[int, Layout]:
+    """The template computes its own addresses, so only the shape of this layout is used."""
+    columns, depth = (
+        round_up(w.shape[-4], 16),
+        round_up(math.prod(w.shape[-3:]), 64 // w.dtype.itemsize),
+    )
+    return math.prod(w.shape[:-4]) * columns * depth, Layout.dense(w.shape)
+
+
+def pack(w: Array) -> Array:
+    """Pad the weights to whole tiles, and put them in the order that a warp's lanes load them."""
     per_word = 4 // w.dtype.itemsize
-    matrices = w.data.reshape(-1, w.shape[-4], w.shape[-3] * w.shape[-2] * w.shape[-1])
+    matrices = w.reshape(-1, w.shape[-4], w.shape[-3] * w.shape[-2] * w.shape[-1])
     products, columns, depth = matrices.shape
     extra = (round_up(columns, 16) - columns, round_up(depth, 16 * per_word) - depth)
     if any(extra):
@@ -25,10 +35,10 @@ def packed(w: View) -> View:
     # product, tile, g, odd channel, step, t, half, word
     split = words.reshape(products, ceil_div(columns, 16), 8, 2, -1, 4, 2, 2)
     ordered = np.ascontiguousarray(split.transpose(0, 1, 4, 6, 2, 5, 7, 3))
-    return View(View.of(ordered.view(w.dtype)).buffer, Layout.dense(w.shape))
+    return ordered.view(w.dtype)
 
 
-def with_zero_point_paid(kernel: Kernel) -> Kernel:
+def with_zero_point_correction(kernel: Kernel) -> Kernel:
     """The units sum x * (w - w_zero), padding included; the epilogue takes off x_zero's share."""
     core = Gemm(kernel).core
     if not core.x_zero:

@@ -1,4 +1,4 @@
-"""Picks the template and the tiling for each kernel."""
+"""Picks the template and the tiling for each kernel, and the layout of its constant weights."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,8 +7,13 @@ from typing import Protocol
 from tflrun.backends.acl_cl.codegen import contracts, maps, matrices, matrix_weights, rows, windows
 from tflrun.backends.acl_cl.codegen.task import Task, Tiling
 from tflrun.backends.acl_cl.traits import Traits
+from tflrun.backends.values import placeholder
+from tflrun.backends.weights import WeightCache
+from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Contract, Kernel
+from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import reductions
+from tflrun.ir.types import Array
 from tflrun.ir.view import View
 
 # Picks one of the tilings, which come best first, for the problem that a key describes.
@@ -20,38 +25,65 @@ class Template(Protocol):
     def task(self, kernel: Kernel, tiling: Tiling, traits: Traits) -> Task: ...
 
 
-class Selector:
-    """For one segment, so that kernels which share weights share their packed copy too."""
+class Packer(Protocol):
+    __name__: str
 
-    def __init__(self, choose: Chooser) -> None:
-        self._choose = choose
-        self._packed: dict[tuple[View, object], View] = {}
+    def packed_layout(self, w: View) -> tuple[int, Layout]:
+        """Return the number of packed elements, and the layout through which a task reads them."""
+
+    def pack(self, w: Array) -> Array: ...
+
+
+class Selector:
+    """Serves one segment. It packs weights only in `content_of`, since a cache may have them."""
+
+    def __init__(self, choose: Chooser, weights: WeightCache) -> None:
+        self._choose, self._weights = choose, weights
+        self._packed: dict[tuple[View, Packer], View] = {}
+        self._originals: dict[Buffer, tuple[View, Packer]] = {}
 
     def task(self, kernel: Kernel, traits: Traits) -> Task:
         key = _describe(kernel, traits)
         template: Template = {"window": windows, "reduce": rows}.get(kernel.kind, maps)
         if isinstance(kernel.core, Contract):
             if traits.matrix_units and matrices.takes(kernel.core):
-                kernel = matrix_weights.with_zero_point_paid(kernel)
-                template, pack = matrices, matrix_weights.packed
+                kernel = matrix_weights.with_zero_point_correction(kernel)
+                template, kernel = matrices, self._with_packed_weights(kernel, matrix_weights)
             else:
-                template, pack = contracts, contracts.packed
-            kernel = self._with_packed_weights(kernel, pack)
+                template, kernel = contracts, self._with_packed_weights(kernel, contracts)
         tiling = self._choose(key, template.tilings(kernel, traits))
         return replace(template.task(kernel, tiling, traits), key=key, tiling=tiling)
 
-    def _with_packed_weights(self, kernel: Kernel, pack: Callable[[View], View]) -> Kernel:
+    def key_of(self, constant: Buffer) -> str:
+        """Return the key in the weight cache of a constant that a task reads."""
+        if constant not in self._originals:
+            assert constant.data is not None
+            return self._weights.key_of(constant.data)
+        w, packer = self._originals[constant]
+        return f"{self.key_of(w.buffer)} {w.dtype} {w.layout} by {packer.__name__}"
+
+    def content_of(self, constant: Buffer) -> Array:
+        w, packer = self._originals.get(constant, (None, None))
+        data = w.data if w else constant.data
+        assert data is not None
+        return packer.pack(data) if packer else data
+
+    def _with_packed_weights(self, kernel: Kernel, packer: Packer) -> Kernel:
         assert isinstance(kernel.core, Contract)
         w = kernel.core.w
         if w.buffer.data is None:
             return kernel
-        if (w, pack) not in self._packed:
-            self._packed[w, pack] = pack(w)
-        return replace(kernel, core=replace(kernel.core, w=self._packed[w, pack]))
+        if (w, packer) not in self._packed:
+            size, layout = packer.packed_layout(w)
+            if size == 1:  # generated code has its value as a literal
+                return kernel
+            packed = Buffer(size, w.dtype, placeholder((size,), w.dtype))
+            self._packed[w, packer], self._originals[packed] = View(packed, layout), (w, packer)
+        return replace(kernel, core=replace(kernel.core, w=self._packed[w, packer]))
 
 
 def _describe(kernel: Kernel, traits: Traits) -> str:
-    """What the best tiling depends on. Tuning files are keyed by it."""
+    """Describe all that the best tiling depends on. Tuning files are keyed by this text."""
     parts: list[object] = [kernel.kind, *kernel.shape]
     if core := kernel.core:
         sliding = core.sliding

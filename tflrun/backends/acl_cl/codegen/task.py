@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 
 from tflrun.backends.acl_cl.codegen.functions import Pointers
+from tflrun.cache import kernel_folder
 from tflrun.ir.kernel import Kernel
 
 # What a tuner may vary, by the names of the template's parameters.
@@ -21,10 +22,7 @@ _MACRO = re.compile(r"^#define (\w+)", re.MULTILINE)
 
 @cache
 def template(name: str) -> str:
-    package = Path(__file__).parents[3]
-    # A wheel has the folder inside the package; a checkout has it beside.
-    folder = next(p for p in (package / "cl_kernels", package.parent / "cl_kernels") if p.is_dir())
-    return (folder / f"{name}.cl").read_text()
+    return Path(kernel_folder(), f"{name}.cl").read_text()
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from tflrun.backends.acl_cl.runtime.drivers import driver_fault
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.errors import BackendError, InputError
+from tflrun.ir.types import Array
 
 _KINDS = {
     cl.device_type.GPU: "GPU",
@@ -39,6 +40,13 @@ class Device:
     def identity(self) -> str:
         """Changes whenever compiled code might no longer fit."""
         return f"{self.handle.platform.version}/{self.name}/{self.handle.driver_version}"
+
+    def upload(self, content: Array) -> cl.Buffer:
+        """Return a read-only buffer on the device with these bytes."""
+        with driver_errors(f"allocating {content.nbytes:,} bytes"):
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_ONLY, content.nbytes)
+            cl.enqueue_copy(self.queue, buffer, content)
+        return buffer
 
     @cached_property
     def upload_queue(self) -> cl.CommandQueue:

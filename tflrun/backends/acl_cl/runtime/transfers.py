@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
-from tflrun.backends.acl_cl.memory_map import MemoryMap
+from tflrun.backends.acl_cl.executable import Arena, Port
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
-from tflrun.backends.base import DeviceArray, Value
-from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Segment
+from tflrun.backends.values import DeviceArray, Value
 from tflrun.ir.types import Array, DType, Shape
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
 
 # One thread cannot keep the bus busy, so an array of several such chunks is copied by many.
 _LEAST_CHUNK = 1 << 20
@@ -44,21 +45,21 @@ class ArenaArray(DeviceArray):
 class Transfers:
     """The staging memory mirrors the part of the arena from the inputs to the fetched outputs."""
 
-    def __init__(
-        self, device: Device, arena: cl.Buffer, segment: Segment, memory: MemoryMap
-    ) -> None:
-        self._device, self._arena, self._memory = device, arena, memory
+    def __init__(self, device: Device, arena: cl.Buffer, layout: Arena) -> None:
+        self._device, self._arena, self._layout = device, arena, layout
         self._destination = arena
-        self._pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, memory.fetched_end)
+        self._pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, layout.fetched_end)
         self._staging = _mapped(device.queue, self._pinned)
-        self._inputs = [(memory.offsets[buffer], self._mirror(buffer)) for buffer in segment.inputs]
-        self._incoming = self._staging[memory.stalled :]
+        self._inputs = [(port.offset, self._mirror(port)) for port in layout.inputs]
+        self._incoming = self._staging[layout.stall_flag :]
         self._outputs: list[Value] = [
-            ArenaArray(device, arena, memory.offsets[view.buffer], view.shape, view.dtype)
-            if view.buffer in segment.resident
-            else self._mirror(view.buffer).reshape(view.shape)
-            for view in segment.outputs
+            ArenaArray(device, arena, port.offset, port.shape, port.dtype)
+            if port.resident
+            else self._mirror(port)
+            for port in layout.outputs
         ]
+        read = {port.offset for port in layout.inputs}
+        self._updated = {port.offset for port in layout.outputs if port.offset in read}
 
     @property
     def downloaded_bytes(self) -> int:
@@ -71,6 +72,8 @@ class Transfers:
 
     def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
         """Keep the events until the run ends: dropping one waits for its transfer."""
+        if self._updated:
+            inputs = self._without_aliases(inputs)
         events: list[cl.Event] = []
         start = end = 0  # of the inputs that are staged and not yet sent
         for value, (offset, mirror) in zip(inputs, self._inputs, strict=True):
@@ -78,20 +81,21 @@ class Transfers:
                 if isinstance(value, ArenaArray) and value.device is self._device:
                     events += self._send(queue, start, end)
                     start = end = 0
-                    events.append(self._copy(queue, value, offset, mirror.nbytes))
+                    if value.arena is not self._arena or value.offset != offset:
+                        events.append(self._copy(queue, value, offset, mirror.nbytes))
                     continue
                 value = value.download()
             if mirror.nbytes >= 2 * _LEAST_CHUNK:
                 events += self._send(queue, start, end)
                 start = end = 0
-                events += self._send_in_chunks(queue, value.reshape(-1).view(np.uint8), offset)
+                events += self._send_in_chunks(queue, value.ravel().view(np.uint8), offset)
             else:
                 mirror[:] = value.reshape(-1)
                 start, end = start or offset, offset + mirror.nbytes
         return events + self._send(queue, start, end)
 
     def download(self, queue: cl.CommandQueue, wait: bool = True) -> cl.Event:
-        start = self._memory.stalled
+        start = self._layout.stall_flag
         return cl.enqueue_copy(
             queue, self._incoming, self._arena, src_offset=start, is_blocking=wait
         )
@@ -99,9 +103,29 @@ class Transfers:
     def results(self) -> list[Value]:
         return [out if isinstance(out, DeviceArray) else _copied(out) for out in self._outputs]
 
-    def _mirror(self, buffer: Buffer) -> Array:
-        offset = self._memory.offsets[buffer]
-        return np.asarray(self._staging[offset : offset + buffer.nbytes]).view(buffer.dtype)
+    def copy_back(self, value: Value, port: Port) -> None:
+        """Rewrite a value that lies in this arena from the input that it was last copied to."""
+        if isinstance(value, ArenaArray) and value.arena is self._arena:
+            source = ArenaArray(self._device, self._arena, port.offset, port.shape, port.dtype)
+            self._copy(self._device.queue, source, value.offset, self._mirror(port).nbytes).wait()
+
+    def _without_aliases(self, inputs: Sequence[Value]) -> list[Value]:
+        """Download a buffer that is updated in place, wherever it is also given as another input.
+
+        The copy for that input could otherwise come after something else has been put in its place.
+        """
+        return [
+            x.download()
+            if isinstance(x, ArenaArray)
+            and x.arena is self._arena
+            and x.offset in self._updated - {at}
+            else x
+            for x, (at, _) in zip(inputs, self._inputs, strict=True)
+        ]
+
+    def _mirror(self, port: Port) -> Array:
+        size = math.prod(port.shape) * port.dtype.itemsize
+        return np.asarray(self._staging[port.offset :][:size]).view(port.dtype).reshape(port.shape)
 
     def _copy(self, queue: cl.CommandQueue, value: ArenaArray, offset: int, size: int) -> cl.Event:
         return cl.enqueue_copy(
@@ -140,16 +164,14 @@ class EarlyTransfers(Transfers):
 
     LEAST_BYTES = 2 * _LEAST_CHUNK
 
-    def __init__(
-        self, device: Device, arena: cl.Buffer, segment: Segment, memory: MemoryMap
-    ) -> None:
-        super().__init__(device, arena, segment, memory)
-        self._destination = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, memory.stalled)
+    def __init__(self, device: Device, arena: cl.Buffer, layout: Arena) -> None:
+        super().__init__(device, arena, layout)
+        self._destination = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, layout.stall_flag)
 
     def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
         if sent := super().upload(self._device.upload_queue, inputs):
             cl.wait_for_events(sent)
-            start, end = self._memory.inputs_start, self._memory.stalled
+            start, end = self._layout.inputs_start, self._layout.stall_flag
             cl.enqueue_copy(
                 queue,
                 self._arena,
@@ -186,5 +208,7 @@ def _by_threads(handle: Callable[[int, int], T], size: int) -> list[T]:
 
 @cache
 def _copiers(process: int) -> ThreadPoolExecutor:
-    """By process, since threads do not survive a fork."""
+    """Return the copying threads. A forked child has none, so each process gets its own."""
+    from concurrent.futures import ThreadPoolExecutor
+
     return ThreadPoolExecutor(_THREADS - 1, "tflrun-copy")

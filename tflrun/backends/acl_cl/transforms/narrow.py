@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr, rewrite
 from tflrun.ir.index import coordinates
@@ -14,7 +15,9 @@ from tflrun.ir.types import FLOAT16, FLOAT32
 from tflrun.ir.view import Load, View, load
 
 
-def narrowed(segment: Segment) -> Segment:
+def narrow_to_float16(segment: Segment, backend: OpenCL) -> Segment:
+    if backend.precision != "float16":
+        return segment
     fixed = {*segment.inputs, *(view.buffer for view in segment.outputs)}
     retyped = {
         view.buffer: Buffer(view.buffer.size, FLOAT16)
@@ -36,7 +39,9 @@ def narrowed(segment: Segment) -> Segment:
             if data is None:
                 (at,) = coordinates((buffer.size,))
                 store = Store(halves[buffer], at, load(buffer, at).cast(FLOAT16))
-                kernels.append(Kernel((buffer.size,), (store,), nodes=reader.nodes[:1]))
+                kernels.append(
+                    Kernel((buffer.size,), (store,), None, reader.nodes, origin=reader.origin)
+                )
         return View(halves.get(buffer, buffer), view.layout)
 
     for kernel in segment.kernels:

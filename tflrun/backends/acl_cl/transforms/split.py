@@ -1,15 +1,16 @@
 """Splits a long reduction with few rows in two, since a row is only one work-group's job."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
+from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.codegen.rows import steps_are_adjacent
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.expr import Expr, rewrite, substitute
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index, coordinates, positioned, ravel
-from tflrun.ir.kernel import Kernel, Store
+from tflrun.ir.kernel import Kernel, Segment, Store
 from tflrun.ir.reduction import STEP, Reduction, identity, reduce, reductions
 from tflrun.ir.types import ceil_div
 from tflrun.ir.view import View, masked
@@ -18,8 +19,9 @@ from tflrun.ir.view import View, masked
 _LONG = 48
 
 
-def with_long_reductions_split(kernels: Sequence[Kernel], traits: Traits) -> list[Kernel]:
-    return [part for kernel in kernels for part in _split(kernel, traits)]
+def split_long_reductions(segment: Segment, backend: OpenCL) -> Segment:
+    traits = backend.device.traits
+    return replace(segment, kernels=[part for k in segment.kernels for part in _split(k, traits)])
 
 
 def _split(kernel: Kernel, traits: Traits) -> Iterator[Kernel]:
@@ -32,7 +34,7 @@ def _split(kernel: Kernel, traits: Traits) -> Iterator[Kernel]:
         long = stage.extent * together > _LONG * traits.threads
         if long and 2 * busy <= traits.units and not stage.body.reduces:
             partial, total = _in_parts(stage, outer, min(traits.units // busy, stage.extent // 32))
-            yield replace(partial, nodes=kernel.nodes)
+            yield replace(partial, nodes=kernel.nodes, origin=kernel.origin)
             kernel = _with(kernel, stage, total)
     yield kernel
 

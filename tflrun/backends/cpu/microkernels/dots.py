@@ -34,7 +34,8 @@ class Dot:
         return target.vector_bytes // self.total.itemsize
 
 
-def choose_dot(core: Contract, target: Target) -> Dot:
+def choose_dot(core: Contract, target: Target, few_pixels: bool = False) -> Dot:
+    """With `few_pixels`, it chooses as it would if the contraction had few."""
     if core.dtype.kind == "f":
         dtype = FLOAT64 if core.dtype == FLOAT64 else FLOAT32
         return Dot(dtype, dtype, dtype)
@@ -48,7 +49,7 @@ def choose_dot(core: Contract, target: Target) -> Dot:
         if all(_fits(dtype, zero, INT16) for dtype, zero in operands):
             fused = target.byte_dot or target.family == "neon"
             # With few pixels to each weight, fetching it takes longer than widening it.
-            few = core.x.shape[-4] * math.prod(core.sliding.output) <= _FEW_PIXELS
+            few = few_pixels or core.x.shape[-4] * math.prod(core.sliding.output) <= _FEW_PIXELS
             w = INT8 if few and _fits(*operands[1], INT8) else INT16
             return Dot(INT16, w, INT32, 2 if target.is_x86 else 1, 1 if fused else 2)
     # Products below 2**32, and fewer than 2**21 of them: float64 is exact, and far quicker.

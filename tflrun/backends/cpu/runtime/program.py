@@ -1,175 +1,186 @@
-"""A blueprint made ready to run: its code loaded, its memory allocated and its weights packed."""
+"""An executable that is ready to run: its code is loaded, and its cells point to memory."""
+
+from __future__ import annotations
 
 import ctypes
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
-from tflrun.backends.base import Program, Timing, Value, on_host
+from tflrun.backends import pages
+from tflrun.backends.base import Program, Retry, Timing
 from tflrun.backends.cpu.executable import (
     ARENA,
-    FIRST_BUFFER,
     FLAGS,
+    IN_FILE,
     LITERALS,
-    NEEDS_CHECKS,
     NEEDS_DIRECT,
-    PACKED,
     WORD,
-    Blueprint,
-    Step,
+    Binary,
+    Executable,
+    Port,
     Variant,
     routine_name,
 )
-from tflrun.backends.cpu.runtime import pages
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.pool import run_steps
-from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Segment
-from tflrun.ir.types import Array, DType, Shape
+from tflrun.backends.values import DeviceArray, Value
+from tflrun.backends.weights import Block
+from tflrun.ir.types import Array
+from tflrun.model_file import ModelFile
 
 # Up to this size, copying an array costs less than asking NumPy for its address.
 _MOST_COPIED_BYTES = 1 << 13
-_MOST_REALIGNED_BYTES = 1 << 17
 
 
-class _Port(NamedTuple):
-    """An input or an output. A small one has a fixed place, to be copied to or from."""
+class LoadedBinary:
+    """Code and its table of calls. Its user fills in the cells of the arena and the buffers."""
 
-    cell: int
-    fixed: Array | None
-    shape: Shape
-    dtype: DType
+    def __init__(self, binary: Binary, threads: int) -> None:
+        self.threads, self._library = threads, Library(binary.code)
+        self._literals = pages.aligned_copy(np.frombuffer(binary.literals, np.uint8))
+        self._table = pages.aligned_copy(np.frombuffer(binary.table, np.int64))
+        self.flags = ctypes.c_int64()  # both int32 words
+        self.cells = (ctypes.c_void_p * (binary.first_routine + binary.routines))()
+        self.cells[LITERALS] = self._literals.ctypes.data
+        self.cells[FLAGS] = ctypes.addressof(self.flags)
+        self.cells[binary.first_routine :] = [
+            self._library.address(routine_name(number)) for number in range(binary.routines)
+        ]
+        # The address of each phase in the table, setup first, and of the table's end.
+        first, ends = self._table.ctypes.data, (p.end for p in (*binary.setup, *binary.phases))
+        self.starts = [first + WORD * word for word in (0, *ends)]
+
+    def run_phase(self, number: int) -> None:
+        run_steps(self.threads, ctypes.addressof(self.cells), *self.starts[number : number + 2])
+
+
+class Scratch:
+    """The one arena of all a model's programs. They never run at once, and leave nothing in it."""
+
+    def __init__(self) -> None:
+        self._arena = pages.allocate(0)
+        self._users: WeakSet[LoadedBinary] = WeakSet()
+
+    def attach(self, loaded: LoadedBinary, size: int) -> None:
+        self._users.add(loaded)
+        if size > self._arena.size:
+            self._arena = pages.allocate(size)
+        address = self._arena.ctypes.data
+        for user in self._users if self._arena.size == size else [loaded]:
+            user.cells[ARENA] = address
+
+
+class InPlaceArray(DeviceArray):
+    """A buffer that its program updates in place."""
+
+    def __init__(self, array: Array) -> None:
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    def download(self) -> Array:
+        return self.array.copy()
 
 
 class CpuProgram(Program):
-    """`buffers` are the segment's, as `fingerprint` orders them.
-
-    `compiled_as` gives another variant of the segment, to repeat a run that has set a flag.
-    """
-
     def __init__(
         self,
-        blueprint: Blueprint,
-        segment: Segment,
-        buffers: Sequence[Buffer],
+        executable: Executable,
+        blocks: Sequence[Block],
+        file: ModelFile,
         threads: int,
-        compiled_as: Callable[[Variant], Program],
+        scratch: Scratch,
     ) -> None:
-        self._kernels, self._steps = segment.kernels, blueprint.steps
-        self._threads, self._compiled_as = threads, compiled_as
-        self._successor: Program | None = None
-        self.memory_bytes = blueprint.arena_bytes + blueprint.packed_bytes
+        binary = executable.binary
+        self._loaded = loaded = LoadedBinary(binary, threads)
+        self.phases, self._first_phase = binary.phases, len(binary.setup)
+        self._cells, self._flags = loaded.cells, loaded.flags
+        first, end = loaded.starts[self._first_phase], loaded.starts[-1]
+        self._whole_run = (threads, ctypes.addressof(loaded.cells), first, end)
 
-        self._library = Library(blueprint.code)
-        self._held: list[Array] = []  # what native code has the addresses of
-        self._flags = (ctypes.c_int32 * 2)()
-        self._cells = (ctypes.c_void_p * (FIRST_BUFFER + len(buffers) + blueprint.routines))()
-        self._cells[ARENA] = self._hold(pages.allocate(blueprint.arena_bytes))
-        self._cells[PACKED] = self._hold(pages.allocate(blueprint.packed_bytes))
-        self._cells[LITERALS] = self._hold(
-            pages.aligned_copy(np.frombuffer(blueprint.literals, np.uint8))
-        )
-        self._cells[FLAGS] = ctypes.addressof(self._flags)
-        self._cells[FIRST_BUFFER + len(buffers) :] = [
-            self._library.address(routine_name(number)) for number in range(blueprint.routines)
-        ]
-        self._cells_address = ctypes.addressof(self._cells)
+        self._held = (blocks, file, scratch)  # native code has their addresses
+        scratch.attach(loaded, binary.arena_bytes)
+        bases = {number: block.storage.ctypes.data for number, block in enumerate(blocks)}
+        bases[IN_FILE] = file.bytes.ctypes.data
+        for cell, block, offset in executable.weights:
+            self._cells[cell] = bases[block] + offset
+        self.arena_bytes, self.weights = binary.arena_bytes, blocks
 
-        cell_of = {buffer: FIRST_BUFFER + number for number, buffer in enumerate(buffers)}
-        self._inputs = [self._port(cell_of[b], (b.size,), b.dtype) for b in segment.inputs]
-        self._outputs = [self._port(cell_of[v.buffer], v.shape, v.dtype) for v in segment.outputs]
-        self._table = self._hold(pages.aligned_copy(np.frombuffer(blueprint.table, np.int64)))
-        self._start = self._set_up(blueprint.setup, buffers)
-        self._end = self._table + len(blueprint.table)
-        for number in {number for step in blueprint.steps for number in step.constants}:
-            self._bind_constant(number, buffers[number], _MOST_REALIGNED_BYTES)
+        # A port with an array of its own is copied; any other is passed by its address.
+        read = {port.cell for port in executable.inputs}
+        updated = [port for port in executable.outputs if port.cell in read]
+        self._in_place = {port.cell: InPlaceArray(self._array_for(port)) for port in updated}
+        self._inputs = [(port.cell, self._storage(port)) for port in executable.inputs]
+        self._outputs = [(port, self._storage(port)) for port in executable.outputs]
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
-        if self._successor:
-            return self._successor.run(inputs)
-        arrays = [on_host(value) for value in inputs]
-        results = self._bind(arrays)
-        run_steps(self._threads, self._cells_address, self._start, self._end)
-        return self._collect(arrays, results)
+        results, _held = self._bind(inputs)
+        run_steps(*self._whole_run)
+        return self._collect(results)
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
-        if self._successor:
-            return self._successor.profile(inputs)
-        began = time.perf_counter()
-        arrays = [on_host(value) for value in inputs]
-        results, first, timings = self._bind(arrays), self._start, []
-        for step in self._steps:
+        began, timings = time.perf_counter(), []
+        results, _held = self._bind(inputs)
+        for number, phase in enumerate(self.phases, self._first_phase):
             start = time.perf_counter()
-            first = self._run_step(first, step)
+            self._loaded.run_phase(number)
             seconds = time.perf_counter() - start
-            kernels = tuple(self._kernels[number] for number in step.kernels)
-            timings.append(Timing(step.label, start - began, seconds, kernels))
-        return self._collect(arrays, results), timings
+            timings.append(Timing(phase.label, start - began, seconds, phase.kernels))
+        return self._collect(results), timings
 
-    def _bind(self, inputs: Sequence[Array]) -> list[Array]:
-        """Points the cells at a run's arrays, and returns those that it will write."""
-        for (cell, fixed, _, _), array in zip(self._inputs, inputs, strict=True):
-            if fixed is None:
-                self._cells[cell] = array.ctypes.data
+    def _bind(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Array]]:
+        """Point the cells at a run's arrays. Return its outputs, and the inputs to keep alive."""
+        if self._in_place:
+            inputs = self._without_aliases(inputs)
+        held = []
+        for (cell, storage), x in zip(self._inputs, inputs):  # noqa: B905
+            if isinstance(x, DeviceArray):
+                if x is storage:
+                    continue
+                x = x.array if type(x) is InPlaceArray else x.download()
+            if storage is None:
+                held.append(x := np.ascontiguousarray(x))
+                self._cells[cell] = x.ctypes.data
+            elif type(storage) is InPlaceArray:
+                storage.array.reshape(-1)[:] = x.ravel()
             else:
-                fixed[:] = array.ravel()
+                storage[:] = x.ravel()
         results = []
-        for cell, result, shape, dtype in self._outputs:
+        for port, result in self._outputs:
             if result is None:
-                result = np.empty(shape, dtype)
-                self._cells[cell] = result.ctypes.data
+                result = np.empty(port.shape, port.dtype)
+                self._cells[port.cell] = result.ctypes.data
             results.append(result)
-        return results
+        return results, held
 
-    def _collect(self, inputs: Sequence[Array], results: Sequence[Array]) -> list[Value]:
-        if self._flags[NEEDS_DIRECT] or self._flags[NEEDS_CHECKS]:
-            return self._retry(inputs)
-        return [array if array.base is None else array.copy() for array in results]
+    def _collect(self, results: list[Any]) -> list[Value]:
+        if flags := self._flags.value:
+            self._flags.value = 0
+            if flags.to_bytes(8, "little")[4 * NEEDS_DIRECT]:
+                raise Retry(Variant.DIRECT.value, lasting=False)
+            # A model that has met large values will meet more, and should not run twice each time.
+            raise Retry(Variant.CHECKED.value, lasting=True)
+        return [x if type(x) is InPlaceArray or x.base is None else x.copy() for x in results]
 
-    def _retry(self, inputs: Sequence[Array]) -> list[Value]:
-        needs_direct = self._flags[NEEDS_DIRECT]
-        self._flags[:] = [0, 0]
-        if needs_direct:
-            return self._compiled_as(Variant.DIRECT).run(inputs)
-        # A model that has met large values will meet more, and should not run twice each time.
-        self._successor = self._compiled_as(Variant.CHECKED)
-        self._held.clear()
-        return self._successor.run(inputs)
+    def _without_aliases(self, inputs: Sequence[Any]) -> list[Any]:
+        """Copy a buffer that this run updates, wherever it is also given as another input."""
+        own = self._in_place.values()
+        return [
+            x.download() if x is not storage and any(x is buffer for buffer in own) else x
+            for (_, storage), x in zip(self._inputs, inputs, strict=True)
+        ]
 
-    def _port(self, cell: int, shape: Shape, dtype: DType) -> _Port:
-        size = math.prod(shape) * dtype.itemsize
-        if size > _MOST_COPIED_BYTES:
-            return _Port(cell, None, shape, dtype)
-        fixed = pages.allocate(size).view(dtype).reshape(shape)
-        self._cells[cell] = fixed.ctypes.data
-        return _Port(cell, fixed, shape, dtype)
+    def _storage(self, port: Port) -> Any:
+        if port.cell in self._in_place:
+            return self._in_place[port.cell]
+        small = math.prod(port.shape) * port.dtype.itemsize <= _MOST_COPIED_BYTES
+        return self._array_for(port) if small else None
 
-    def _set_up(self, setup: Sequence[Step], buffers: Sequence[Buffer]) -> int:
-        """Pack the weights, dropping each original as soon as it has served."""
-        first = self._table
-        for step in setup:
-            originals = [self._bind_constant(n, buffers[n], 0) for n in step.constants]
-            first = self._run_step(first, step)
-            for original in originals:
-                pages.release(original)
-        return first
-
-    def _run_step(self, first: int, step: Step) -> int:
-        end = self._table + WORD * step.end
-        run_steps(self._threads, self._cells_address, first, end)
-        return end
-
-    def _bind_constant(self, number: int, buffer: Buffer, most_realigned_bytes: int) -> Array:
-        data = buffer.data
-        assert data is not None
-        if data.nbytes <= most_realigned_bytes or not data.flags.c_contiguous:
-            data = pages.aligned_copy(data)
-        self._cells[FIRST_BUFFER + number] = self._hold(data)
-        return data
-
-    def _hold(self, array: Array) -> int:
-        self._held.append(array)
-        return array.ctypes.data
+    def _array_for(self, port: Port) -> Array:
+        size = math.prod(port.shape) * port.dtype.itemsize
+        array = pages.allocate(size).view(port.dtype).reshape(port.shape)
+        self._cells[port.cell] = array.ctypes.data
+        return array

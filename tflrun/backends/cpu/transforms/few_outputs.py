@@ -8,10 +8,12 @@ meets one is repeated with direct convolution.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tflrun.backends.cpu.executable import Variant
 from tflrun.backends.cpu.microkernels.dots import choose_dot
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.cpu.transforms.drafts import Drafts, retry_unless_finite
 from tflrun.backends.cpu.transforms.operands import element_or, stores_at
+from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
+from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, coordinates
 from tflrun.ir.kernel import Contract, Kernel, accumulator
@@ -20,8 +22,16 @@ from tflrun.ir.types import ceil_div
 _MOST_WORK_LEFT = 0.6
 
 
-def pixels_to_a_vector(kernel: Kernel, target: Target) -> int:
-    """1, unless more would clearly save work."""
+@kernel_pass
+def widen_few_outputs(kernel: Kernel, out: Rewriter) -> Kernel:
+    if not is_plain_contraction(kernel) or out.context.variant is Variant.DIRECT:
+        return kernel
+    pixels = _pixels_per_vector(kernel, out.target)
+    return _with_pixels_as_outputs(kernel, pixels, out) if pixels > 1 else kernel
+
+
+def _pixels_per_vector(kernel: Kernel, target: Target) -> int:
+    """Return how many pixels should share a vector: 1, unless more would clearly save work."""
     core = kernel.core
     assert isinstance(core, Contract)
     sliding = core.sliding
@@ -32,7 +42,7 @@ def pixels_to_a_vector(kernel: Kernel, target: Target) -> int:
     return pixels if _widened(core, pixels) <= _MOST_WORK_LEFT * taps * pixels else 1
 
 
-def with_pixels_as_outputs(kernel: Kernel, pixels: int, drafts: Drafts) -> Kernel:
+def _with_pixels_as_outputs(kernel: Kernel, pixels: int, out: Rewriter) -> Kernel:
     core = kernel.core
     assert isinstance(core, Contract)
     (*leading, width, outputs), sliding = kernel.shape, core.sliding
@@ -44,14 +54,15 @@ def with_pixels_as_outputs(kernel: Kernel, pixels: int, drafts: Drafts) -> Kerne
 
     shape = (*leading, ceil_div(width, pixels), pixels * outputs)
     size, stride = (sliding.size[0], _widened(core, pixels)), sliding.stride
-    w = drafts.map("widen", (*shape[:-4], shape[-1], *size, core.x.shape[-1]), weight)
+    w = out.map("widen", (*shape[:-4], shape[-1], *size, core.x.shape[-1]), weight)
     output = (shape[-3], shape[-2])
     wide = replace(sliding, output=output, size=size, stride=(stride[0], stride[1] * pixels))
     (*at, x, lane), total = coordinates(shape), accumulator(core.dtype)
     stores = stores_at(kernel, (*at, x * pixels + lane // outputs, lane % outputs), total)
     if core.dtype.kind == "f":
         stores.append(retry_unless_finite(total))
-    return Kernel(shape, tuple(stores), replace(core, w=w, sliding=wide))
+    widened = replace(core, w=w, sliding=wide)
+    return Kernel(shape, tuple(stores), widened, kernel.nodes, f"{pixels} pixels")
 
 
 def _widened(core: Contract, pixels: int) -> int:

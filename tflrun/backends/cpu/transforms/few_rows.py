@@ -1,4 +1,4 @@
-"""A product of few rows with weights that change every run, as a plain reduction.
+"""Turns a product of few rows, with weights that change in every run, into a plain reduction.
 
 Packing such weights, like a language model's cache of keys, would take longer than using them.
 """
@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 
 from tflrun.backends.cpu.transforms.operands import with_accumulator
+from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, coordinates
 from tflrun.ir.kernel import Contract, Kernel
@@ -17,7 +18,13 @@ from tflrun.ir.types import FLOAT32
 _MOST_ROWS = 4
 
 
-def is_better_unpacked(kernel: Kernel) -> bool:
+@kernel_pass
+def reduce_few_rows(kernel: Kernel, out: Rewriter) -> Kernel:
+    suits = is_plain_contraction(kernel) and _is_better_unpacked(kernel)
+    return replace(_as_reduction(kernel), label="dot") if suits else kernel
+
+
+def _is_better_unpacked(kernel: Kernel) -> bool:
     core = kernel.core
     assert isinstance(core, Contract)
     pointwise = core.sliding == Sliding((core.x.shape[-3], core.x.shape[-2]))
@@ -26,7 +33,7 @@ def is_better_unpacked(kernel: Kernel) -> bool:
     return core.w.data is None and pointwise and floats and few
 
 
-def as_reduction(kernel: Kernel) -> Kernel:
+def _as_reduction(kernel: Kernel) -> Kernel:
     core = kernel.core
     assert isinstance(core, Contract)
     *pixel, output = coordinates(kernel.shape)

@@ -1,6 +1,6 @@
-"""Brings a core's operands into the form that its hot loop reads, with plain maps.
+"""Brings a contraction's operands into the form that its hot loop reads, by adding plain maps.
 
-Maps that read only constants are run once, when the program is set up.
+The maps that read only constants become the setup, which packs the weights once.
 """
 
 import math
@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflrun.backends.cpu.cost_model import Tile, choose_amx_tile, choose_tile
+from tflrun.backends.cpu.cost_model import Tile
 from tflrun.backends.cpu.llvm.native import whole
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
-from tflrun.backends.cpu.target import Target
-from tflrun.backends.cpu.transforms.drafts import Drafts, Recode
+from tflrun.backends.cpu.transforms.packing import Problem, choose_packing
+from tflrun.backends.cpu.transforms.recode import Recode
+from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
 from tflrun.ir.expr import Expr, substitute
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index, as_index, clamped, coordinates, positioned, unravel
@@ -23,7 +24,7 @@ from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Store, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
-from tflrun.ir.types import INT32, DType, Shape, ceil_div, round_up
+from tflrun.ir.types import INT32, DType, Shape, ceil_div
 from tflrun.ir.view import View, load, masked
 from tflrun.ir.zero_point import zero_point_correction
 
@@ -66,35 +67,37 @@ class Runs(NamedTuple):
         return Runs((height, width), channels, ceil_div(channels, group))
 
 
-def as_product(kernel: Kernel, drafts: Drafts, target: Target) -> Kernel:
-    core = kernel.core
-    assert isinstance(core, Contract)
+@kernel_pass
+def pack_operands(kernel: Kernel, out: Rewriter) -> Kernel:
+    """Turn a contraction into a `Product`: choose its tile, pad its input and pack its weights."""
+    core, target = kernel.core, out.target
+    if not isinstance(core, Contract):
+        return kernel
     dot = choose_dot(core, target)
     x_recode, x_zero = _recoding(core.x, core.x_zero, dot.x)
-    w_recode, w_zero = _recoding(core.w, core.w_zero, dot.w)
-    x = _staged(core, x_recode, x_zero, dot.widest_group, drafts)
+    x = _staged(core, x_recode, x_zero, dot.widest_group, out)
     kernel, x, sliding = _with_merged_pixels(kernel, x, replace(core.sliding, padding=(0, 0)))
 
     runs = Runs.of(x, sliding, dot.group)
     pixel_bytes = x.layout.strides[-2] * sliding.stride[1] * dot.x.itemsize
-    count, outputs = math.prod(runs.counts), kernel.shape[-1]
-    tiles = [choose_tile(sliding.output, outputs, count * runs.steps, pixel_bytes, dot, target)]
-    if dot.amx:
-        tiles.append(choose_amx_tile(sliding.output, outputs, count, runs.steps))
-    tile = min(tiles, key=lambda tile: tile.cycles)
-    runs = runs._replace(steps=round_up(runs.steps, tile.depth))
+    problem = Problem(
+        sliding.output, kernel.shape[-1], math.prod(runs.counts), runs.steps, pixel_bytes
+    )
+    tile, packing = choose_packing(core, problem, dot, out.context)
+    dot, runs = replace(dot, w=packing.dtype), runs._replace(steps=packing.steps)
+    w_recode, w_zero = _recoding(core.w, core.w_zero, dot.w)
     w = _distinct(core.w)
-    packed = _packed(w, w_recode, runs, (tile.vectors, dot.lanes(target), dot.group), drafts)
+    packed = _packed(w, w_recode, runs, (tile.vectors, dot.lanes(target), dot.group), out)
     packed = packed.broadcast((*core.w.shape[:-4], *packed.shape[-7:]))
     product = Product(x, packed, sliding, dot.total, dot=dot, tile=tile, runs=runs)
 
     total, at = accumulator(dot.total), coordinates(kernel.shape)
     if x_zero:
-        emit = partial(drafts.map, "sum weights")
+        emit = partial(out.map, "sum weights")
         correction = zero_point_correction(w, 3, x_zero, core.w_zero, emit)
         total += correction.broadcast(core.w.shape[:-3])[(*at[:-4], at[-1])]
     if w_zero:
-        total += _w_zero_shares(x, sliding, w_zero, drafts)[at[:-1]]
+        total += _w_zero_shares(x, sliding, w_zero, out)[at[:-1]]
     if dot.total.kind == "f" and core.dtype.kind != "f":
         total = whole(total, core.dtype)
     return replace(with_accumulator(kernel, total.cast(core.dtype)), core=product)
@@ -105,7 +108,7 @@ def with_accumulator(kernel: Kernel, value: Expr) -> Kernel:
 
 
 def stores_at(kernel: Kernel, at: Sequence[Index], total: Expr) -> list[Store]:
-    """The kernel's stores for one position, which in a ragged tile may lie outside it."""
+    """Return the kernel's stores at one position, masked where a ragged tile passes its edge."""
     inside = at[-3].within(kernel.shape[-3]) & at[-2].within(kernel.shape[-2])
 
     def moved(parts: Sequence[Expr]) -> list[Expr]:
@@ -120,28 +123,32 @@ def has_dense_channels(x: View) -> bool:
 
 
 def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
-    """And the zero point that is left. A byte has no room to lose it, so the totals must."""
+    """Return how to convert an operand to `dtype`, and the zero point that it then has.
+
+    A wider type just subtracts the zero point. A byte has no bit to spare for that, so it only
+    changes between signed and unsigned, and the zero point's share is taken off the totals.
+    """
     shift = -zero
     if dtype.itemsize == 1:
         shift = int(np.iinfo(dtype).min - np.iinfo(operand.dtype).min)
     return Recode(dtype, shift), zero + shift
 
 
-def _staged(core: Contract, recode: Recode, fill: int, group: int, drafts: Drafts) -> View:
-    """x from its first window's corner on, recoded, and with any padding in place."""
+def _staged(core: Contract, recode: Recode, fill: int, group: int, out: Rewriter) -> View:
+    """Return x recoded, with any padding in place, starting at its first window's corner."""
     x, sliding = core.x, core.sliding
     padded = any(any(sliding.overhang(axis, x.shape[axis - 3])) for axis in (0, 1))
     if padded or not has_dense_channels(x):
-        return _padded(x, sliding, recode, fill, drafts)
+        return _padded(x, sliding, recode, fill, out)
     x = _cut_pixels(x, *(slice(-before, None) for before in sliding.padding))
     # Only the backend's own buffers have room after them for a run that overshoots.
     overshoots = Runs.of(x, sliding, group).length % group
     changed = x.dtype != recode.dtype or recode.shift
-    return drafts.recoded(x, recode) if changed or overshoots else x
+    return out.recoded(x, recode) if changed or overshoots else x
 
 
-def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, drafts: Drafts) -> View:
-    """A copy costs little beside even a few products, and leaves the hot loop without edges."""
+def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, out: Rewriter) -> View:
+    """Copy x with its padding. That costs little, and the hot loop then needs no bounds checks."""
     last = [
         sliding.source(a, as_index(sliding.output[a] - 1), as_index(sliding.size[a] - 1))
         for a in (0, 1)
@@ -162,7 +169,7 @@ def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, drafts: Drafts
         moves = zip(at, (0,) * len(leading) + before, strict=True)
         return element_or(x, [index - move for index, move in moves], fill, recode)
 
-    staged = drafts.map("pad", (*leading, *extents), element)
+    staged = out.map("pad", (*leading, *extents), element)
     return View(staged.buffer, Layout.dense((*leading, height, width, channels)))
 
 
@@ -173,7 +180,7 @@ def _cut_pixels(x: View, rows: slice, columns: slice) -> View:
 def element_or(
     view: View, at: Sequence[Index], fill: int, recode: Callable[[Expr], Expr] = lambda x: x
 ) -> Expr:
-    """The recoded element, or `fill` outside. Unlike `View.get`, a fill of 0 costs nothing."""
+    """Return the recoded element, or `fill` outside. A fill of 0 costs nothing."""
     inside = view.contains(at)
     loaded = load(view.buffer, view.layout.address(at), inside)
     value = recode(loaded)
@@ -181,7 +188,7 @@ def element_or(
 
 
 def _with_merged_pixels(kernel: Kernel, x: View, sliding: Sliding) -> tuple[Kernel, View, Sliding]:
-    """A pointwise layer has one long row of pixels, if strides can say so."""
+    """Merge a pointwise layer's batch, rows and columns into one axis, if its strides allow."""
     if sliding.taps > 1:
         return kernel, x, sliding
     steps = zip(sliding.output, sliding.stride, strict=True)
@@ -198,14 +205,14 @@ def _with_merged_pixels(kernel: Kernel, x: View, sliding: Sliding) -> tuple[Kern
 
 
 def _distinct(w: View) -> View:
-    """Without the repeats of a broadcast over groups."""
+    """Return the weights without the repeats of a broadcast over groups."""
     return w.slice(*(slice(None if stride else 1) for stride in w.layout.strides[:-4]))
 
 
 def _packed(
-    w: View, recode: Recode, runs: Runs, block: tuple[int, int, int], drafts: Drafts
+    w: View, recode: Recode, runs: Runs, block: tuple[int, int, int], out: Rewriter
 ) -> View:
-    """The weights in the order that a tile reads them. Like a tile, the last vector steps back."""
+    """Copy the weights in the order that a tile reads them. The last two vectors may overlap."""
     (vectors, lanes, group), (*groups, outputs, _, _, channels) = block, w.shape
     panels = ceil_div(outputs, vectors * lanes)
     packed = View.new((*groups, panels, *runs.counts, runs.steps, *block), recode.dtype)
@@ -225,12 +232,12 @@ def _packed(
 
     # Filled a vector of outputs at a time, which reads fewer rows of w at once than a panel has.
     order = (*range(len(groups)), -7, -3, -6, -5, -4, -2, -1)
-    drafts.fill("pack", packed.transpose(order), element)
+    out.fill("pack", packed.transpose(order), element)
     return packed
 
 
-def _w_zero_shares(x: View, sliding: Sliding, w_zero: int, drafts: Drafts) -> View:
-    """For each pixel of the result."""
+def _w_zero_shares(x: View, sliding: Sliding, w_zero: int, out: Rewriter) -> View:
+    """Return, for each output pixel, what the weights' zero point takes off its totals."""
 
     def of_pixel(at: Sequence[Index]) -> Expr:
         return reduce("add", x.shape[-1], lambda step: x[(*at, step)].cast(INT32)) * -w_zero
@@ -242,7 +249,7 @@ def _w_zero_shares(x: View, sliding: Sliding, w_zero: int, drafts: Drafts) -> Vi
 
         return reduce("add", sliding.taps, tap)
 
-    pixels = drafts.map("sum pixels", x.shape[:-1], of_pixel)
+    pixels = out.map("sum pixels", x.shape[:-1], of_pixel)
     if sliding.taps == 1:
         return pixels
-    return drafts.map("sum windows", (*x.shape[:-3], *sliding.output), of_window)
+    return out.map("sum windows", (*x.shape[:-3], *sliding.output), of_window)

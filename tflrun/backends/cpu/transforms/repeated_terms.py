@@ -1,7 +1,7 @@
-"""Keeps what a reduce would compute in each of its passes over a row, such as a softmax's powers.
+"""Stores a costly term that a reduce would compute in each pass over a row, such as softmax's exp.
 
-Fusion repeats such terms to save a GPU a launch. Here a step costs little, and chains keep what
-passes between two steps in the cache.
+Fusion repeats such terms to save a GPU a launch. On the CPU another kernel costs little, and its
+result stays in the cache.
 """
 
 import math
@@ -9,17 +9,20 @@ from collections import Counter
 
 from tflrun.backends.cpu.llvm.emitter import work
 from tflrun.backends.cpu.llvm.legalize import legal
-from tflrun.backends.cpu.transforms.drafts import Drafts
+from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
 from tflrun.ir.expr import Expr, rewrite, substitute, walk
 from tflrun.ir.index import Index, coordinate, coordinates
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.reduction import STEP, reductions
 
 _LEAST_WORK = 12  # instructions, for a term to be worth a store and a load
-_LEAST_TERMS = 4096  # for them to be worth a step
+_LEAST_TERMS = 4096  # for the terms to be worth a kernel
 
 
-def with_repeated_term_kept(kernel: Kernel, drafts: Drafts) -> Kernel:
+@kernel_pass
+def cache_repeated_terms(kernel: Kernel, out: Rewriter) -> Kernel:
+    if kernel.kind != "reduce":
+        return kernel
     at, rank = coordinates(kernel.shape), kernel.row_rank
     parts = reductions(kernel.expressions)
     extent = max(part.extent for part in parts)
@@ -36,7 +39,7 @@ def with_repeated_term_kept(kernel: Kernel, drafts: Drafts) -> Kernel:
     if term is None or work(legal([term]), frozenset([STEP])) < _LEAST_WORK:
         return kernel
 
-    kept = drafts.map("keep", shape, lambda position: substitute([term], {STEP: position[-1]})[0])
+    kept = out.map("keep", shape, lambda position: substitute([term], {STEP: position[-1]})[0])
     instead = {term: kept[(*at[:rank], coordinate(STEP, extent))]}
     if as_stored:
         instead[as_stored[term]] = kept[at]
@@ -46,5 +49,5 @@ def with_repeated_term_kept(kernel: Kernel, drafts: Drafts) -> Kernel:
 
 
 def _terms(body: Expr) -> list[Expr]:
-    """The values that change with each step."""
+    """Return the subexpressions that depend on the reduction's step."""
     return list(walk([body], lambda e: STEP in e.variables and not isinstance(e, Index)))

@@ -7,16 +7,18 @@ import numpy as np
 from tflrun.backends.cpu.llvm.integers import reach
 from tflrun.backends.cpu.llvm.native import whole
 from tflrun.backends.cpu.microkernels.epilogue import split_bias
-from tflrun.backends.cpu.transforms.drafts import Drafts
 from tflrun.backends.cpu.transforms.operands import has_dense_channels, with_accumulator
+from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import Kernel, Window, accumulator
 from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
 
 
-def prepare_window(kernel: Kernel, drafts: Drafts) -> Kernel:
+@kernel_pass
+def convert_window_operands(kernel: Kernel, out: Rewriter) -> Kernel:
     core = kernel.core
-    assert isinstance(core, Window)
+    if not isinstance(core, Window):
+        return kernel
     x, w = core.x, core.w
     dtype = {FLOAT16: FLOAT32, BOOL: UINT8}.get(core.dtype, core.dtype)
     if in_floats := _summed_in_floats(kernel, core):
@@ -24,10 +26,10 @@ def prepare_window(kernel: Kernel, drafts: Drafts) -> Kernel:
     else:
         kernel = with_accumulator(kernel, accumulator(dtype).cast(core.dtype))
     if not has_dense_channels(x) or not _holds(x.dtype, core.fill):
-        x = drafts.map("permute", x.shape, lambda at: core.x[at].cast(dtype))
+        x = out.map("permute", x.shape, lambda at: core.x[at].cast(dtype))
     if w is not None and (w.dtype != dtype or not has_dense_channels(w)):
         given = w
-        w = drafts.map("pack", w.shape, lambda at: given[at].cast(dtype))
+        w = out.map("pack", w.shape, lambda at: given[at].cast(dtype))
     return replace(kernel, core=replace(core, x=x, w=w, dtype=dtype))
 
 

@@ -17,11 +17,14 @@ from itertools import product
 import numpy as np
 
 from tflrun.backends.cpu.cost_model import choose_tile
+from tflrun.backends.cpu.executable import Variant
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
 from tflrun.backends.cpu.target import CACHE_LINE, Target
-from tflrun.backends.cpu.transforms.drafts import Drafts, Recode, retry_unless_finite
-from tflrun.backends.cpu.transforms.operands import as_product, element_or, stores_at
+from tflrun.backends.cpu.transforms.operands import element_or, stores_at
+from tflrun.backends.cpu.transforms.recode import Recode
+from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
+from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
 from tflrun.backends.cpu.transforms.winograd_outliers import add_outlier_check, flag_large_input
 from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
 from tflrun.ir.buffer import Buffer
@@ -40,8 +43,18 @@ _TRANSFORM_CYCLES = 3  # for each vector that goes into the products, or comes o
 Schemes = tuple[Scheme, ...]  # for height and width
 
 
-def choose_schemes(kernel: Kernel, target: Target) -> Schemes | None:
-    """The quickest, if any is clearly quicker than the direct way."""
+@kernel_pass
+def use_winograd(kernel: Kernel, out: Rewriter) -> Kernel:
+    allowed = is_plain_contraction(kernel) and out.context.variant in (
+        Variant.FAST,
+        Variant.CHECKED,
+    )
+    schemes = _choose_schemes(kernel, out.target) if allowed else None
+    return _winograd(kernel, schemes, out) if schemes else kernel
+
+
+def _choose_schemes(kernel: Kernel, target: Target) -> Schemes | None:
+    """Return the fastest schemes, if they clearly beat direct convolution."""
     core = kernel.core
     assert isinstance(core, Contract)
     if core.noise_sensitive and core.dtype.kind == "f":
@@ -101,18 +114,17 @@ def _tile_grid(kernel: Kernel, schemes: Schemes) -> tuple[int, int, int]:
     return batch, ceil_div(height, schemes[0].outputs), ceil_div(width, schemes[1].outputs)
 
 
-def add_winograd(
-    kernel: Kernel, schemes: Schemes, drafts: Drafts, target: Target, checked: bool
-) -> None:
-    core = kernel.core
+def _winograd(kernel: Kernel, schemes: Schemes, out: Rewriter) -> Kernel:
+    """Add the transforms of both operands and their product, and return the output transform."""
+    core, checked = kernel.core, out.context.variant is Variant.CHECKED
     assert isinstance(core, Contract)
     dtype = FLOAT32 if core.dtype == FLOAT32 else INT16
     grid, points = _tile_grid(kernel, schemes), math.prod(scheme.points for scheme in schemes)
     tiles, outputs = math.prod(grid), kernel.shape[3]
-    w = _evaluated_filter(core, schemes, dtype, drafts)
+    w = _evaluated_filter(core, schemes, dtype, out)
     if dtype == FLOAT32 and checked:
-        add_outlier_check(core, schemes, grid, drafts)
-    x = _evaluated_input(core, schemes, grid, dtype, drafts, dtype == FLOAT32 and not checked)
+        add_outlier_check(core, schemes, grid, out)
+    x = _evaluated_input(core, schemes, grid, dtype, out, dtype == FLOAT32 and not checked)
 
     products = _by_tile(points, tiles, outputs, core.dtype)
     shape = (points, 1, 1, tiles, outputs)
@@ -120,11 +132,11 @@ def add_winograd(
     store = Store(products.buffer, address, accumulator(core.dtype))
     matrices = Contract(x.expand(1, 2), w.expand(2, 3), Sliding((1, tiles)), core.dtype)
     name = "winograd " + "x".join(str(scheme.outputs) for scheme in schemes)
-    drafts.add(name, as_product(Kernel(shape, (store,), matrices), drafts, target))
-    drafts.add("combine", _combined(kernel, products, schemes, grid))
+    out.add(name, Kernel(shape, (store,), matrices, kernel.nodes))
+    return _combined(kernel, products, schemes, grid)
 
 
-def _evaluated_filter(core: Contract, schemes: Schemes, dtype: DType, drafts: Drafts) -> View:
+def _evaluated_filter(core: Contract, schemes: Schemes, dtype: DType, out: Rewriter) -> View:
     shape = (core.w.shape[0], core.w.shape[3])
     output, channel = coordinates(shape)
     recode = Recode(FLOAT64 if dtype == FLOAT32 else INT16, -core.w_zero)
@@ -135,7 +147,7 @@ def _evaluated_filter(core: Contract, schemes: Schemes, dtype: DType, drafts: Dr
         Store(w.buffer, w.layout.address((as_index(point), output, channel)), value.cast(dtype))
         for point, value in enumerate(values)
     ]
-    drafts.add("evaluate weights", Kernel(shape, tuple(stores)))
+    out.add("evaluate weights", Kernel(shape, tuple(stores)))
     return w
 
 
@@ -144,7 +156,7 @@ def _evaluated_input(
     schemes: Schemes,
     grid: tuple[int, int, int],
     dtype: DType,
-    drafts: Drafts,
+    out: Rewriter,
     flags_large: bool,
 ) -> View:
     shape = (*grid, core.x.shape[3])
@@ -152,7 +164,7 @@ def _evaluated_input(
     top, left = (cell[a] * schemes[a].outputs - core.sliding.padding[a] for a in (0, 1))
     source = core.x
     if source.dtype != dtype or core.x_zero:
-        source = drafts.recoded(source, Recode(dtype, -core.x_zero))
+        source = out.recoded(source, Recode(dtype, -core.x_zero))
     pixels = [
         element_or(source, (batch, top + row, left + column, channel), 0)
         for row, column in np.ndindex(schemes[0].points, schemes[1].points)
@@ -165,7 +177,7 @@ def _evaluated_input(
     ]
     if flags_large:
         stores.append(flag_large_input(core, schemes, grid, pixels))
-    drafts.add("evaluate", Kernel(shape, tuple(stores)))
+    out.add("evaluate", Kernel(shape, tuple(stores)))
     return x
 
 
@@ -188,7 +200,7 @@ def _combined(
         width = schemes[1].outputs
         probe = (totals[0] + totals[width - 1]) + (totals[-width] + totals[-1])
         stores.append(retry_unless_finite(probe))
-    return Kernel(shape, tuple(stores))
+    return Kernel(shape, tuple(stores), nodes=kernel.nodes, label="combine")
 
 
 def _by_tile(points: int, tiles: int, channels: int, dtype: DType) -> View:

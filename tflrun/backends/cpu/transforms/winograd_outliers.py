@@ -16,8 +16,9 @@ import numpy as np
 
 from tflrun.backends.cpu.executable import NEEDS_CHECKS, NEEDS_DIRECT
 from tflrun.backends.cpu.llvm.native import fma
-from tflrun.backends.cpu.transforms.drafts import Drafts, set_flag
 from tflrun.backends.cpu.transforms.operands import element_or
+from tflrun.backends.cpu.transforms.retry_flags import set_flag
+from tflrun.backends.cpu.transforms.rewriter import Rewriter
 from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import maximum
@@ -53,11 +54,11 @@ def flag_large_input(
 
 
 def add_outlier_check(
-    core: Contract, schemes: Sequence[Scheme], grid: Shape, drafts: Drafts
+    core: Contract, schemes: Sequence[Scheme], grid: Shape, out: Rewriter
 ) -> None:
     """Add the kernels that set NEEDS_DIRECT if any tile has an outlier."""
     x, sliding = core.x, core.sliding
-    magnitudes = drafts.map(
+    magnitudes = out.map(
         "magnitudes",
         x.shape[:3],
         lambda at: reduce("max", x.shape[3], lambda channel: abs(x[(*at, channel)])),
@@ -77,4 +78,4 @@ def add_outlier_check(
         inside = (top + row).within(sliding.output[0]) & (left + column).within(sliding.output[1])
         dwarfed.append(inside & (window < limit))
     found = (limit > 1) & fold(Expr.__or__, dwarfed)
-    drafts.add("outliers", Kernel(grid, (set_flag(NEEDS_DIRECT, found),)))
+    out.add("outliers", Kernel(grid, (set_flag(NEEDS_DIRECT, found),)))

@@ -8,7 +8,7 @@ from tests import programs
 from tests.editing import pack, unpack
 from tests.models import Net, constant, litert, tensor
 from tests.programs import assign, counted_loop, initializer, read, scope, variable
-from tflrun.compiler.graph.prepare import prepare
+from tflrun.compiler.pipeline import run_graph_passes
 from tflrun.loader import read_module
 from tflrun.ops import Alias
 
@@ -17,7 +17,11 @@ X = np.array([1, -2], "float32")
 
 def remaining(model):
     """The operators that a run of the first subgraph computes."""
-    return [n.op for n in prepare(read_module(model)).graphs[0].nodes if not isinstance(n, Alias)]
+    return [
+        n.op
+        for n in run_graph_passes(read_module(model)).graphs[0].nodes
+        if not isinstance(n, Alias)
+    ]
 
 
 def negation(like):

@@ -1,0 +1,57 @@
+"""A compiled segment as data: its launches, and where everything lies on the device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tflrun.backends.weights import BlockLayout
+from tflrun.ir.types import DType, Shape
+
+# The variant in which no launch holds more than one phase, so that none waits at a barrier.
+SEPARATE_LAUNCHES = "separate launches"
+
+
+class Port(NamedTuple):
+    offset: int  # in the arena
+    shape: Shape
+    dtype: DType
+    resident: bool = False
+
+
+class Arena(NamedTuple):
+    """The one read-write allocation of a program. It holds, in this order:
+
+    - the barrier's counter, and a time stamp for each phase and launch;
+    - the inputs, side by side so that one transfer brings them all;
+    - the stall flag and the outputs that the host wants, likewise;
+    - the other outputs, and then temporaries, which share space by their lifetimes.
+
+    An output that is updated in place lies among the inputs.
+    """
+
+    size: int
+    inputs_start: int
+    stall_flag: int
+    fetched_end: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+class LaunchEntry(NamedTuple):
+    program: int
+    name: str
+    groups: int
+    threads: int
+    offsets: tuple[int, ...]  # its arguments, after the arena and the blocks of weights
+    stamps: int  # where a persistent launch notes its start and the end of each phase
+    phases: tuple[tuple[str, tuple[int, ...]], ...]  # a label, and the positions of its kernels
+
+
+class Executable(NamedTuple):
+    programs: tuple[str, ...]  # their keys in the cache of binaries
+    launches: tuple[LaunchEntry, ...]
+    arena: Arena
+    blocks: tuple[BlockLayout, ...]
+
+
+RECORD_TYPES = (Port, Arena, LaunchEntry, Executable, BlockLayout)

@@ -1,0 +1,64 @@
+"""Chooses a contraction's tile together with the layout of its packed weights.
+
+A tile's width in vectors fixes that layout. So where weights are worth sharing between shapes, the
+first shape chooses for all, and later ones take the best tile of that width. No layout changes the
+order of a sum, so results do not depend on which shape came first.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from tflrun.backends.cpu.cost_model import Tile, choose_amx_tile, choose_tile
+from tflrun.backends.cpu.executable import Packing
+from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
+from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.rewriter import Context
+from tflrun.ir.kernel import Contract
+from tflrun.ir.types import round_up
+
+_LEAST_SHARED_BYTES = 1 << 20
+# A product of so few pixels waits for memory whatever its tile, so it packs for a larger one.
+_FEW_PIXELS, _MANY_PIXELS = 8, (1, 192)
+
+
+class Problem(NamedTuple):
+    pixels: tuple[int, int]
+    outputs: int
+    runs: int
+    steps: int  # dots to a run
+    pixel_bytes: int  # between neighbours in x
+
+
+def choose_packing(
+    core: Contract, problem: Problem, dot: Dot, context: Context
+) -> tuple[Tile, Packing]:
+    w, target = core.w, context.target
+    large = w.buffer.nbytes >= _LEAST_SHARED_BYTES
+    if w.buffer.data is None or not (large or context.several_signatures):
+        return _best(problem, dot, target)
+    known = context.packings.setdefault(w.buffer, {})
+    use = repr((w.layout, dot.x.name, dot.group, core.w_zero, problem.runs, problem.steps))
+    if use not in known:
+        if context.several_signatures:  # a decoder's speed depends on keeping its weights small
+            dot = choose_dot(core, target, few_pixels=True)
+        few = math.prod(problem.pixels) < _FEW_PIXELS
+        known[use] = _best(problem._replace(pixels=_MANY_PIXELS) if few else problem, dot, target)[
+            1
+        ]
+    return _best(problem, replace(dot, w=known[use].dtype), target, known[use])
+
+
+def _best(
+    problem: Problem, dot: Dot, target: Target, fixed: Packing | None = None
+) -> tuple[Tile, Packing]:
+    pixels, outputs, runs, steps, pixel_bytes = problem
+    panel, padded = (fixed.vectors, fixed.steps) if fixed else (0, steps)
+    tile = choose_tile(pixels, outputs, runs * padded, pixel_bytes, dot, target, panel)
+    best = tile, Packing(dot.w, tile.vectors, padded)
+    if dot.amx:
+        amx = choose_amx_tile(pixels, outputs, runs, steps)
+        packing = Packing(dot.w, amx.vectors, round_up(steps, amx.depth))
+        if amx.cycles < tile.cycles and fixed in (None, packing):
+            best = amx, packing
+    return best

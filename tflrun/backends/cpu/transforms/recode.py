@@ -1,0 +1,21 @@
+"""Converts an operand's elements to the type that a dot-product instruction takes."""
+
+from dataclasses import dataclass
+
+from tflrun.ir.expr import Expr
+from tflrun.ir.types import INT32, INT64, DType
+
+
+@dataclass(frozen=True)
+class Recode:
+    """Adds `shift` to an element, and casts it to `dtype`."""
+
+    dtype: DType
+    shift: int
+
+    def __call__(self, x: Expr) -> Expr:
+        if not self.shift:
+            return x.cast(self.dtype)
+        if self.dtype.kind == "f":
+            return x.cast(self.dtype) + self.shift
+        return (x.cast(INT64 if self.dtype == INT64 else INT32) + self.shift).cast(self.dtype)

@@ -1,0 +1,90 @@
+"""Makes an output alias an input, where a kernel copies that input and overwrites a window of it.
+
+A decoder's cache or a loop's tensor list changes one row at a time. Done in place, that costs the
+row instead of the whole tensor. The buffer is then both an input and an output of the segment.
+
+The input's old content is destroyed, so three things must hold:
+
+- The output is resident. A resident result is valid only until its program runs again, so the
+  partitioner has already shown that nothing needs the old value after the next run, not even the
+  rollback of a failed one. A program copies in any input that is not its own last result.
+- No other kernel reads the old content.
+- The segment is never repeated, so a backend compiles it without speculation.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.expr import TRUE, Expr, substitute
+from tflrun.ir.index import Index, as_index, coordinates, positioned
+from tflrun.ir.kernel import Kernel, Segment, Store
+from tflrun.ir.view import Load
+
+_LEAST_BYTES = 1 << 14  # a smaller copy costs less than giving up speculation may
+
+
+def update_in_place(segment: Segment) -> Segment:
+    if not any(buffer.nbytes >= _LEAST_BYTES for buffer in segment.resident):
+        return segment
+    readers = Counter(buffer for kernel in segment.kernels for buffer in kernel.reads)
+    writers = Counter(buffer for kernel in segment.kernels for buffer in kernel.writes)
+    inputs, kernels = list(segment.inputs), list(segment.kernels)
+    for position, kernel in enumerate(kernels):
+        store = kernel.stores[0]
+        suits = store.buffer in segment.resident and store.buffer.nbytes >= _LEAST_BYTES
+        source = _copied_buffer(kernel) if suits and writers[store.buffer] == 1 else None
+        if source in inputs and readers[source] == 1:
+            inputs[inputs.index(source)] = store.buffer
+            kernels[position] = _overwritten_window(kernel)
+    return replace(segment, inputs=inputs, kernels=kernels)
+
+
+def _copied_buffer(kernel: Kernel) -> Buffer | None:
+    """Return `old` if the kernel is `new[i] = where(c, v, old[i])`, and reads no more of `old`."""
+    store, *others = kernel.stores
+    if others or kernel.kind != "map" or store.mask is not TRUE or store.value.op != "where":
+        return None
+    condition, update, kept = store.value.args
+    if not (isinstance(kept, Load) and kept.address is store.address and kept.mask is TRUE):
+        return None
+    old: Buffer = kept.payload
+    alone = old not in condition.buffers | update.buffers
+    return old if alone and old.size == store.buffer.size else None
+
+
+def _overwritten_window(kernel: Kernel) -> Kernel:
+    """Return a kernel that stores only where the condition holds, and visits only its window."""
+    (store,) = kernel.stores
+    condition, update, _ = store.value.args
+    axes = zip(coordinates(kernel.shape), kernel.shape, strict=True)
+    starts, shape = zip(*(_window(condition, *axis) for axis in axes), strict=True)
+    moved = positioned([start + at for start, at in zip(starts, coordinates(shape), strict=True)])
+    masked = replace(kernel, stores=(Store(store.buffer, store.address, update, condition),))
+    return replace(masked.with_expressions(lambda parts: substitute(parts, moved)), shape=shape)
+
+
+def _window(condition: Expr, along: Index, extent: int) -> tuple[Index, int]:
+    """Return the start and the length of the part of an axis in which the condition can hold."""
+    start, end = as_index(0), as_index(extent)
+    for index in _negative_indices(condition):
+        if index.variables == along.variables and index.stride(along) == 1:
+            end = along - index  # along - end < 0
+        elif index.variables == along.variables and index.stride(along) == -1:
+            start = index + along + 1  # start - 1 - along < 0
+    length = end - start
+    if length.is_constant and length.offset > 0 and start.low >= 0 and end.high <= extent:
+        return start, length.offset
+    return as_index(0), extent
+
+
+def _negative_indices(condition: Expr) -> Iterator[Index]:
+    """Yield each `index` of a condition that is `index < 0 and ...`."""
+    if condition.op == "and":
+        for part in condition.args:
+            yield from _negative_indices(part)
+    elif condition.op == "lt":
+        index, bound = condition.args
+        if isinstance(index, Index) and bound.is_constant and bound.payload == 0:
+            yield index

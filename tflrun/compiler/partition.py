@@ -1,0 +1,253 @@
+"""Lowers operators to kernels, places each on a backend, and groups neighbours into a segment.
+
+There is no separate shape inference. A lowering yields its own shapes. An operator on the host is
+a partition by itself, and the next one is made during the run, for whatever that operator gave.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from tflrun.backends.base import Backend
+from tflrun.backends.memory import assign_offsets, lifetimes
+from tflrun.backends.placement import Placement, placed
+from tflrun.backends.table import REFERENCE
+from tflrun.backends.values import Order, Value, placeholder
+from tflrun.compiler.analysis import GraphAnalysis
+from tflrun.compiler.guards import GuardRecorder, Unstable, ValueNeeded
+from tflrun.compiler.pipeline import run_kernel_passes
+from tflrun.errors import BackendError
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.builder import Border, Builder, Check, Refused
+from tflrun.ir.graph import Node, Tensor
+from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.types import Array
+from tflrun.ir.view import View
+from tflrun.limits import check_limit, limit
+from tflrun.ops import operation_of
+
+_LARGEST_BUFFER = 2**31 - 1  # elements: addresses are int32
+_LEAST_GPU_FLOPS = 2_000_000  # under `auto`, a smaller part does not repay its transfers
+
+
+def partition(
+    analysis: GraphAnalysis, start: int, values: Mapping[int, Value], unknown: Collection[int] = ()
+) -> Partition:
+    """Take as many operators from `start` on as can run together on these values."""
+    last = len(analysis.graph.nodes)
+    part = Partition(analysis, start, GuardRecorder(analysis, values, unknown))
+    part.extend(last)
+    if len(part.nodes) < last and part.is_small_for_gpu():
+        end = part.end
+        part = Partition(analysis, start, GuardRecorder(analysis, values, unknown), on_host=True)
+        part.extend(end)
+    part.finish()
+    return part
+
+
+class Partition:
+    """Consecutive operators: one that runs in NumPy, or any number that are folded or lowered.
+
+    After `finish`, `segment` is what there is to compile, if anything. Its inputs are `inputs`, and
+    its outputs are `results` and then `checks`.
+    """
+
+    def __init__(
+        self, analysis: GraphAnalysis, start: int, guards: GuardRecorder, on_host: bool = False
+    ) -> None:
+        self.start, self.guards = start, guards
+        self.nodes: list[Node] = []
+        self.placements: list[Placement] = []
+        self.runs_in_numpy = False
+        self.backend: Backend | None = None
+        self.segment: Segment | None = None
+        self.inputs: list[tuple[Tensor, Order]] = []
+        self.results: list[Tensor] = []
+        self.checks: list[Check] = []
+        self.constants: dict[Tensor, Array] = {}  # results that follow from the guards
+
+        self._analysis, self._on_host = analysis, on_host
+        self._kernels: list[Kernel] = []
+        self._borders: dict[View, Border] = {}
+        self._exported: set[Buffer] = set()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.nodes)
+
+    def extend(self, stop: int) -> None:
+        for node in self._analysis.graph.nodes[self.start : stop]:
+            try:
+                if not self._add(node):
+                    break
+            except ValueNeeded:
+                if not self.nodes:
+                    raise
+                break
+
+    def is_small_for_gpu(self) -> bool:
+        table = self._analysis.table
+        if not table.automatic or self.backend is None or self.backend.shares_host_memory:
+            return False
+        small = sum(kernel.flops for kernel in self._kernels) < _LEAST_GPU_FLOPS
+        return small and not isinstance(table.open("cpu"), str)
+
+    def finish(self) -> None:
+        """Find the results that later operators need, and run the kernel passes."""
+        results: dict[Tensor, View] = {}
+        for node in () if self.runs_in_numpy else self.nodes:
+            for tensor in node.outputs:
+                if self._analysis.last_read[tensor] >= self.end:
+                    view = self.guards.views[tensor]
+                    if (data := view.data) is None:
+                        results[tensor] = self._export(view, node)
+                    else:
+                        self.constants[tensor] = data
+                        data.flags.writeable = False
+        if self.backend is not None and (results or self.checks):
+            self.results = list(results)
+            self.segment = self._optimized(self.backend, results)
+
+    def _add(self, node: Node) -> bool:
+        """Take the operator if it belongs here, and return whether more may follow."""
+        candidates, mark = self._analysis.candidates(node, self._on_host), self.guards.mark()
+        try:
+            if candidates[0] != REFERENCE and self._fold(node):
+                return True
+            backend, reason, build, results = self._choose(node, candidates)
+        except Unstable as refusal:
+            self.guards.retract(mark)
+            backend, reason, build, results = (
+                None,
+                self._spread_instability(node, refusal),
+                None,
+                [],
+            )
+        if self.nodes and (backend is None or self.backend not in (None, backend)):
+            self.guards.retract(mark)
+            return False
+        if reason and self._analysis.table.strict:
+            first = candidates[0]
+            raise BackendError(f"{node} cannot stay on {first}, and the run is strict ({reason})")
+        self._place(
+            node, backend.name if backend else self._host_placement(node, candidates), reason
+        )
+        if backend is None or build is None:
+            self.runs_in_numpy = True
+            return False
+        self.backend = backend
+        self._kernels += build.kernels
+        self.checks += build.checks
+        self.guards.views.update(zip(node.outputs, results, strict=True))
+        return True
+
+    def _place(self, node: Node, backend: str | None, reason: str | None = None) -> None:
+        self.nodes.append(node)
+        self.placements.append(placed(node, backend, reason))
+
+    def _spread_instability(self, node: Node, refusal: Unstable) -> str | None:
+        """Mark the outputs unstable too, and return the reason. Shape arithmetic is no fallback."""
+        analysis = self._analysis
+        analysis.unstable_shapes.update(tensor.id for tensor in node.outputs if tensor.free_axes)
+        if not analysis.shape_arithmetic.issuperset(node.outputs):
+            return str(refusal)
+        analysis.unstable_values.update(tensor.id for tensor in node.outputs)
+        return None
+
+    def _host_placement(self, node: Node, candidates: Sequence[str]) -> str:
+        """Control flow is reported on the backend that its subgraphs prefer."""
+        if operation_of(node).forwards is None:
+            return REFERENCE
+        opened = map(self._analysis.table.open, candidates[:-1])
+        return next((backend.name for backend in opened if not isinstance(backend, str)), REFERENCE)
+
+    def _fold(self, node: Node) -> bool:
+        """Compute the operator now if it follows from shapes alone, and return whether it did."""
+        operation = operation_of(node)
+        if not node.outputs or not self._analysis.shape_arithmetic.issuperset(node.outputs):
+            return False
+
+        def operand(tensor: Tensor) -> Array:
+            view = self.guards.view(tensor)
+            if operation.shapes_only:
+                return placeholder(view.shape, tensor.dtype)
+            return self.guards.read_on_host(view)
+
+        results = operation.compute(node, [operand(t) if t else None for t in node.inputs])
+        self.guards.views.update(zip(node.outputs, map(View.of, results), strict=True))
+        self._place(node, None)
+        return True
+
+    def _choose(
+        self, node: Node, candidates: Sequence[str]
+    ) -> tuple[Backend | None, str | None, Builder | None, list[View]]:
+        """Return the first backend that takes the operator, the refusals, and the lowering."""
+        if candidates[0] == REFERENCE or operation_of(node).steers:
+            return None, None, None, []
+        build = Builder(node, self.guards.read_on_host, self._borders)
+        try:
+            results = self._lower(build)
+        except Unstable:
+            raise
+        except Refused as refusal:
+            return None, str(refusal), None, []
+        reasons = []
+        for name in candidates[:-1]:
+            backend = self._analysis.table.open(name)
+            if isinstance(backend, str):
+                reasons.append(f"{name}: {backend}")
+            elif reason := next(filter(None, map(backend.refusal, build.kernels)), None):
+                reasons.append(f"{name}: {reason}")
+            else:
+                return backend, "; ".join(reasons) or None, build, results
+        return None, "; ".join(reasons), None, []
+
+    def _lower(self, build: Builder) -> list[View]:
+        node, operation = build.node, operation_of(build.node)
+        operands: list[View | None] = []
+        if operation.lowering is not None:
+            for tensor in (*filter(None, node.inputs), *node.outputs):
+                if tensor.dtype.kind not in "biuf":
+                    raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
+            operands = [self.guards.view(tensor) if tensor else None for tensor in node.inputs]
+        results = operation.lower(build, operands)
+        sizes = [b.size for kernel in build.kernels for b in (*kernel.reads, *kernel.writes)]
+        if max([0, *sizes, *(view.size for view in results)]) > _LARGEST_BUFFER:
+            raise Refused("a tensor has over 2^31 elements")
+        return results
+
+    def _export(self, view: View, node: Node) -> View:
+        """Give a result a dense buffer of its own. Fusion hands a copy to its producer."""
+        whole = view.layout.is_dense and view.size == view.buffer.size
+        if whole and view.buffer not in self.guards.inputs and view.buffer not in self._exported:
+            self._exported.add(view.buffer)
+            return view
+        build = Builder(node, self.guards.read_on_host)
+        copy = build.copy(view)
+        self._kernels += build.kernels
+        return copy
+
+    def _optimized(self, backend: Backend, results: dict[Tensor, View]) -> Segment:
+        outputs = [*results.values(), *(check.passed for check in self.checks)]
+        resident = frozenset(
+            view.buffer
+            for tensor, view in results.items()
+            if self._analysis.may_be_resident(tensor, self.end, may_fail=bool(self.checks))
+        )
+        segment = Segment(list(self.guards.inputs), outputs, self._kernels, resident)
+        segment, self._kernels = run_kernel_passes(segment, backend), []
+        _check_memory(segment)
+        touched = {b for kernel in segment.kernels for b in (*kernel.reads, *kernel.writes)}
+        pairs = zip(segment.inputs, self.guards.inputs.values(), strict=True)
+        used = {buffer: source for buffer, source in pairs if buffer in touched}
+        self.inputs = list(used.values())
+        return replace(segment, inputs=list(used))
+
+
+def _check_memory(segment: Segment) -> None:
+    sizes = {buffer: buffer.nbytes for kernel in segment.kernels for buffer in kernel.writes}
+    if sum(sizes.values()) > limit("total_bytes"):
+        touched = [[*kernel.reads, *kernel.writes] for kernel in segment.kernels]
+        spans = lifetimes([*touched, [view.buffer for view in segment.outputs]])
+        check_limit("total_bytes", assign_offsets(sizes, spans, 1)[1], "a run takes {} bytes")

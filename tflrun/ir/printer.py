@@ -1,0 +1,205 @@
+"""Prints graphs and segments as text, for `tflrun inspect --ir` and for debugging."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
+
+from tflrun.ir.buffer import Buffer
+from tflrun.ir.expr import TRUE, Expr, walk
+from tflrun.ir.graph import Graph, Module, Node, Tensor
+from tflrun.ir.index import Index
+from tflrun.ir.kernel import ACCUMULATOR, Kernel, Segment
+from tflrun.ir.reduction import STEP, Reduction
+from tflrun.ir.sliding import Sliding
+from tflrun.ir.types import STRING, DType
+from tflrun.ir.view import Load, View
+
+_INFIX = {
+    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
+    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+}  # fmt: skip
+_LONGEST_INLINED = 48  # characters; a longer subexpression gets a line of its own
+_MOST_SHOWN = 6  # elements of a constant operand
+
+
+def format_module(module: Module) -> str:
+    return "\n".join(_graph_lines_of(module))
+
+
+def format_segment(segment: Segment, title: str = "segment") -> str:
+    return "\n".join(_SegmentPrinter(segment).lines(title))
+
+
+def _graph_lines_of(module: Module) -> Iterator[str]:
+    for index, graph in enumerate(module.graphs):
+        yield from _GraphPrinter(graph).lines(index)
+
+
+class _GraphPrinter:
+    """A value is `%` and its index in the file. One that a pass has made gets a suffix."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._names: dict[Tensor, str] = {}
+        self._uses: Counter[int] = Counter()
+
+    def lines(self, index: int) -> Iterator[str]:
+        graph = self._graph
+        yield f"subgraph {index} ({', '.join(map(self._declared, graph.inputs))}):"
+        if graph.refusal:
+            yield "  # cannot run"
+            return
+        for slot in graph.state:
+            yield f"  state {self._declared(slot.before)}"
+        for node in graph.nodes:
+            results = ", ".join(map(self._declared, node.outputs))
+            operands = [*map(self._operand, node.inputs), *_options(node)]
+            note = ", noise-sensitive" * node.noise_sensitive
+            call = f"{ascii(node.op)[1:-1]}({', '.join(operands)})  # {node.index}{note}"
+            yield f"  {results} = {call}" if results else f"  {call}"
+        for slot in graph.state:
+            yield f"  next {self._name(slot.before)} = {self._operand(slot.after)}"
+        yield f"  return {', '.join(map(self._operand, graph.outputs))}"
+
+    def _name(self, tensor: Tensor) -> str:
+        if tensor not in self._names:
+            earlier = self._uses[tensor.index]
+            self._uses[tensor.index] += 1
+            stem = "v" if tensor.index < 0 else tensor.index
+            self._names[tensor] = f"%{stem}.{earlier}" if earlier else f"%{stem}"
+        return self._names[tensor]
+
+    def _declared(self, tensor: Tensor) -> str:
+        return f"{self._name(tensor)}: {_tensor_type(tensor)}"
+
+    def _operand(self, tensor: Tensor | None) -> str:
+        if tensor is None:
+            return "_"
+        if tensor.data is None:
+            return self._name(tensor)
+        if tensor.data.size <= _MOST_SHOWN and tensor.dtype.kind in "biu":
+            return str(tensor.data.tolist())
+        return f"const {_tensor_type(tensor)}"
+
+
+def _tensor_type(tensor: Tensor) -> str:
+    extents = ("?" if axis in tensor.free_axes else n for axis, n in enumerate(tensor.shape))
+    return _type(tensor.dtype, extents if tensor.has_rank else ["..."])
+
+
+def _type(dtype: DType, extents: Iterable[object]) -> str:
+    return f"{'string' if dtype == STRING else dtype}[{','.join(map(str, extents))}]"
+
+
+def _options(node: Node) -> list[str]:
+    """The options that are not zero. `ascii` keeps a file's text from controlling a terminal."""
+    return [f"{ascii(key)[1:-1]}={value!a}" for key, value in node.options.items() if value]
+
+
+class _SegmentPrinter:
+    """Buffers are flat. They are named `in`, `out`, `c` (constant) or `t`, and numbered."""
+
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
+        self._buffers = {view.buffer: f"out{n}" for n, view in enumerate(segment.outputs)}
+        self._buffers |= {buffer: f"in{n}" for n, buffer in enumerate(segment.inputs)}
+        self._counts: Counter[str] = Counter()
+        self._texts: dict[Expr, str] = {}
+
+    def lines(self, title: str) -> Iterator[str]:
+        segment = self._segment
+        inputs = [f"{self._buffer(b)}: {_type(b.dtype, [b.size])}" for b in segment.inputs]
+        outputs = [f"{self._buffer(v.buffer)}: {_type(v.dtype, v.shape)}" for v in segment.outputs]
+        yield f"{title} ({', '.join(inputs)}) -> ({', '.join(outputs)}):"
+        for kernel in segment.kernels:
+            new = [b for b in (*kernel.reads, *kernel.writes) if b not in self._buffers]
+            label = f' "{kernel.label}"' if kernel.label not in ("", kernel.kind) else ""
+            operators = ", ".join(f"{ascii(n.op)[1:-1]} {n.index}" for n in kernel.nodes)
+            loops = ", ".join(f"i{a} < {n}" for a, n in enumerate(kernel.shape) if n > 1) or "once"
+            yield f"  {kernel.kind}{label} for {loops}:" + (f"  # {operators}" if operators else "")
+            if new:
+                declared = (f"{self._buffer(b)}: {_type(b.dtype, [b.size])}" for b in new)
+                yield f"    with {', '.join(declared)}"
+            yield from (f"    {line}" for line in self._body(kernel))
+
+    def _body(self, kernel: Kernel) -> Iterator[str]:
+        if core := kernel.core:
+            parts = (self._core_field(f.name, getattr(core, f.name)) for f in fields(core))
+            yield f"acc = {kernel.kind}({', '.join(filter(None, parts))})"
+        self._texts, named = {}, 0
+        order = list(walk(kernel.expressions))
+        uses = Counter([*kernel.expressions, *(arg for expr in order for arg in expr.args)])
+        for expr in order:
+            text = self._expression(expr)
+            shared = uses[expr] > 1 and expr.args and not isinstance(expr, Index)
+            if shared or isinstance(expr, Reduction) or len(text) > _LONGEST_INLINED:
+                yield f"v{named} = {text}"
+                text, named = f"v{named}", named + 1
+            self._texts[expr] = text
+        for store in kernel.stores:
+            place = f"{self._buffer(store.buffer)}[{self._texts[store.address]}]"
+            mask = "" if store.mask is TRUE else f" if {self._texts[store.mask]}"
+            yield f"{place} = {self._texts[store.value]}{mask}"
+
+    def _core_field(self, name: str, value: object) -> str:
+        if isinstance(value, View):
+            layout = value.layout
+            strides = "" if layout.is_dense else f" by {list(layout.strides)}"
+            offset = f"+{layout.offset}" if layout.offset else ""
+            return f"{name}={self._buffer(value.buffer)}{offset} as {list(value.shape)}{strides}"
+        if isinstance(value, Sliding):
+            plain = Sliding(value.output)
+            names = [
+                f.name for f in fields(value) if getattr(value, f.name) != getattr(plain, f.name)
+            ]
+            return ", ".join("{}={}x{}".format(key, *getattr(value, key)) for key in names)
+        return f"{name}={value}" if name == "dtype" or value else ""
+
+    def _expression(self, expr: Expr) -> str:
+        args = [self._texts[arg] for arg in expr.args]
+        if isinstance(expr, Load):
+            element = f"{self._buffer(expr.payload)}[{args[0]}]"
+            return element if expr.mask is TRUE else f"{element} if {args[1]} else 0"
+        if isinstance(expr, Reduction):
+            return f"reduce({expr.combine}, {STEP} < {expr.extent}, {args[0]})"
+        operands = [text if _is_atom(text) else f"({text})" for text in args]
+        match expr.op:
+            case "constant" | "variable":
+                return str(expr.payload).replace(ACCUMULATOR, "acc")
+            case "coordinate":
+                return str(expr.payload[0])
+            case "linear":
+                weights, offset = expr.payload
+                terms = [
+                    t if w == 1 else f"{w}*{t}" for w, t in zip(weights, operands, strict=True)
+                ]
+                return " + ".join([*terms, str(offset)] if offset else terms).replace("+ -", "- ")
+            case "quotient" | "modulo":
+                return f"{operands[0]} {'//' if expr.op == 'quotient' else '%'} {expr.payload}"
+            case "bounded":
+                return args[0]
+            case "cast":
+                return f"{expr.dtype}({args[0]})"
+            case op if op in _INFIX:
+                return f" {_INFIX[op]} ".join(operands)
+        detail = [] if expr.payload is None else [str(expr.payload)]
+        return f"{expr.op}({', '.join([*detail, *args])})"
+
+    def _buffer(self, buffer: Buffer) -> str:
+        if buffer not in self._buffers:
+            stem = "t" if buffer.data is None else "c"
+            self._buffers[buffer] = f"{stem}{self._counts[stem]}"
+            self._counts[stem] += 1
+        return self._buffers[buffer]
+
+
+def _is_atom(text: str) -> bool:
+    """Whether the text has no operator outside its brackets."""
+    depth = 0
+    for character in text:
+        depth += (character in "([") - (character in ")]")
+        if character in " *" and not depth:
+            return False
+    return True

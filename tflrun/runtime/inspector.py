@@ -1,0 +1,134 @@
+"""What tools may see of a loaded model. `tflrun.model.introspect` returns one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tflrun.backends.base import Backend, Settings
+from tflrun.backends.placement import Placement
+from tflrun.backends.table import BackendTable
+from tflrun.backends.values import Value
+from tflrun.backends.weights import WeightCache
+from tflrun.ir.types import Array
+from tflrun.runtime.executor import Executor, TimedPhase
+from tflrun.runtime.plan import Step
+from tflrun.runtime.plan_cache import PlanCache
+from tflrun.runtime.session import Session
+
+if TYPE_CHECKING:
+    from tflrun.ir.graph import Graph, Module
+    from tflrun.ir.kernel import Segment
+    from tflrun.runtime.tracing import TracedStep
+
+
+class Inspector:
+    """`module`, `graph` and whatever plans anew parse the model. The rest is known without that."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._session = executor, executor.session
+        self.subgraph = executor.interface.subgraph
+        self.output_producers = executor.interface.output_producers
+        self.file, self.content = self._session.file, self._session.file.content
+
+    @property
+    def metadata(self) -> Mapping[str, memoryview]:
+        places = self._executor.interface.metadata
+        return {name: self.content[at : at + size] for name, (at, size) in places.items()}
+
+    @property
+    def module(self) -> Module:
+        return self._session.module
+
+    @property
+    def graph(self) -> Graph:
+        return self.module.graphs[self.subgraph]
+
+    @property
+    def settings(self) -> Settings:
+        return self._session.table.settings
+
+    @property
+    def preferred_backend(self) -> str:
+        return self._session.table.preferred
+
+    @property
+    def state(self) -> dict[Hashable, Value]:
+        """The variables that have left their initial values, by the `stored_key` of their slots."""
+        return self._session.state
+
+    @property
+    def steps(self) -> list[Step]:
+        """Those of the last run; before any, those of a run with the declared shapes."""
+        return list(self._executor.trace)
+
+    @property
+    def placements(self) -> list[Placement]:
+        return self._executor.placements
+
+    def backend(self, name: str) -> Backend:
+        return self._executor.cache.backend(name)
+
+    def weights(self, backend: Backend) -> WeightCache:
+        return self._session.weights(backend, self._executor.interface)
+
+    def execute(self, inputs: Sequence[Array]) -> list[Array]:
+        """Run on arrays of the right types, even in shapes that the model does not declare free."""
+        return self._executor.execute(inputs)
+
+    def run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[list[Array]]:
+        """Run each sample in turn, reading ahead. No other thread may use the model meanwhile."""
+        return self._executor.run_each(samples)
+
+    def profile(self, inputs: Sequence[Array]) -> list[TimedPhase]:
+        with self._session.lock:
+            timeline = self._executor.timeline = []
+            try:
+                self._executor.execute(inputs)
+            finally:
+                self._executor.timeline = None
+        return timeline
+
+    def signature(self, name: str | None, must_run: bool = True) -> Inspector:
+        """Open another signature on the same state. None is the first subgraph."""
+        cache = PlanCache(self._session, name)
+        if must_run:
+            cache.plan_declared_shapes()
+        return Inspector(Executor(cache))
+
+    def replan(self) -> None:
+        """Plan again from `module`, which a tool may have changed, and keep the IR of each step."""
+        cache = PlanCache(self._session, self._executor.cache.signature, keeps_ir=True)
+        cache.plan_declared_shapes()
+        self._executor.cache, self._executor.trace = cache, dict.fromkeys(cache.forecast)
+
+    def segments(self) -> list[tuple[Backend, Segment]]:
+        """Return the fused IR of `steps`. It is kept only from a `replan` on."""
+        parts = [step.partition for step in self.steps if step.partition]
+        return [(part.backend, part.segment) for part in parts if part.backend and part.segment]
+
+    def traced(
+        self, observer: Callable[[TracedStep], None], backend: str | None = None
+    ) -> Inspector:
+        """Return a copy with state of its own, which calls `observer` after each step.
+
+        It has the same `module`. With `backend`, it puts every operator there.
+        """
+        from tflrun.runtime.tracing import TracingExecutor
+
+        session, table = (
+            Session(self._session.file, self._session.options, self.module),
+            self._session.table,
+        )
+        session.table = BackendTable(
+            backend or table.preferred,
+            {} if backend else table.overrides,
+            table.settings,
+            table.strict and not backend,
+            table.indexed,
+            table.automatic and not backend,
+        )
+        if not backend:
+            session.table.opened = {n: b for n, b in table.opened.items() if isinstance(b, str)}
+        cache = PlanCache(session, self._executor.cache.signature, keeps_ir=True)
+        return Inspector(TracingExecutor(cache, observer))

@@ -1,0 +1,74 @@
+"""What callers and tools need to know about one signature, without parsing the model again."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from tflrun.errors import InputError
+from tflrun.runtime.ports import Port, ports
+
+if TYPE_CHECKING:
+    from tflrun.ir.graph import Graph, Module, Node, Tensor
+    from tflrun.model_file import ModelFile
+
+_CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "CAST")
+
+
+class Interface(NamedTuple):
+    subgraph: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    # For each output: the operator that computes it, before any change of type or shape, and
+    # which of that operator's outputs it is.
+    output_producers: tuple[tuple[str, int] | None, ...]
+    signatures: tuple[str, ...]
+    metadata: dict[str, tuple[int, int]]  # by name: an offset in the file, and a size
+    stored_bytes: int  # of the file, and of those that hold its weights
+    multiply_adds: int  # a rough count, over all subgraphs
+
+
+def describe(module: Module, file: ModelFile, signature: str | None) -> Interface:
+    """`signature` None is the first subgraph."""
+    if signature is None:
+        chosen = next((s for s in module.signatures.values() if s.subgraph == 0), None)
+    elif (chosen := module.signatures.get(signature)) is None:
+        known = ", ".join(map(repr, module.signatures)) or "none"
+        raise InputError(f"there is no signature {signature!r}; the model has: {known}")
+    subgraph = chosen.subgraph if chosen else 0
+    graph = module.graphs[subgraph]
+    producers = {tensor: node for node in graph.nodes for tensor in node.outputs}
+    return Interface(
+        subgraph,
+        ports(graph.inputs, chosen.inputs if chosen else {}, "input"),
+        ports(graph.outputs, chosen.outputs if chosen else {}, "output"),
+        tuple(_producer(tensor, producers) for tensor in graph.outputs),
+        tuple(module.signatures),
+        {
+            name: (file.offset_of(np.frombuffer(content, np.uint8)) or 0, len(content))
+            for name, content in module.metadata.items()
+        },
+        module.stored_bytes,
+        sum(map(_multiply_adds, module.graphs)),
+    )
+
+
+def _producer(tensor: Tensor, producers: dict[Tensor, Node]) -> tuple[str, int] | None:
+    while (node := producers.get(tensor)) and node.op in _CONVERSIONS:
+        if not node.inputs or (source := node.inputs[0]) is None:
+            return None
+        tensor = source
+    return (node.op, node.outputs.index(tensor)) if node else None
+
+
+def _multiply_adds(graph: Graph) -> int:
+    """Count each output element once for each weight that goes into it."""
+    total = 0
+    for node in graph.nodes:
+        shape = node.output.shape if node.outputs else ()
+        weights = [t.data.size for t in node.inputs if t and t.data is not None and t.data.ndim > 1]
+        depth = max(weights, default=0) // max(shape[-1], 1) if shape else 1
+        total += math.prod(shape) * max(depth, 1)
+    return total

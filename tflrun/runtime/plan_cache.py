@@ -1,0 +1,147 @@
+"""Holds one signature's plans, and brings each step to the point where it can run.
+
+A step comes from the plan store or from the planner. Its program is loaded from its executable if
+it has one, and is compiled otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from tflrun.backends.base import Backend, Retry, StaleExecutable
+from tflrun.backends.table import REFERENCE
+from tflrun.errors import BackendError
+from tflrun.forking import postponing_forks
+from tflrun.ir.types import Array
+from tflrun.runtime.plan import Plan, Step, Values
+from tflrun.runtime.plan_store import PlanStore
+from tflrun.runtime.session import Session
+
+if TYPE_CHECKING:
+    from tflrun.runtime.planner import Planner
+
+
+class PlanCache:
+    """`signature` None is the first subgraph. With `keeps_ir`, nothing is read from or written to
+    the store, and a step keeps its partition after it is compiled."""
+
+    @postponing_forks()
+    def __init__(self, session: Session, signature: str | None, keeps_ir: bool = False) -> None:
+        self.session, self.signature = session, signature
+        self.plans: dict[int, Plan] = {}
+        self.forecast: list[Step] = []  # the steps of a run with the declared shapes
+        self.unsaved = False
+        self._keeps_ir = keeps_ir
+        self._planner: Planner | None = None
+        self._store: PlanStore | None = None
+        if not keeps_ir and session.options.backend != REFERENCE:
+            self._store = PlanStore(session.file, session.options, signature)
+
+        stored = self._store.read() if self._store else None
+        self.interface = stored.interface if stored else session.describe(signature)
+        self.restored = False
+        if stored:
+            session.open_table(self.interface)
+        if stored and stored.suit(session.table):
+            self.plans, self.forecast, self.restored = stored.plans, stored.forecast_steps(), True
+        if self.interface.stored_bytes > len(session.file.content):
+            self._store = None  # the key does not cover the files that hold its weights
+
+    @postponing_forks()
+    def plan_declared_shapes(self) -> None:
+        """Make the forecast, unless it is stored. It raises if the signature cannot run."""
+        if not self.restored:
+            from tflrun.compiler.graph.refusals import require_runnable
+
+            require_runnable(self.session.module, self.interface.subgraph)
+            self.session.open_table(self.interface)
+            self.forecast = self.planner.forecast(self.interface.subgraph, self.plans)
+
+    @property
+    def planner(self) -> Planner:
+        if self._planner is None:
+            from tflrun.runtime.planner import Planner
+
+            self._planner = Planner(self.session.module, self.session.table)
+        return self._planner
+
+    def plan(self, subgraph: int) -> Plan:
+        if subgraph not in self.plans:
+            with postponing_forks():
+                self.plans[subgraph] = self.planner.new_plan(subgraph)
+        return self.plans[subgraph]
+
+    def step(self, plan: Plan, start: int, values: Values, run_inputs: Sequence[Array]) -> Step:
+        """Return a step whose guards hold, and make it the first to be tried next time."""
+        variants = plan.steps.get(start, [])
+        for age, step in enumerate(variants):
+            if step.guards.hold(values):
+                variants.insert(0, variants.pop(age))
+                return step
+        with postponing_forks():
+            return self.planner.add_step(plan, start, values, tuple(x.shape for x in run_inputs))
+
+    @postponing_forks()
+    def prepare(self, step: Step, variant: str = "") -> bool:
+        """Give a step its program or its operator.
+
+        Returns False if a stored step has lost its code and must be planned again; it is dropped.
+        """
+        if step.in_numpy:
+            from tflrun.runtime.host import HostOperator
+
+            step.operator = HostOperator(
+                self.session.module.graphs[step.subgraph].nodes[step.start]
+            )
+        elif step.call and step.program is None:
+            backend = self.backend(step.call.backend)
+            weights = self.session.weights(backend, self.interface)
+            if step.partition and step.partition.segment:
+                from tflrun.compiler.pipeline import backend_passes
+
+                segment = step.partition.segment
+                step.program = backend.compile(segment, backend_passes(backend), weights, variant)
+                if not variant:  # whatever made a run retry may be absent from the next process
+                    step.executable, self.unsaved = step.program.executable, True
+                step.partition = step.partition if self._keeps_ir else None
+            elif step.executable is not None:
+                with suppress(StaleExecutable):
+                    step.program = backend.load(step.executable, weights)
+            if step.program is None:
+                self.plans[step.subgraph].steps[step.start].remove(step)
+                return False
+        return True
+
+    @postponing_forks()
+    def for_retry(self, step: Step, retry: Retry, values: Values) -> Step:
+        """Return the step that repeats this one's work with the variant that it asked for."""
+        if retry.variant not in step.retries:
+            if step.partition:
+                other = replace(step, executable=None)
+                other.partition = step.partition
+            else:
+                other = self.planner.new_step(step.subgraph, step.start, values)
+            self.prepare(other, retry.variant)
+            if retry.lasting and (other.end, other.call) == (step.end, step.call):
+                step.program = other.program
+                return step
+            step.retries[retry.variant] = other
+        return step.retries[retry.variant]
+
+    def backend(self, name: str) -> Backend:
+        if isinstance(opened := self.session.table.open(name), str):
+            raise BackendError(opened)  # another signature has seen it fail
+        return opened
+
+    def forget_steps(self) -> None:
+        for plan in self.plans.values():
+            plan.steps.clear()
+
+    def save(self) -> None:
+        self.unsaved = False
+        if self._store:
+            with postponing_forks():
+                self._store.write(self.interface, self.session.table, self.plans, self.forecast)

@@ -1,0 +1,64 @@
+"""What all signatures of a loaded model share: its file, backends, weights and state."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tflrun.backends.base import Backend
+from tflrun.backends.table import BackendTable
+from tflrun.backends.values import Value
+from tflrun.backends.weights import WeightCache
+from tflrun.forking import postponing_forks, run_lock
+from tflrun.model_file import ModelFile
+from tflrun.runtime.interface import Interface, describe
+from tflrun.runtime.options import Options, open_table
+
+if TYPE_CHECKING:
+    from tflrun.ir.graph import Module
+
+
+class Session:
+    table: BackendTable  # from the first call of `open_table` on
+
+    def __init__(self, file: ModelFile, options: Options, module: Module | None = None) -> None:
+        self.file, self.options = file, options
+        self.lock = run_lock()  # runs take turns, since they share state and scratch memory
+        self.state: dict[Hashable, Value] = {}  # by slot; one that is absent has its initial value
+        self.resources: dict[Hashable, Any] = {}  # what operators on the host keep
+        self._module = module
+        self._operator_types: list[list[str]] = []
+
+    @property
+    def module(self) -> Module:
+        """The parsed model, after the graph passes. A start from stored plans may never need it."""
+        if self._module is None:
+            with postponing_forks():
+                from tflrun.compiler.pipeline import run_graph_passes
+                from tflrun.loader import read_module
+
+                module = read_module(self.file)
+                self._operator_types = [[node.op for node in g.nodes] for g in module.graphs]
+                self._module = run_graph_passes(module)
+        return self._module
+
+    def describe(self, signature: str | None) -> Interface:
+        return describe(self.module, self.file, signature)
+
+    def open_table(self, interface: Interface) -> None:
+        """Choose the backends for the first signature that is opened. The others follow it."""
+
+        def operator_types() -> Sequence[str]:
+            assert self.module
+            return self._operator_types[interface.subgraph]
+
+        if not hasattr(self, "table"):
+            self.table = open_table(self.options, interface, operator_types)
+
+    def weights(self, backend: Backend, interface: Interface) -> WeightCache:
+        return WeightCache(self.file, backend.address_space, len(interface.signatures) > 1)
+
+    def reset(self) -> None:
+        with self.lock:
+            self.state.clear()
+            self.resources.clear()
