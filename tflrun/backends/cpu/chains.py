@@ -9,7 +9,6 @@ start.
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -18,7 +17,6 @@ import numpy as np
 from tflrun.backends.cpu.llvm.access import family
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.schedule import (
-    Call,
     Slide,
     Span,
     Stage,
@@ -177,7 +175,6 @@ def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reac
     axes, at = routine.row_axes, coordinates(routine.kernel.shape)
     if routine.rows < 2 or not axes:
         return None
-    tiles = np.indices([axis.tiles for axis in axes]).reshape(len(axes), -1)
     firsts, ends = [], []
     families = defaultdict(list)
     for address in addresses:
@@ -185,14 +182,17 @@ def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reac
     for alike in families.values():
         address = min(alike, key=lambda each: each.offset)
         spread = max(each.offset for each in alike) - address.offset
-        start = np.zeros(routine.rows, np.int64)
-        for axis, tile in zip(axes, tiles, strict=True):
+        start, low, high = np.zeros((), np.int64), address.low, address.high + spread
+        for axis in axes:
             if (stride := address.stride(at[axis.number])) is None:
                 return None
-            start += stride * np.minimum(tile * axis.tile, axis.extent - axis.tile)
-            address += (coordinate(f"within{axis.number}", axis.tile) - at[axis.number]) * stride
-        firsts.append(start + address.low)
-        ends.append(start + address.high + spread + 1)
+            last = axis.extent - axis.tile  # where the last tile starts
+            positions = np.minimum(np.arange(0, axis.extent, axis.tile), last)
+            start = np.add.outer(start, stride * positions)
+            # Within one row, the axis spans a tile instead of its whole extent.
+            low, high = low - min(stride * last, 0), high - max(stride * last, 0)
+        firsts.append(start.ravel() + low)
+        ends.append(start.ravel() + high + 1)
     first = np.minimum.accumulate(np.min(firsts, axis=0)[::-1])[::-1]
     end = np.maximum.accumulate(np.max(ends, axis=0))
     return Reach(first.clip(0, buffer.size).tolist(), end.clip(0, buffer.size).tolist())
@@ -216,8 +216,27 @@ def _variants(
             yield _Chain(routines, links, spans, band * whole)
 
 
-@dataclass(frozen=True)
-class _Chain:
+class _Band(NamedTuple):
+    """One iteration of a cascade: its buffers slide, and then each routine computes some rows."""
+
+    slides: list[Slide]
+    work: list[tuple[Routine, Span]]
+    origins: dict[Buffer, int]
+
+    def cycles(self, crowded: float) -> float:
+        """Estimate its time. `crowded` is the fraction of the weights that the cache has lost."""
+        total = 0.0
+        for buffer, _, length in self.slides:
+            total += _CALL_CYCLES + length * buffer.dtype.itemsize / _SLID_BYTES_PER_CYCLE
+        for routine, (first, end) in self.work:
+            count = ceil_div(end - first, routine.band)  # of calls
+            computing = routine.cycles * (end - first) / routine.rows
+            fetching = count * crowded * routine.weight_bytes / _FAR_BYTES_PER_CYCLE
+            total += count * _CALL_CYCLES + overlapped(computing, fetching)
+        return total
+
+
+class _Chain(NamedTuple):
     """A cascade. A task computes one span of the last routine, `band` rows at a time."""
 
     routines: Sequence[Routine]
@@ -227,7 +246,12 @@ class _Chain:
 
     def stage(self) -> Stage:
         held: Counter[Buffer] = Counter()
-        tasks = [[call for band in self._bands(span, held) for call in band] for span in self.spans]
+        tasks: list[Task] = [[] for _ in self.spans]
+        for task, span in zip(tasks, self.spans, strict=True):
+            for band in self._bands(span, held):
+                task += band.slides
+                for routine, rows in band.work:
+                    task += calls(routine, rows, (0, routine.columns), band.origins)
         return Stage(self.routines, tasks, held)
 
     def cycles(self, target: Target, threads: int) -> float:
@@ -238,7 +262,7 @@ class _Chain:
         resident = sum(count * buffer.dtype.itemsize for buffer, count in held.items())
         weights = sum(routine.weight_bytes for routine in self.routines)
         crowded = min(max(2 * (resident + weights) / target.cache_bytes - 1.2, 0), 1)
-        opening, *later = (sum(_call_cycles(call, crowded) for call in band) for band in bands)
+        opening, *later = [band.cycles(crowded) for band in bands]
         sampled = min(len(bands) * self.band, end - first) - self.band
         task = opening + (sum(later) * (end - first - self.band) / sampled if later else 0)
         passed = sum(link.buffer.nbytes for link in self.links) / threads
@@ -246,14 +270,15 @@ class _Chain:
         # Threads finish at slightly different times, which wastes part of the last task.
         return task * (ceil_div(len(self.spans), threads) + 0.08 * (threads > 1)) + spilled
 
-    def _bands(self, rows: Span, held: Counter[Buffer]) -> Iterator[Task]:
-        """Yield the calls for each band of a task, and grow `held` to the sizes that they need."""
+    def _bands(self, rows: Span, held: Counter[Buffer]) -> Iterator[_Band]:
+        """Yield the bands of a task, and grow `held` to the sizes that they need."""
         made = [0] * len(self.links)  # the row at which each producer will continue
         origins: dict[Buffer, int] = {}
+        backwards = list(enumerate(self.links))[::-1]
         for start in range(*rows, self.band):
             spans = [(start, min(start + self.band, rows[1]))]
-            task: Task = []
-            for number, (buffer, written, read, _) in reversed(list(enumerate(self.links))):
+            slides = []
+            for number, (buffer, written, read, _) in backwards:
                 needed = read.first[spans[0][0]], read.end[spans[0][1] - 1]
                 first = max(bisect_right(written.end, needed[0]), made[number])
                 end = bisect_left(written.first, needed[1])
@@ -266,20 +291,9 @@ class _Chain:
                     origin = max(origin, origins[buffer])
                     live = written.end[made[number] - 1] - origin
                     if live > 0 and origin > origins[buffer]:
-                        task.append(Slide(buffer, origin - origins[buffer], live))
+                        slides.append(Slide(buffer, origin - origins[buffer], live))
                 origins[buffer], made[number] = origin, end
                 held[buffer] = max(held[buffer], written.end[end - 1] - origin, needed[1] - origin)
                 spans.insert(0, (first, end))
-            for routine, span in zip(self.routines[-len(spans) :], spans, strict=True):
-                task += calls(routine, span, (0, routine.columns), dict(origins))
-            yield task
-
-
-def _call_cycles(call: Call | Slide, crowded: float) -> float:
-    """Estimate one call. `crowded` is the fraction of its weights that the cache has evicted."""
-    if isinstance(call, Slide):
-        return _CALL_CYCLES + call.length * call.buffer.dtype.itemsize / _SLID_BYTES_PER_CYCLE
-    routine = call.routine
-    computing = routine.cycles * (call.rows[1] - call.rows[0]) / routine.rows
-    fetching = crowded * routine.weight_bytes / _FAR_BYTES_PER_CYCLE
-    return _CALL_CYCLES + overlapped(computing, fetching)
+            work = list(zip(self.routines[-len(spans) :], spans, strict=True))
+            yield _Band(slides, work, dict(origins))
