@@ -8,7 +8,7 @@ import pytest
 from tests.backends.cpu.sketches import inverted_residual, layer, sketched
 from tests.backends.cpu.targets import compile_for
 from tests.segments import Sketch, sliding_over, softmax
-from tflrun.backends.cpu import chains
+from tflrun.backends.cpu import cascades
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import INT32
 from tflrun.ir.view import View
@@ -17,8 +17,8 @@ SMALL_CACHE = 1 << 16
 
 
 @pytest.mark.parametrize(("stride", "batch", "threads"), [(1, 1, 1), (2, 2, 3)])
-def test_chained_layers(run, stride, batch, threads, monkeypatch):
-    monkeypatch.setattr(chains._Chain, "cycles", lambda chain, *_: chain.band)
+def test_cascaded_layers(run, stride, batch, threads, monkeypatch):
+    monkeypatch.setattr(cascades._Cascade, "cycles", lambda cascade, *_: cascade.band)
     sketch = sketched(lambda s: inverted_residual(s, stride=stride, batch=batch))
     assert "+ window +" in "".join(run(sketch, threads, SMALL_CACHE // 4))
 
@@ -84,13 +84,13 @@ def test_a_softmax_takes_each_power_once(run):
 
 
 def test_attention_goes_head_by_head(run, monkeypatch):
-    monkeypatch.setattr(chains._Chain, "cycles", lambda chain, *_: chain.band)
+    monkeypatch.setattr(cascades._Cascade, "cycles", lambda cascade, *_: cascade.band)
     sketch = Sketch()
     q, k, v = (sketch.input((70, 3, 8)).transpose((1, 0, 2)) for _ in range(3))
     scores = sketch.matmul(q, k)
     mixed = sketch.matmul(scores, sketch.apply(abs, v).transpose((0, 2, 1)))
-    steps = run(sketch.returning(mixed), threads=2, cache_bytes=SMALL_CACHE)
-    assert max(step.count("contract") for step in steps) == 2
+    labels = run(sketch.returning(mixed), threads=2, cache_bytes=SMALL_CACHE)
+    assert max(label.count("contract") for label in labels) == 2
 
 
 @pytest.mark.parametrize(("outputs", "label"), [(48, "winograd"), (1, "pixels")])

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tflrun.backends.base import RunPasses
-from tflrun.backends.cpu.chains import arrange
+from tflrun.backends.cpu.cascades import arrange
 from tflrun.backends.cpu.executable import FIRST_BUFFER, Binary, PackedWeight
 from tflrun.backends.cpu.fingerprint import kernel_fingerprint
 from tflrun.backends.cpu.link import Linker

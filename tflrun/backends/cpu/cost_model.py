@@ -35,12 +35,13 @@ def choose_tile(
     target: Target,
     panel: int = 0,
 ) -> Tile:
-    """`steps` is how many dots go into each total; `pixel_bytes` lie between neighbours in x.
+    """Return the tile with the least estimated cycles.
 
-    `panel` is the number of vectors, if weights that are already packed have fixed it.
+    `steps` dots go into each total, and neighbouring pixels of x are `pixel_bytes` apart. `panel`
+    fixes the number of vectors, for weights that are already packed.
     """
     needed = ceil_div(outputs, dot.lanes(target))
-    # For x, and for a product; on NEON, LLVM loads several x ahead, and would spill to do so.
+    # Reserve registers for x and a product. On NEON, LLVM loads several x ahead, and would spill.
     spare = 3 if target.family == "neon" else min(dot.instructions, 2)
     # Pixels a multiple of a large power of two apart compete for the same few cache lines.
     apart = math.gcd(pixel_bytes, _L1_WAY_BYTES)

@@ -15,7 +15,7 @@ from tflrun.backends.cpu.executable import (
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, literal
-from tflrun.backends.cpu.schedule import Call, Slide, Stage
+from tflrun.backends.cpu.schedule import Call, Phase, Slide
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.memory import assign_offsets, lifetimes
@@ -59,20 +59,20 @@ class Linker:
     def literals(self) -> bytes:
         return b"".join(self._literals)
 
-    def link(self, stages: Sequence[Stage]) -> tuple[tuple[PhaseEntry, ...], int]:
+    def link(self, phases: Sequence[Phase]) -> tuple[tuple[PhaseEntry, ...], int]:
         """Append phases to the table, and return their entries and the size of their arena."""
-        arena_bytes = self._place_in_arena(stages)
-        return tuple(map(self._append, stages)), arena_bytes
+        arena_bytes = self._place_in_arena(phases)
+        return tuple(map(self._append, phases)), arena_bytes
 
-    def _place_in_arena(self, stages: Sequence[Stage]) -> int:
+    def _place_in_arena(self, phases: Sequence[Phase]) -> int:
         touched = [
-            [b for b in _touched(stage) if b.data is None and b not in self._places]
-            for stage in stages
+            [b for b in _touched(phase) if b.data is None and b not in self._places]
+            for phase in phases
         ]
         each = {
             buffer: round_up(count * buffer.dtype.itemsize + ALIGNMENT, ALIGNMENT)
-            for stage in stages
-            for buffer, count in stage.held.items()
+            for phase in phases
+            for buffer, count in phase.held.items()
         }
         spans = lifetimes(touched)
         sizes = {b: each[b] * self._threads if b in each else b.nbytes for b in spans}
@@ -80,16 +80,16 @@ class Linker:
         self._places |= {b: (ARENA, offset, each.get(b, 0)) for b, offset in offsets.items()}
         return size
 
-    def _append(self, stage: Stage) -> PhaseEntry:
-        tasks = [[word for call in task for word in self._call(call)] for task in stage.tasks]
+    def _append(self, phase: Phase) -> PhaseEntry:
+        tasks = [[word for call in task for word in self._call(call)] for task in phase.tasks]
         self._table += [len(tasks), *accumulate(map(len, tasks), initial=len(tasks) + 2)]
         for task in tasks:
             self._table += task
         return PhaseEntry(
-            " + ".join(routine.label for routine in stage.routines),
+            " + ".join(routine.label for routine in phase.routines),
             len(self._table),
-            tuple(sorted({self._origins[routine] for routine in stage.routines})),
-            tuple(sorted({self._constants[b] for b in _touched(stage) if b in self._constants})),
+            tuple(sorted({self._origins[routine] for routine in phase.routines})),
+            tuple(sorted({self._constants[b] for b in _touched(phase) if b in self._constants})),
         )
 
     def _call(self, call: Call | Slide) -> list[int]:
@@ -123,8 +123,8 @@ class Linker:
         return self._places.setdefault(buffer, (LITERALS, start, 0))
 
 
-def _touched(stage: Stage) -> list[Buffer]:
-    return [buffer for routine in stage.routines for buffer, _ in routine.pointers]
+def _touched(phase: Phase) -> list[Buffer]:
+    return [buffer for routine in phase.routines for buffer, _ in routine.pointers]
 
 
 @functools.cache

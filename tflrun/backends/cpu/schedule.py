@@ -37,7 +37,7 @@ Task = list[Call | Slide]
 
 
 @dataclass
-class Stage:
+class Phase:
     """Tasks that may run in parallel, between two barriers.
 
     `held` gives the size, in elements, of each rolling buffer. Every thread has its own copy.
@@ -66,7 +66,7 @@ def task_count(cycles: float, threads: int) -> int:
     return 1 if threads == 1 else worthwhile // threads * threads or max(worthwhile, 1)
 
 
-def alone(routine: Routine, threads: int) -> Stage:
+def alone(routine: Routine, threads: int) -> Phase:
     """Schedule one routine as a phase of its own.
 
     Each thread gets neighbouring tasks, so they are ordered to share the larger of the operands.
@@ -84,7 +84,7 @@ def alone(routine: Routine, threads: int) -> Stage:
         down = split(rows, min(tasks, few) if by_columns else tasks)
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
-    return Stage([routine], [calls(routine, *block, {}) for block in blocks])
+    return Phase([routine], [calls(routine, *block, {}) for block in blocks])
 
 
 def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:

@@ -35,7 +35,7 @@ class Dot:
 
 
 def choose_dot(core: Contract, target: Target, few_pixels: bool = False) -> Dot:
-    """With `few_pixels`, it chooses as it would if the contraction had few."""
+    """Choose the fastest exact dot. `few_pixels` forces the choice for a small image."""
     if core.dtype.kind == "f":
         dtype = FLOAT64 if core.dtype == FLOAT64 else FLOAT32
         return Dot(dtype, dtype, dtype)

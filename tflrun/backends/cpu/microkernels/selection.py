@@ -1,4 +1,4 @@
-"""Gives each kernel its routine. Networks repeat their layers, and each is written only once."""
+"""Selects the microkernel for each kernel. Layers that a network repeats are emitted only once."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -22,45 +22,35 @@ def routines_for(
     kernels: Iterable[Kernel], target: Target, module: ModuleBuilder
 ) -> Iterator[Routine]:
     """Yield each kernel's routine, after handing its code to `module` to be compiled."""
-    written: dict[Hashable, list[_Written]] = defaultdict(list)
+    written: dict[Hashable, list[tuple[Kernel, Routine]]] = defaultdict(list)
     constants: set[Buffer] = set()  # those that are computed from other constants
     for kernel in kernels:
         if is_constant := all(b.data is not None or b in constants for b in kernel.reads):
             constants.update(kernel.writes)
-        this = _Written(kernel)
         similar = written[kernel.label, kernel.shape, tuple([b.size for b in kernel.reads])]
-        # Packing that happens in every run gets a routine of its own, which can be chained.
+        # Packing that happens in every run gets a routine of its own, which can join a cascade.
         if is_constant and is_plain_packing(kernel):
             routine = write_packing(kernel, target, kernel.label)
-        elif same := next((w for w in similar if w.fingerprint[0] == this.fingerprint[0]), None):
-            routine = same.routine_for(this)
+        elif reused := _reuse(similar, kernel):
+            routine = reused
         else:
-            routine = this.routine = _write(kernel, target)
-            similar.append(this)
+            routine = _write(kernel, target)
+            similar.append((kernel, routine))
         module.add(routine.body, routine.declarations)
         yield routine
 
 
-class _Written:
-    """A kernel and its routine. Only a kernel that has look-alikes needs its fingerprint."""
-
-    routine: Routine
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-
-    @property
-    def fingerprint(self) -> tuple[str, list[Buffer]]:
-        return kernel_fingerprint(self.kernel)
-
-    def routine_for(self, other: "_Written") -> Routine:
-        """Return the routine, bound to the buffers of another kernel with this fingerprint."""
-        routine, kernel = self.routine, other.kernel
-        instead = dict(zip(self.fingerprint[1], other.fingerprint[1], strict=True))
-        if routine.kernel.shape != kernel.shape:  # its axes were merged
-            kernel = routine.kernel.with_buffers(instead)
-        pointers = [(instead.get(buffer, buffer), at) for buffer, at in routine.pointers]
-        return replace(routine, kernel=kernel, pointers=pointers)
+def _reuse(candidates: Iterable[tuple[Kernel, Routine]], kernel: Kernel) -> Routine | None:
+    """Return the routine of a kernel that differs only in its buffers, bound to this one's."""
+    for earlier, routine in candidates:
+        (old_digest, old_buffers), (digest, buffers) = map(kernel_fingerprint, (earlier, kernel))
+        if digest == old_digest:
+            instead = dict(zip(old_buffers, buffers, strict=True))
+            if routine.kernel.shape != kernel.shape:  # its axes were merged
+                kernel = routine.kernel.with_buffers(instead)
+            pointers = [(instead.get(buffer, buffer), at) for buffer, at in routine.pointers]
+            return replace(routine, kernel=kernel, pointers=pointers)
+    return None
 
 
 def _write(kernel: Kernel, target: Target) -> Routine:

@@ -49,7 +49,7 @@ class _Pool(ctypes.Structure):
     )
 
 
-def run_steps(threads: int, cells: int, first: int, end: int) -> None:
+def run_phases(threads: int, cells: int, first: int, end: int) -> None:
     """Run the phases between two addresses of a call table, in one call without the GIL."""
     run = load_dispatcher()[0]
     if threads == 1:

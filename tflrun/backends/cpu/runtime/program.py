@@ -27,7 +27,7 @@ from tflrun.backends.cpu.executable import (
     routine_name,
 )
 from tflrun.backends.cpu.runtime.library import Library
-from tflrun.backends.cpu.runtime.pool import run_steps
+from tflrun.backends.cpu.runtime.pool import run_phases
 from tflrun.backends.values import DeviceArray, Value
 from tflrun.backends.weights import Block
 from tflrun.ir.types import Array
@@ -56,7 +56,7 @@ class LoadedBinary:
         self.starts = [first + WORD * word for word in (0, *ends)]
 
     def run_phase(self, number: int) -> None:
-        run_steps(self.threads, ctypes.addressof(self.cells), *self.starts[number : number + 2])
+        run_phases(self.threads, ctypes.addressof(self.cells), *self.starts[number : number + 2])
 
 
 class Scratch:
@@ -118,7 +118,7 @@ class CpuProgram(Program):
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         results, _held = self._bind(inputs)
-        run_steps(*self._whole_run)
+        run_phases(*self._whole_run)
         return self._collect(results)
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:

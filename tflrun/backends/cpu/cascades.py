@@ -17,9 +17,9 @@ import numpy as np
 from tflrun.backends.cpu.llvm.access import family
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.schedule import (
+    Phase,
     Slide,
     Span,
-    Stage,
     Task,
     alone,
     calls,
@@ -64,7 +64,7 @@ _Reaches = dict[Hashable, tuple[Reach | None, Reach | None]]
 
 def arrange(
     routines: Sequence[Routine], kept: Collection[Buffer], target: Target, threads: int
-) -> list[Stage]:
+) -> list[Phase]:
     """Group routines into the phases with the least estimated time, by dynamic programming.
 
     The `kept` buffers must be stored whole, so they never become rolling buffers.
@@ -76,36 +76,38 @@ def arrange(
     routines = _with_producers_adjacent(routines, users, target)
     # Networks repeat their layers, so links and estimates are shared between equal ones.
     reaches: _Reaches = {}
-    choices: dict[Hashable, tuple[float, _Chain]] = {}
+    choices: dict[Hashable, tuple[float, _Cascade]] = {}
     links = [_link(*pair, users, target, reaches) for pair in pairwise(routines)]
     best = [0.0]  # the least cycles for each prefix of the routines
-    endings: list[tuple[int, Routine | _Chain]] = []  # for each, its last group and where it starts
+    endings: list[
+        tuple[int, Routine | _Cascade]
+    ] = []  # for each, its last group and where it starts
     for end, routine in enumerate(routines, 1):
         cycles = routine.cycles / min(threads, routine.rows * routine.columns)
-        options: list[tuple[float, int, Routine | _Chain]] = [(cycles, end - 1, routine)]
-        chained: list[Link] = []
+        options: list[tuple[float, int, Routine | _Cascade]] = [(cycles, end - 1, routine)]
+        between: list[Link] = []
         for first in range(end - 2, max(end - _LONGEST, 0) - 1, -1):
             if (link := links[first]) is None:
                 break
-            chained = [link, *chained]
-            if (key := tuple([link.key for link in chained])) not in choices:
-                variants = _variants(routines[first:end], chained, target, threads)
-                timed = [(chain.cycles(target, threads), chain) for chain in variants]
+            between = [link, *between]
+            if (key := tuple([link.key for link in between])) not in choices:
+                variants = _variants(routines[first:end], between, target, threads)
+                timed = [(cascade.cycles(target, threads), cascade) for cascade in variants]
                 choices[key] = min(timed, key=lambda option: option[0])
             cycles, like = choices[key]
-            chain = _Chain(routines[first:end], chained, like.spans, like.band)
-            options.append((cycles, first, chain))
+            cascade = _Cascade(routines[first:end], between, like.spans, like.band)
+            options.append((cycles, first, cascade))
         cycles, first, last = min(options, key=lambda option: option[0] + best[option[1]])
         cycles += best[first] + _BARRIER_CYCLES * (threads > 1)
         if end < len(routines) and (link := links[end - 1]):
             cycles += _spill_cycles(link.buffer.nbytes / threads, target)
         best.append(cycles)
         endings.append((first, last))
-    stages, end = [], len(routines)
+    phases, end = [], len(routines)
     while end:
         end, last = endings[end - 1]
-        stages.append(last.stage() if isinstance(last, _Chain) else alone(last, threads))
-    return stages[::-1]
+        phases.append(last.phase() if isinstance(last, _Cascade) else alone(last, threads))
+    return phases[::-1]
 
 
 def _with_producers_adjacent(
@@ -200,7 +202,7 @@ def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reac
 
 def _variants(
     routines: Sequence[Routine], links: Sequence[Link], target: Target, threads: int
-) -> Iterator["_Chain"]:
+) -> Iterator["_Cascade"]:
     """Yield a few ways to split a cascade into tasks and bands."""
     rows = routines[-1].rows
     fitting = rows * target.cache_bytes / sum(link.buffer.nbytes for link in links)
@@ -213,7 +215,7 @@ def _variants(
         ]
         longest = max(ceil_div(end - first, whole) for first, end in spans)
         for band in sorted({min(max(int(fitting / part / whole), 1), longest) for part in (3, 8)}):
-            yield _Chain(routines, links, spans, band * whole)
+            yield _Cascade(routines, links, spans, band * whole)
 
 
 class _Band(NamedTuple):
@@ -236,7 +238,7 @@ class _Band(NamedTuple):
         return total
 
 
-class _Chain(NamedTuple):
+class _Cascade(NamedTuple):
     """A cascade. A task computes one span of the last routine, `band` rows at a time."""
 
     routines: Sequence[Routine]
@@ -244,7 +246,7 @@ class _Chain(NamedTuple):
     spans: Sequence[Span]
     band: int
 
-    def stage(self) -> Stage:
+    def phase(self) -> Phase:
         held: Counter[Buffer] = Counter()
         tasks: list[Task] = [[] for _ in self.spans]
         for task, span in zip(tasks, self.spans, strict=True):
@@ -252,7 +254,7 @@ class _Chain(NamedTuple):
                 task += band.slides
                 for routine, rows in band.work:
                     task += calls(routine, rows, (0, routine.columns), band.origins)
-        return Stage(self.routines, tasks, held)
+        return Phase(self.routines, tasks, held)
 
     def cycles(self, target: Target, threads: int) -> float:
         """Estimate the cascade's time from the first few bands of its longest task."""
