@@ -11,8 +11,9 @@ import tflrun
 from tests.models import Net
 
 UNUSED = """typer rich PIL yaml distributed pyopencl llvmlite
-    csv glob logging shlex shutil statistics tempfile traceback unicodedata zipfile numpy.random
-    tflrun.devtools tflrun.plugins tflrun.streaming tflrun.loader.metadata
+    csv glob logging pathlib shlex shutil statistics tempfile traceback unicodedata zipfile
+    numpy.random flatbuffers tflrun.ops tflrun.compiler tflrun.loader
+    tflrun.devtools tflrun.plugins tflrun.streaming
     tflrun.cli.parser tflrun.cli.progress tflrun.cli.stream
     tflrun.io.samples tflrun.io.random tflrun.io.write.streams tflrun.io.fit.raw
     tflrun.io.decode.pictures tflrun.io.decode.sounds
@@ -42,3 +43,5 @@ def test_it_imports_nothing_that_it_does_not_use(workspace):
     assert "tflrun.postprocess.classes" in imported
     unused = tuple(f"{name}." for name in UNUSED)
     assert sorted(name for name in imported if f"{name}.".startswith(unused)) == []
+    from_ir = {name.removeprefix("tflrun.ir.") for name in imported if "tflrun.ir." in name}
+    assert from_ir <= {"types", "quantization", "strings"}
