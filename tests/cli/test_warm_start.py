@@ -19,6 +19,7 @@ UNUSED = """typer rich PIL yaml distributed pyopencl llvmlite
     tflrun.io.decode.pictures tflrun.io.decode.sounds
     tflrun.postprocess.attachments tflrun.postprocess.labels
     tflrun.postprocess.detections tflrun.postprocess.masks""".split()
+BASIC_IR = {"tflrun.ir", "tflrun.ir.types", "tflrun.ir.quantization", "tflrun.ir.strings"}
 # Whatever NumPy imports costs tflrun nothing.
 PROGRAM = """import sys, numpy
 before = set(sys.modules)
@@ -27,21 +28,35 @@ assert main() == 0
 print(*sys.modules.keys() - before, file=sys.stderr)"""
 
 
+def imported_when_warm(line):
+    root = Path(tflrun.__file__).parents[1]
+    variables = {"PYTHONPATH": str(root), "TFLRUN_CACHE_DIR": os.path.abspath("cache")}
+    for _ in ("cold", "warm"):
+        command = [sys.executable, "-c", PROGRAM, *line.split(), "-b", "cpu", "--output", "y.npy"]
+        ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        assert ended.returncode == 0, ended.stderr
+    return ended.stderr.splitlines()[-1].split()
+
+
+def within(packages, modules):
+    prefixes = tuple(f"{package}." for package in packages)
+    return {name for name in modules if f"{name}.".startswith(prefixes)}
+
+
 def test_it_imports_nothing_that_it_does_not_use(workspace):
     net = Net()
     Path("m.tflite").write_bytes(net.model(net.op("SOFTMAX", net.input((1, 10)), beta=1.0)))
     np.save("x.npy", np.arange(10, dtype="float32"))
-    line = "m.tflite --backend cpu --input x.npy --output y.npy"
-    root = Path(tflrun.__file__).parents[1]
-    variables = {"PYTHONPATH": str(root), "TFLRUN_CACHE_DIR": str(workspace / "cache")}
-    for _ in ("cold", "warm"):
-        command = [sys.executable, "-c", PROGRAM, *line.split()]
-        ended = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-        assert ended.returncode == 0, ended.stderr
+    imported = imported_when_warm("m.tflite --input x.npy")
     assert np.load("y.npy").argmax() == 9
-    imported = ended.stderr.splitlines()[-1].split()
     assert "tflrun.postprocess.classes" in imported
-    unused = tuple(f"{name}." for name in UNUSED)
-    assert sorted(name for name in imported if f"{name}.".startswith(unused)) == []
-    from_ir = {name.removeprefix("tflrun.ir.") for name in imported if "tflrun.ir." in name}
-    assert from_ir <= {"types", "quantization", "strings"}
+    assert within(UNUSED, imported) == set()
+    assert within(["tflrun.ir"], imported) <= BASIC_IR
+
+
+def test_metadata_is_read_without_the_rest_of_the_loader(workspace):
+    imported = imported_when_warm("digits.tflite --input seven.npy")
+    assert np.load("y.npy").argmax() == 7
+    readers = {"tflrun.loader", "tflrun.loader.flatbuffer", "tflrun.loader.metadata"}
+    assert within(["tflrun.loader", "tflrun.ops", "tflrun.compiler"], imported) == readers
+    assert within(["tflrun.ir"], imported) <= BASIC_IR

@@ -9,7 +9,7 @@ from tests.editing import pack, unpack
 from tests.models import Net, constant, litert, tensor
 from tests.programs import assign, counted_loop, initializer, read, scope, variable
 from tflrun.compiler.pipeline import run_graph_passes
-from tflrun.loader import read_module
+from tflrun.loader.module import read_module
 from tflrun.ops import Alias
 
 X = np.array([1, -2], "float32")

@@ -6,7 +6,7 @@ import pytest
 from tests import programs
 from tests.models import Net, tensor
 from tflrun.compiler.pipeline import run_graph_passes
-from tflrun.loader import read_module
+from tflrun.loader.module import read_module
 
 SHAPE = (1, 6, 6, 4)
 TRAINED = [0.31, -0.12, 0.07, 0.55]

@@ -20,7 +20,8 @@ from tests.fuzz.damage import damaged, misled, structure
 # The IR's algebra takes most of the time, and its branches say little about the file.
 with atheris.instrument_imports(include=["tflrun"], exclude=["tflrun.ir"]):
     import tflrun
-    from tflrun.loader import metadata, read_module
+    from tflrun.loader import metadata
+    from tflrun.loader.module import read_module
 
 CASES = Path(__file__).parents[2] / "test_models" / "cases"
 LARGEST_SEED = 4000  # bytes
@@ -29,9 +30,10 @@ LARGEST_SEED = 4000  # bytes
 def load(content):
     with contextlib.suppress(tflrun.Error):
         module = read_module(content)
-        metadata.read_metadata(module)
-        for name in metadata.attached_files(module):
-            metadata.attached_file(module, name)
+        graph, described = module.graphs[0], module.metadata.get("TFLITE_METADATA")
+        metadata.read_metadata(described, len(graph.inputs), len(graph.outputs))
+        for name in metadata.attached_files(module.content):
+            metadata.attached_file(module.content, name)
     with contextlib.suppress(tflrun.Error):
         tflrun.load(content, "cpu")
 

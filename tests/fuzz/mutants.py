@@ -26,7 +26,7 @@ import numpy as np
 import tflrun
 from tests.fuzz.damage import damaged, structure
 from tflrun.devtools.testing.cases import MODEL, find_cases, read_case
-from tflrun.loader import read_module
+from tflrun.loader.module import read_module
 
 MOST_BYTES = 4 * 10**9  # of address space
 MOST_SECONDS = 20  # of processor time, which a busy machine does not stretch

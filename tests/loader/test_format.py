@@ -12,8 +12,8 @@ import tflrun
 from tests.editing import pack, unpack
 from tests.models import Net, constant, litert, tensor
 from tflrun.backends.cpu.backend import CpuBackend
-from tflrun.loader import read_module
 from tflrun.loader.flexbuffer import read_custom_options
+from tflrun.loader.module import read_module
 
 WEIGHTS = np.array([1, 2, 3, 4], "float32")
 

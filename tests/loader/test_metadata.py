@@ -3,8 +3,8 @@ import pytest
 import tflrun
 from test_models import metadata
 from tests.models import Net
-from tflrun.loader import read_module
 from tflrun.loader.metadata import TensorMetadata, attached_file, attached_files, read_metadata
+from tflrun.loader.module import read_module
 
 
 def described(inputs, outputs, **fields):

@@ -6,7 +6,7 @@ import pytest
 import tflrun
 from tests.models import litert
 from tflrun.devtools.testing.cases import find_cases, read_case
-from tflrun.loader import read_module
+from tflrun.loader.module import read_module
 from tflrun.loader.writer import write_graph
 
 CASES = Path(__file__).parents[2] / "test_models" / "cases"

@@ -11,7 +11,7 @@ from tflrun.ir.graph import Module
 from tflrun.ir.kernel import Segment
 from tflrun.ir.printer import format_module, format_segment
 from tflrun.ir.verifier import verify
-from tflrun.loader import read_module
+from tflrun.loader.module import read_module
 from tflrun.model import Model, introspect
 from tflrun.model_file import ModelFile
 

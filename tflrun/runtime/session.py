@@ -35,7 +35,7 @@ class Session:
         if self._module is None:
             with postponing_forks():
                 from tflrun.compiler.pipeline import run_graph_passes
-                from tflrun.loader import read_module
+                from tflrun.loader.module import read_module
 
                 module = read_module(self.file)
                 self._operator_types = [[node.op for node in g.nodes] for g in module.graphs]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tflrun.backends.table import REFERENCE
 from tflrun.devtools.testing.cases import Case, Steps, default_tolerances
 from tflrun.errors import InputError, ModelError
-from tflrun.loader import read_module
+from tflrun.loader.module import read_module
 from tflrun.model import Model, introspect
 
 
