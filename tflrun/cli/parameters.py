@@ -1,7 +1,7 @@
 """Declares the commands' parameters, and parses well-formed command lines without typer.
 
-Importing typer 0.29.5 and parsing one `run` command with it takes at least 140 ms of
-processor time, which would double a warm start. This parser takes under 1 ms. So typer gets only
+Importing typer 0.29.5 and parsing one `run` command with it takes about 100 ms of
+processor time, nearly as long as a whole warm start. This parser takes 0.5 ms. So typer gets only
 what this one declines: help, completion, `--flag=value` and every usage error.
 """
 

@@ -1,6 +1,6 @@
 """Ends the process without tearing down the interpreter.
 
-Python frees every module and object at exit, which takes 6 to 10 ms once NumPy is loaded. The
+Python frees every module and object at exit, which takes about 4 ms once NumPy is loaded. The
 system reclaims that memory anyway, and every file that tflrun writes is closed by then.
 """
 
