@@ -1,13 +1,19 @@
-// Comes first in every program.
+// Definitions that come first in every program.
 //
-// Each other file but ptx.cl and resident.cl is a template for one task: a function `task` that
-// does the work of one work-group of THREADS work-items. The host defines a template's parameters
-// and generates the functions that it calls, then renames everything, so that one program can hold
-// many tasks. BUFFERS declares a task's pointers, and PASS hands them on. `scratch` is local
-// memory, aligned to 16 bytes. Every task gets a `finish` that returns a `Results`, and a `store`
-// that writes one.
+// Every other file, except ptx.cl and persistent.cl, is a template. The host specializes it to one
+// kernel, which gives a *routine*: a function that does one work-group's share of that kernel. The
+// host defines the template's parameters, generates the functions that it calls, and renames them
+// all, so that one program can hold many routines. Every template can use:
+//
+//   THREADS           the work-items in a work-group
+//   BUFFERS, PASS     the routine's pointers, as parameters and as arguments
+//   scratch           local memory, aligned to 16 bytes
+//   finish(...)       the fused epilogue, which returns a `Results`
+//   store(Results)    writes those results
+//
+// "Tuning parameters" are those that `tflrun tune` varies. Tuning files store them by name.
 
-// Formulas round after every operation, as on the other backends. Hot loops call fma() themselves.
+// Round after every operation, as the other backends do. Hot loops call fma() explicitly.
 #pragma OPENCL FP_CONTRACT OFF
 
 #ifdef cl_khr_fp64
@@ -20,7 +26,7 @@
 #define THREAD ((int)get_local_id(0))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-// These pass on a NaN from either side, which min() and fmin() do not.
+// These propagate a NaN from either side, which min() and fmin() do not.
 #define MINIMUM(a, b) ((b) < (a) || (b) != (b) ? (b) : (a))
 #define MAXIMUM(a, b) ((a) < (b) || (b) != (b) ? (b) : (a))
 
@@ -44,7 +50,7 @@ INLINE float divide(float a, float b) {
 #endif
 }
 
-// For a divisor that is itself a few ulp off. Unlike NVIDIA's exact division, it has no branch.
+// Divides within 2 ulp, for a divisor that is inexact anyway. NVIDIA's exact division branches.
 INLINE float divide_closely(float a, float b) {
 #if PTX
     float quotient;

@@ -1,20 +1,35 @@
 // Convolution and matrix product as an implicit GEMM, for any device and any types.
 //
 // Rows are output pixels, columns are output channels, and the depth runs over taps and input
-// channels. A work-item keeps TILE_ROWS x TILE_VECTORS vectors of LANES sums in registers. A
-// work-group is a box of work-items:
+// channels. A vector is LANES adjacent columns.
 //
-//   ITEMS_ACROSS  along the columns, so neighbours read neighbouring weights and the same input
-//   ITEMS_DOWN    along the rows
-//   SLICES        along the depth, when there are too few outputs to fill the device
+// Tuning parameters, with ITEMS_DOWN * ITEMS_ACROSS * SLICES = THREADS:
 //
-// Operands come through the caches: mobile and Intel GPUs gain nothing from staging them.
+//   TILE_ROWS     rows of sums that a work-item keeps in registers; they share each weight
+//   TILE_VECTORS  vectors of sums in each of those rows; they share each input
+//   ITEMS_DOWN    work-items along the rows
+//   ITEMS_ACROSS  work-items along the columns; neighbours read adjacent weights
+//   SLICES        work-items along the depth, when there are too few outputs to fill the device
+//
+// The work-item that owns each vector of a work-group's outputs, if the first four are all 2:
+//
+//                 <-- ITEMS_ACROSS * TILE_VECTORS -->
+//              ^  [   0   ][   1   ][   0   ][   1   ]  ^ TILE_ROWS
+//   ITEMS_DOWN |  [   0   ][   1   ][   0   ][   1   ]  v
+//  * TILE_ROWS |  [   2   ][   3   ][   2   ][   3   ]
+//              v  [   2   ][   3   ][   2   ][   3   ]
+//                 <-LANES->
+//
+// Operands come through the caches: mobile and Intel GPUs gain nothing from local memory.
+//
+// Other parameters, and generated functions:
 //
 //   ACC, MULTIPLY_ADD(x, w, acc)   the sum's type and its step
+//   CHUNK                          elements of the depth that one iteration takes
 //   ROWS, VECTORS, CHUNKS          one product's size: columns / LANES, and depth / CHUNK
 //
-//   load_x(PASS, product, row, chunk, ACC[CHUNK])       less its zero point; 0 in the padding
-//   load_w(PASS, product, vector, depth, ACC[LANES])    less its zero point
+//   load_x(PASS, product, row, chunk, ACC[CHUNK])       minus its zero point; 0 in the padding
+//   load_w(PASS, product, vector, depth, ACC[LANES])    minus its zero point
 //   finish(PASS, product, row, vector, ACC[LANES])      the epilogue
 
 #define GROUP_ROWS (ITEMS_DOWN * TILE_ROWS)
@@ -26,7 +41,7 @@
     UNROLL for (int i = 0; i < TILE_ROWS; i++) UNROLL for (int j = 0; j < TILE_VECTORS; j++)
 #define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
 
-TASK void task(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     const int product = group / (GROUPS_DOWN * GROUPS_ACROSS);
     const int first_row = group / GROUPS_ACROSS % GROUPS_DOWN * GROUP_ROWS;
     const int first_vector = group % GROUPS_ACROSS * GROUP_VECTORS;
@@ -58,7 +73,7 @@ TASK void task(BUFFERS, local void* scratch, int group) {
         if (row < ROWS && vector < VECTORS) store(finish(PASS, product, row, vector, acc[i][j]));
     }
 #else
-    // Slices add up in local memory, [slice][row][vector][lane], in a fixed order.
+    // Add the slices' sums in local memory, [slice][row][vector][lane], in a fixed order.
     local ACC* staged = (local ACC*)scratch;
     EACH_SUM {
         const int at = (slice * GROUP_ROWS + down + i) * GROUP_VECTORS + across + j * ITEMS_ACROSS;

@@ -1,11 +1,20 @@
 // Elementwise work, and every kind of data movement.
 //
-//   ITEMS    how many vectors of elements there are
-//   REPEATS  vectors per work-item, THREADS apart; their loads overlap
+// Tuning parameter:
 //
+//   REPEATS  vectors per work-item. Their loads overlap, which hides the memory's latency.
+//
+// The work-item that owns each vector of a work-group, if REPEATS is 2:
+//
+//   [ 0 ][ 1 ][ 2 ] ... [ 0 ][ 1 ][ 2 ] ...
+//   <---- THREADS ----> <---- THREADS ---->
+//
+// Other parameters, and generated functions:
+//
+//   ITEMS               the number of vectors in the kernel
 //   finish(PASS, item)  computes one vector
 
-TASK void task(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     const int first = group * REPEATS * THREADS + THREAD;
     if (ITEMS % (THREADS * REPEATS) && first >= ITEMS) return;
     // Past the end a work-item repeats its first vector, since a branch would stall the loads.

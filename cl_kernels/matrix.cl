@@ -2,17 +2,37 @@
 //
 // One `mma` multiplies 16 output channels by 8 pixels. Any order of the depth gives the same sum,
 // so a step takes 64 bytes of it, and each of the four lanes that share a pixel loads 16 adjacent
-// bytes straight into its operands. Constant weights are packed in the order that lanes want them.
+// bytes straight into its operands. Constant weights are packed in the order that lanes load them.
 // Nothing passes through local memory until the sums are complete, and the loop has no barrier.
 //
-//   a warp          PIXEL_TILES x CHANNEL_TILES such products, loading STAGES steps ahead
-//   a work-group    WARPS_DOWN (pixels) x WARPS_ACROSS (channels) x SLICES (depth) warps
+// Tuning parameters, with WARPS_DOWN * WARPS_ACROSS * SLICES * 32 = THREADS:
+//
+//   PIXEL_TILES    tiles of 8 pixels whose sums a warp keeps in registers
+//   CHANNEL_TILES  tiles of 16 output channels for each of those
+//   WARPS_DOWN     warps along the pixels (rows)
+//   WARPS_ACROSS   warps along the output channels (columns)
+//   SLICES         warps along the depth, when there are too few outputs to fill the device
+//   STAGES         depth of the software pipeline: how many steps ahead a warp loads
+//
+// The warp that owns each 8 x 16 tile of a work-group's outputs, if the first four are all 2:
+//
+//                  <- WARPS_ACROSS * CHANNEL_TILES ->
+//               ^  [   0   ][   0   ][   1   ][   1   ]  ^ WARPS_DOWN
+//    WARPS_DOWN |  [   2   ][   2   ][   3   ][   3   ]  v
+// * PIXEL_TILES |  [   0   ][   0   ][   1   ][   1   ]
+//               v  [   2   ][   2   ][   3   ][   3   ]
+//                  <-CHANNEL_TILES ->
+//
+// Within a tile:
 //
 //   lane 4g + t     holds pixel g's bytes [16t, 16t + 16) of a step, the same bytes of channels
 //                   2g and 2g + 1, and those channels' sums for pixels 2t and 2t + 1
 //
+// Other parameters, and generated functions:
+//
+//   LANES, SUMS           adjacent channels that the epilogue takes at once, and their type
 //   ACC, PRODUCT          the sum's type, and one of ptx.cl's products
-//   PIXELS, CHANNELS      how ptx.cl turns what is loaded into that product's operands
+//   PIXELS, CHANNELS      ptx.cl's conversions of loaded bytes to that product's operands
 //   ROWS, COLUMNS, DEPTH  one product's size, with the depth in bytes
 //   X_PIECE, W_PIECE      how many adjacent, aligned bytes one load may take
 //   X_FILL, W_ZERO        the padding and the weights' zero point, repeated to fill a word
@@ -25,8 +45,8 @@
 //   finish(PASS, product, row, vector, ACC[LANES])          the epilogue
 
 #define STEPS CEIL_DIV(DEPTH, 64)
-#define TURNS CEIL_DIV(STEPS, SLICES)
-#define RAGGED (TURNS * SLICES * 64 != DEPTH)
+#define ITERATIONS CEIL_DIV(STEPS, SLICES)
+#define RAGGED (ITERATIONS * SLICES * 64 != DEPTH)
 #define COLUMN_TILES CEIL_DIV(COLUMNS, 16)
 #define GROUP_ROWS (WARPS_DOWN * PIXEL_TILES * 8)
 #define GROUP_COLUMNS (WARPS_ACROSS * CHANNEL_TILES * 16)
@@ -38,7 +58,7 @@
 #define EACH_PIXEL_TILE UNROLL for (int i = 0; i < PIXEL_TILES; i++)
 #define EACH_CHANNEL_TILE UNROLL for (int j = 0; j < CHANNEL_TILES; j++)
 
-// Quad q is bytes [16q, 16q + 16) of the depth, and zero past its end.
+// Loads bytes [16 * quad, 16 * quad + 16) of a pixel's depth. Bytes past its end are zero.
 INLINE uint4 load_pixel(BUFFERS, int product, int row, int quad) {
     uint4 bytes = 0;
     UNROLL for (int part = 0; part < 16 / X_PIECE; part++) {
@@ -51,7 +71,7 @@ INLINE uint4 load_pixel(BUFFERS, int product, int row, int quad) {
     return bytes;
 }
 
-// The operands of a step's two halves.
+// Loads a channel tile's weights for the two halves of a step.
 INLINE void load_channels(BUFFERS, int product, int tile, int step, int lane, uint4* halves) {
 #if PACKED
     const int at = (product * COLUMN_TILES + tile) * STEPS + (RAGGED ? min(step, STEPS - 1) : step);
@@ -72,7 +92,7 @@ INLINE void load_channels(BUFFERS, int product, int tile, int step, int lane, ui
 #endif
 }
 
-TASK void task(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     const int product = (uint)group / (GROUPS_DOWN * GROUPS_ACROSS);
     const int first_row = (uint)group / GROUPS_ACROSS % GROUPS_DOWN * GROUP_ROWS;
     const int first_column = (uint)group % GROUPS_ACROSS * GROUP_COLUMNS;
@@ -87,12 +107,12 @@ TASK void task(BUFFERS, local void* scratch, int group) {
         EACH_CHANNEL_TILE acc[i][j] = 0;
     }
 
-    // Warps take turns down the pixel tiles, so that a staging pass covers adjacent rows.
+    // Warps own interleaved pixel tiles, so that each pass of the epilogue covers adjacent rows.
     // Past an edge a lane repeats the last row or tile, which costs less than a branch.
     uint4 x[STAGES][PIXEL_TILES], w[STAGES][CHANNEL_TILES][2];
-#define LOAD(stage, turn)                                                                       \
+#define LOAD(stage, iteration)                                                                  \
     {                                                                                           \
-        const int step = (turn) * SLICES + slice;                                               \
+        const int step = (iteration) * SLICES + slice;                                          \
         EACH_CHANNEL_TILE {                                                                     \
             const int tile = first_column / 16 + across * CHANNEL_TILES + j;                    \
             load_channels(PASS, product, min(tile, COLUMN_TILES - 1), step, lane, w[stage][j]); \
@@ -104,16 +124,18 @@ TASK void task(BUFFERS, local void* scratch, int group) {
     }
 
     UNROLL for (int stage = 0; stage < STAGES; stage++) LOAD(stage, stage)
-    ROLLED for (int round = 0; round < TURNS; round += STAGES) {
+    ROLLED for (int round = 0; round < ITERATIONS; round += STAGES) {
         UNROLL for (int stage = 0; stage < STAGES; stage++) {
-            if (TURNS % STAGES && stage >= TURNS % STAGES && round + stage >= TURNS) break;
-            const bool more = TURNS > STAGES && round + stage + STAGES < TURNS;
+            if (ITERATIONS % STAGES && stage >= ITERATIONS % STAGES && round + stage >= ITERATIONS)
+                break;
+            const bool more = ITERATIONS > STAGES && round + stage + STAGES < ITERATIONS;
             Operand pixels[PIXEL_TILES], channels[CHANNEL_TILES][2];
             EACH_PIXEL_TILE pixels[i] = PIXELS(x[stage][i]);
             EACH_CHANNEL_TILE UNROLL for (int h = 0; h < 2; h++)
                 channels[j][h] = CHANNELS(w[stage][j][h]);
-            // A lone stage is refilled from under its copy. That halves the code of a large tile,
-            // and a layer that runs once spends much of its time fetching instructions.
+            // With one stage, the next load starts as soon as the operands are copied out of it.
+            // That takes half the code of two stages, and a layer that runs once spends much of
+            // its time fetching instructions.
 #if STAGES == 1
             if (more) LOAD(stage, round + 1)
 #endif
@@ -129,7 +151,7 @@ TASK void task(BUFFERS, local void* scratch, int group) {
         }
     }
 
-    // Sums meet in local memory, [slice][row][column], and leave as whole vectors of channels.
+    // Add the slices' sums in local memory, [slice][row][column], and store vectors of channels.
     local ACC* staged = (local ACC*)scratch;
     local ACC* mine = staged + (slice * STAGED_ROWS + down * 8 + t * 2) * PITCH +
                       across * CHANNEL_TILES * 16 + g * 2;

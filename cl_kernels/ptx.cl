@@ -1,16 +1,16 @@
-// NVIDIA's matrix units, reached through inline PTX, and a portable twin of them.
+// NVIDIA's matrix units, reached through inline PTX, and a portable emulation of them.
 //
 // Each product takes 64 bytes of depth: `w0` and `w1` are the 16-channel operands of two
-// instructions, and `x` has the two 8-pixel operands. The twin, chosen when PTX is 0,
-// trades the operands through local memory. It is slow, and lets any device check matrix.cl.
+// instructions, and `x` has the two 8-pixel operands. The emulation, used when PTX is 0,
+// exchanges the operands through local memory. It is slow, and lets any device check matrix.cl.
 
 #if PTX
 
 #define EXCHANGE
 #define EXCHANGE_PARAMETER
-#define INSTRUCTION(name, T4, constraint, spelling, DOT)                             \
+#define INSTRUCTION(name, T4, constraint, mnemonic, DOT)                             \
     INLINE T4 name(uint4 w, uint2 x, T4 c) {                                         \
-        __asm__("mma.sync.aligned." spelling                                         \
+        __asm__("mma.sync.aligned." mnemonic                                         \
                 " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"             \
                 : constraint(c.x), constraint(c.y), constraint(c.z), constraint(c.w) \
                 : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(x.x), "r"(x.y));       \
@@ -21,7 +21,7 @@
 
 #define EXCHANGE , (local uint*)scratch
 #define EXCHANGE_PARAMETER , local uint* scratch
-#define INSTRUCTION(name, T4, constraint, spelling, DOT)                                         \
+#define INSTRUCTION(name, T4, constraint, mnemonic, DOT)                                         \
     static T4 name(uint4 w, uint2 x, T4 c, local uint* scratch) {                                \
         vstore4(w, 0, scratch + THREAD * 6);                                                     \
         vstore2(x, 0, scratch + THREAD * 6 + 4);                                                 \
@@ -57,14 +57,14 @@ typedef struct { uint4 near, rest; } Operand;
 
 INLINE Operand whole(uint4 v) { return (Operand){v, (uint4)0}; }
 
-// For finite weights. Rounding leaves rests of either sign, so that what is lost has no bias.
+// Splits finite weights. Rounding leaves rests of either sign, so the error has no bias.
 INLINE Operand rounded(uint4 v) {
     const uint4 near = (v + 0x1000u) & ~0x1fffu;
     return (Operand){near, as_uint4(as_float4(v) - as_float4(near))};
 }
 
-// For any value: truncating keeps NaN, and cannot overflow. The units will truncate the rest too,
-// so it is first raised by half of their last place.
+// Splits any value: truncating keeps NaN, and cannot overflow. The units will truncate the rest
+// too, so it is first raised by half of their last place.
 INLINE Operand truncated(uint4 v) {
     const uint4 near = v & ~0x1fffu;
     return (Operand){near, as_uint4((as_float4(v) - as_float4(near)) * (1.0f + 0x1p-12f))};
@@ -78,8 +78,8 @@ WHOLE_PRODUCT(product_float16, float4, mma_f16)
 WHOLE_PRODUCT(product_int8, int4, mma_s8)
 WHOLE_PRODUCT(product_uint8, int4, mma_u8)
 
-// Float32's accuracy from three tf32 products; the product of the two rests is below it. The units
-// truncate their sums, which would shrink a long one, so each step's sum is added outside them.
+// Reaches float32's accuracy with three tf32 products; rest * rest is too small to matter. The
+// units truncate their sums, which would bias a long one, so each step's sum is added outside them.
 INLINE float4 product_float32(Operand w0, Operand w1, Operand x, float4 c EXCHANGE_PARAMETER) {
     float4 sum = mma_tf32(w0.rest, x.near.lo, (float4)0.0f EXCHANGE);
     sum = mma_tf32(w1.rest, x.near.hi, sum EXCHANGE);
@@ -91,7 +91,8 @@ INLINE float4 product_float32(Operand w0, Operand w1, Operand x, float4 c EXCHAN
     return c + mma_tf32(w1.near, x.near.hi, sum EXCHANGE);
 }
 
-// Piece `address` of `size` bytes, or `fill` unless `inside`, as piece `part` of 16 zero bytes.
+// Loads piece `address` of `size` bytes, or `fill` if it is not `inside`. Returns 16 bytes that
+// hold it as their piece `part`, and are otherwise zero.
 INLINE uint4 load_piece(global const void* from, int address, int size, int part, bool inside,
                         uint fill) {
     if (size == 16) return inside ? ((global const uint4*)from)[address] : (uint4)fill;

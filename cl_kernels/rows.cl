@@ -1,11 +1,22 @@
 // Reductions, and whatever maps a row after reducing it: softmax, norms, arg-max.
 //
-//   ROWS, COLUMNS  there are ROWS independent rows, and each ends by storing COLUMNS vectors
+// Tuning parameters:
+//
 //   TEAM           work-items that share a row; a power of two
-//   ACROSS         neighbouring work-items take neighbouring rows, not steps of one row:
-//                  whichever makes them read neighbouring memory
-//   STAGES         one REDUCE for each reduction; a later one may use the results before it
-//   RESULTS        their names
+//   ACROSS         whether adjacent work-items take adjacent rows, rather than adjacent elements
+//                  of one row. The host picks whichever makes them read adjacent memory.
+//
+// The work-item that reads each element, if TEAM is 4 and THREADS is 8:
+//
+//            ACROSS = 0             ACROSS = 1
+//   row 0    0 1 2 3 0 1 2 3 ...    0 2 4 6 0 2 4 6 ...
+//   row 1    4 5 6 7 4 5 6 7 ...    1 3 5 7 1 3 5 7 ...
+//
+// Other parameters, and generated functions:
+//
+//   ROWS, COLUMNS  there are ROWS independent rows, and each ends by storing COLUMNS vectors
+//   REDUCTIONS     one REDUCE for each reduction; a later one may use the results before it
+//   RESULTS        the names of their results
 //
 //   finish(PASS, row, column, RESULTS)  computes one vector
 //
@@ -15,7 +26,7 @@
 #define LEADERS (TEAM >= 128 ? 16 : TEAM >= 32 ? 4 : 1)
 #define SLOT(member) (ACROSS ? (member) * TEAMS + team : team * TEAM + (member))
 
-// The two levels use separate memory, so that a stage may begin while the last is still read.
+// The two levels use separate memory, so a reduction may begin while the last one's result is read.
 #define REDUCE(T, result, COMBINE, identity, extent, term)                       \
     T result = identity;                                                         \
     _Pragma("unroll 4") for (int r = member; r < extent; r += TEAM) {            \
@@ -42,12 +53,12 @@
         }                                                                        \
     }
 
-TASK void task(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     const int team = ACROSS ? THREAD % TEAMS : THREAD / TEAM;
     const int member = ACROSS ? THREAD / TEAMS : THREAD % TEAM;
     // A team past the end repeats the last row, since it must still reach the barriers.
     const int row = min(group * TEAMS + team, ROWS - 1);
-    STAGES
+    REDUCTIONS
     if (group * TEAMS + team < ROWS) {
         for (int column = member; column < COLUMNS; column += TEAM)
             store(finish(PASS, row, column, RESULTS));

@@ -5,6 +5,13 @@
 //   input    x x x x x x x x x x x x     one row at a time
 //   outputs  [ o ]   [ o ]   [ o ]       PATCH_X of them, from each of PATCH_Y rows
 //
+// Tuning parameters:
+//
+//   PATCH_Y, PATCH_X  the patch's size. A larger one reuses more loads, and takes more registers
+//   LANES             adjacent channels that a work-item loads as one vector
+//
+// Other parameters, and generated functions:
+//
 //   ACC, COMBINE(acc, x, w), IDENTITY    the sum's type, its step and its start
 //   BATCH, HEIGHT, WIDTH, VECTORS        the output; VECTORS = channels / LANES
 //   TAPS_*, STRIDE_*, DILATION_*         the window. A patch is 1 wide along a dilated axis
@@ -29,7 +36,7 @@
 #define EACH_COLUMN _Pragma("unroll 4")
 #endif
 
-TASK void task(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     const uint item = group * THREADS + THREAD;
     if (item >= BATCH * PATCHES_Y * PATCHES_X * VECTORS) return;
     const int vector = item % VECTORS;

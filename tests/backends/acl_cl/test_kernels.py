@@ -41,17 +41,17 @@ def test_portable_kernels_keep_within_a_small_gpu(gpu):
     units, threads, local_bytes = SMALL_GPUS[gpu]
     limits = {"units": units, "threads": threads, "local_bytes": local_bytes}
     backend = backend_with(
-        is_gpu=True, matrix_units=False, resident=False, exact_division=False, **limits
+        is_gpu=True, matrix_units=False, persistent=False, exact_division=False, **limits
     )
     program = check(backend, ["deep", "softmax"] if units % 8 else ["int8", "depthwise"])
     (launch,) = program.launches  # independent layers share one
     assert launch.threads <= threads
-    assert max(task.scratch_bytes for task in launch.tasks) <= local_bytes
+    assert max(routine.scratch_bytes for routine in launch.routines) <= local_bytes
 
 
 def test_the_device_own_path_on_every_contraction():
     """On NVIDIA this is the inline PTX, which the test above only emulates."""
     backend = backend_with()
     program = check(backend, CONTRACTIONS)
-    templates = {task.template for phase in program.phases for task in phase.tasks}
+    templates = {routine.template for phase in program.phases for routine in phase.routines}
     assert ("matrix" in templates) == backend.device.traits.matrix_units

@@ -70,10 +70,10 @@ def test_large_inputs_and_results_arrive_whole_through_the_copying_threads(rng):
 
 
 def test_equal_layers_share_their_code_and_a_persistent_launch():
-    traits = Traits(132, 256, 48000, matrix_units=True, resident=True)
+    traits = Traits(132, 256, 48000, matrix_units=True, persistent=True)
     segment, _, weights = layers(20).request(backend_with())
     phases = schedule(segment.kernels, traits, Selector(lambda key, tilings: tilings[0], weights))
-    assert len({task.name for phase in phases for task in phase.tasks}) == 1
+    assert len({routine.name for phase in phases for routine in phase.routines}) == 1
     assert [len(launch) for launch in group_into_launches(phases, persistent=True)] == [20]
     assert len(group_into_launches(phases, persistent=False)) == 20
 
@@ -82,10 +82,10 @@ def test_a_stalled_barrier_ends_in_a_note_and_the_right_result(caplog, monkeypat
     monkeypatch.setattr(sources, "PATIENCE", 1 << 14)
     # Far more work-groups than the device can hold, which on NVIDIA really stalls the barrier.
     backend = backend_with(units=3000)
-    sketch = layers(2, rows=40000 if backend.device.traits.resident else 4)
+    sketch = layers(2, rows=40000 if backend.device.traits.persistent else 4)
     program = sketch.compiled(backend)
     first = program.program
-    if not backend.device.traits.resident:
+    if not backend.device.traits.persistent:
         flag = np.ones(1, np.uint32)
         cl.enqueue_copy(
             backend.device.queue, first._arena, flag, dst_offset=first._layout.stall_flag

@@ -40,7 +40,7 @@ class DeviceInfo:
 
 
 def list_devices() -> list[DeviceInfo]:
-    """Best first; empty without a driver."""
+    """Return the OpenCL devices, best first. There are none without a driver."""
     try:
         from tflrun.backends.acl_cl.runtime.devices import describe, discover
     except ImportError:
@@ -49,7 +49,7 @@ def list_devices() -> list[DeviceInfo]:
 
 
 def has_gpu() -> bool:
-    """Raises where a broken driver may be hiding one."""
+    """Return whether there is an OpenCL GPU. Raise if a broken driver may be hiding one."""
     # Asking OpenCL takes longer than most models run, and Linux shows at once when there is none.
     asks = sys.platform != "linux" or "OCL_ICD_VENDORS" in os.environ
     if not (asks or any(glob.glob(f"/dev/{node}") for node in _GPU_NODES)):

@@ -43,7 +43,7 @@ class Compilation:
         self._missing: dict[str, Buffer] = {}
         constants = self._place_constants()
         self._memory = MemoryMap(segment, self.phases, constants, len(self._layouts))
-        groups = group_into_launches(self.phases, persistent and traits.resident)
+        groups = group_into_launches(self.phases, persistent and traits.persistent)
         self.launches = plan_launches(groups, self._memory, traits.units)
         self._batches = sources.batches(self.launches, traits)
         self.sources = [sources.program_source(batch, traits) for batch in self._batches]
@@ -96,8 +96,8 @@ class Compilation:
 def _entry(launch: Launch, programs: Mapping[str, int]) -> LaunchEntry:
     phases = tuple(
         (
-            "+".join(task.kernel.kind for task in phase.tasks),
-            tuple(task.kernel.origin for task in phase.tasks),
+            "+".join(routine.kernel.kind for routine in phase.routines),
+            tuple(routine.kernel.origin for routine in phase.routines),
         )
         for phase in launch.phases
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tflrun.backends.weights import BlockLayout
 from tflrun.ir.types import DType, Shape
 
-# The variant in which no launch holds more than one phase, so that none waits at a barrier.
+# The variant without persistent launches, for a device on which their barriers stall.
 SEPARATE_LAUNCHES = "separate launches"
 
 
@@ -23,7 +23,7 @@ class Arena(NamedTuple):
 
     - the barrier's counter, and a time stamp for each phase and launch;
     - the inputs, side by side so that one transfer brings them all;
-    - the stall flag and the outputs that the host wants, likewise;
+    - the stall flag and the outputs that the host reads, likewise;
     - the other outputs, and then temporaries, which share space by their lifetimes.
 
     An output that is updated in place lies among the inputs.

@@ -15,7 +15,7 @@ _ALIGNMENT = 128  # a cache line, so that no two buffers share one
 
 
 class MemoryMap:
-    """`constants` gives each constant's block and its offset there. `blocks` counts those."""
+    """The offset of every buffer. `constants` gives each constant's block and its offset there."""
 
     counter = 0
     stamps = _ALIGNMENT

@@ -10,72 +10,72 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.codegen.selection import Selector
-from tflrun.backends.acl_cl.codegen.task import Task
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel
 
 _MOST_POINTERS = 200  # of a phase: each is an argument, and a device need take only 1 kB of those
 _MOST_SIBLINGS = 8
-# Programs are built side by side, so a launch is cut once it has this much different code.
+# Programs are built in parallel, so a launch ends once it has this many distinct routines.
 _MOST_PERSISTENT_FUNCTIONS = 8
-_MOST_PERSISTENT_TASKS = 256  # compiling a launch takes more than linear time in its calls
-# A kernel with more work than this for each unit hides its launch, and wants the device to itself.
+_MOST_PERSISTENT_ROUTINES = 256  # compiling a launch takes more than linear time in its calls
+# With more work than this for each unit, a launch's cost is negligible: the kernel runs alone.
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
 
 
 @dataclass(frozen=True, eq=False)
 class Phase:
-    """Tasks that do not depend on each other."""
+    """Routines that do not depend on each other, and run together between two barriers."""
 
-    tasks: Sequence[Task]
+    routines: Sequence[Routine]
     large: bool = False
 
     @property
     def groups(self) -> int:
-        return sum(task.groups for task in self.tasks)
+        return sum(routine.groups for routine in self.routines)
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [buffer for task in self.tasks for buffer in task.pointers.names]
+        return [buffer for routine in self.routines for buffer in routine.pointers.names]
 
 
 def schedule(kernels: Sequence[Kernel], traits: Traits, selector: Selector) -> list[Phase]:
     if not traits.is_gpu:  # where a launch is cheap, and compiling a merged kernel is not
-        return [Phase([selector.task(kernel, traits)]) for kernel in kernels]
+        return [Phase([selector.routine(kernel, traits)]) for kernel in kernels]
     phases = []
     for level in _levels(kernels):
         large = [kernel for kernel in level if _is_large(kernel, traits)]
         alone = replace(traits, threads=min(traits.threads, 128))
-        phases += [Phase([selector.task(kernel, alone)], large=True) for kernel in large]
+        phases += [Phase([selector.routine(kernel, alone)], large=True) for kernel in large]
         for siblings in _batches([kernel for kernel in level if not _is_large(kernel, traits)]):
             total = sum(map(_effort, siblings))
             shares = [max(traits.units * _effort(kernel) // total, 1) for kernel in siblings]
             pairs = zip(siblings, shares, strict=True)
             phases.append(
-                Phase([selector.task(k, replace(traits, units=units)) for k, units in pairs])
+                Phase([selector.routine(k, replace(traits, units=units)) for k, units in pairs])
             )
     return phases
 
 
 def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[Phase]]:
-    """With `persistent`, consecutive small phases share a launch; else each has its own."""
+    """Group phases by launch. With `persistent`, consecutive small phases share one."""
     made: list[list[Phase]] = []
     functions: set[str] = set()
     calls = 0
     for phase in phases:
-        names = {task.name for task in phase.tasks}
+        names = {routine.name for routine in phase.routines}
         open_ended = persistent and made and not made[-1][-1].large and not phase.large
         known = names <= functions or len(functions) < _MOST_PERSISTENT_FUNCTIONS
-        if open_ended and known and calls < _MOST_PERSISTENT_TASKS:
+        if open_ended and known and calls < _MOST_PERSISTENT_ROUTINES:
             made[-1].append(phase)
             functions |= names
-            calls += len(phase.tasks)
+            calls += len(phase.routines)
         else:
             made.append([phase])
-            functions, calls = names, len(phase.tasks)
+            functions, calls = names, len(phase.routines)
     return made
 
 

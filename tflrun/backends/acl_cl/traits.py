@@ -11,8 +11,8 @@ class Traits:
     is_gpu: bool = True
     has_float64: bool = False
     exact_division: bool = False
-    # NVIDIA's, from compute capability 8.0. Emulated, they run anywhere, for checking.
+    # NVIDIA has them from compute capability 8.0. With `emulated`, tests run them on any device.
     matrix_units: bool = False
     emulated: bool = False
-    # Whether one work-group per unit is known to run at once, so that a launch can hold barriers.
-    resident: bool = False
+    # Whether one work-group per unit is known to run concurrently, as a persistent launch needs.
+    persistent: bool = False

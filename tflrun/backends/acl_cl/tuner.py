@@ -1,4 +1,4 @@
-"""Searches for better tilings than the rules give.
+"""Searches for better tilings than the cost models choose.
 
 Each round rebuilds a whole segment with every kernel's next candidate, so that layers are timed as
 they really run: among their neighbours, with the caches as those leave them.
@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tflrun.backends.acl_cl.codegen.routine import Tiling
 from tflrun.backends.acl_cl.codegen.selection import Chooser
-from tflrun.backends.acl_cl.codegen.task import Tiling
 from tflrun.backends.acl_cl.compilation import Compilation
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
 from tflrun.backends.values import Value, on_host
@@ -77,9 +77,9 @@ def _trials(
     seconds: dict[tuple[str, ...], float] = defaultdict(float)
     tilings = {}
     for phase, median in zip(compilation.phases, np.median(runs, axis=0), strict=True):
-        keys = tuple(task.key for task in phase.tasks)
+        keys = tuple(routine.key for routine in phase.routines)
         seconds[keys] += float(median)
-        tilings[keys] = tuple(task.tiling for task in phase.tasks)
+        tilings[keys] = tuple(routine.tiling for routine in phase.routines)
     return [Trial(keys, tilings[keys], total) for keys, total in seconds.items()]
 
 

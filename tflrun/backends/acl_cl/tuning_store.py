@@ -26,7 +26,7 @@ class TuningStore:
         return cache_key(json.dumps(self._stored, sort_keys=True))
 
     def choose(self, key: str, tilings: Sequence[Tiling]) -> Tiling:
-        """A stored tiling counts only while the rules still offer it, so no file can do harm."""
+        """Return the stored tiling if it is among `tilings`, which are valid; else the first."""
         stored = self._stored.get(key)
         return next((tiling for tiling in tilings if tiling == stored), tilings[0])
 

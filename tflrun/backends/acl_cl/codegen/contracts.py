@@ -1,4 +1,4 @@
-"""Contractions in registers, on any device: `contract.cl`."""
+"""Specializes `contract.cl`, which computes a contraction in registers on any device."""
 
 from itertools import product
 
@@ -7,7 +7,7 @@ import numpy as np
 from tflrun.backends.acl_cl.codegen.expressions import multiply_add, register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for
 from tflrun.backends.acl_cl.codegen.gemm import Gemm
-from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.functions import where
 from tflrun.ir.index import coordinate
@@ -39,6 +39,7 @@ def _scratch_bytes(gemm: Gemm, tiling: Tiling, threads: int) -> int:
 
 
 def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
+    """Return the tilings that fit the device, by increasing estimated time."""
     gemm = Gemm(kernel)
     chunk = lanes_for(gemm.core.x.shape[-1])
     powers = [1 << bit for bit in range(traits.threads.bit_length())]
@@ -57,18 +58,18 @@ def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
         }
         if not down or _scratch_bytes(gemm, tiling, traits.threads) > traits.local_bytes:
             continue
-        # What one turn of the loop costs a work-group: arithmetic, loads, and distinct bytes.
+        # An iteration is bound by its instructions, or by the distinct elements that it fetches.
         arithmetic = rows * vectors * gemm.lanes * chunk + 6 * (rows + vectors * chunk)
         fetched = slices * chunk * (down * rows + across * vectors * max(gemm.lanes, 8 // across))
-        turn = max(2 * arithmetic, 32 * fetched / traits.threads) + 150
-        turns = ceil_div(gemm.core.depth // chunk, slices)
+        iteration = max(2 * arithmetic, 32 * fetched / traits.threads) + 150
+        iterations = ceil_div(gemm.core.depth // chunk, slices)
         ending = 400 + 40 * rows * vectors + 8 * slices
         rounds = ceil_div(_groups(gemm, tiling), traits.units)
-        found.append((rounds * (turns * turn + ending), tiling))
+        found.append((rounds * (iterations * iteration + ending), tiling))
     return [tiling for _, tiling in sorted(found, key=lambda entry: entry[0])]
 
 
-def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
+def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     gemm = Gemm(kernel)
     core, kind = gemm.core, register_type(gemm.core.dtype)
     chunk = lanes_for(core.x.shape[-1])
@@ -102,6 +103,6 @@ def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
         **tiling,
     }
     groups, scratch = _groups(gemm, tiling), _scratch_bytes(gemm, tiling, traits.threads)
-    return Task(
+    return Routine(
         kernel, "contract", parameters, functions, pointers, groups, traits.threads, scratch
     )

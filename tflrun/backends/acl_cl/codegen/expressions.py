@@ -1,4 +1,4 @@
-"""Spells scalar expressions in OpenCL C. `ir/scalar_ops.py` says what each must compute."""
+"""Emits scalar expressions in OpenCL C. `ir/scalar_ops.py` says what each must compute."""
 
 from collections.abc import Sequence
 
@@ -39,8 +39,8 @@ def literal(value: float, dtype: DType) -> str:
     return f"({register_type(dtype)}){number % 2**64:#x}ul"
 
 
-def spell(expr: Expr, args: Sequence[str]) -> str:
-    """One operation, on arguments that are names or literals."""
+def emit_operation(expr: Expr, args: Sequence[str]) -> str:
+    """Emit one operation, on arguments that are names or literals."""
     op, dtype = expr.op, expr.dtype
     if op == "linear":
         weights, offset = expr.payload
@@ -57,7 +57,7 @@ def spell(expr: Expr, args: Sequence[str]) -> str:
 
 
 def combination(op: str, dtype: DType) -> str:
-    """A reduction's step, as the body of a macro with the parameters a and b."""
+    """Emit a reduction's step, as the body of a macro with the parameters a and b."""
     return f"({_operation(op, ['(a)', '(b)'], dtype, dtype)})"
 
 
@@ -116,7 +116,7 @@ def _bitcast(x: str, source: DType, target: DType) -> str:
 
 
 def multiply_add(dtype: DType) -> str:
-    """x * w + acc, as the body of a macro."""
+    """Emit x * w + acc, as the body of a macro."""
     if dtype.kind == "f":
         return "fma(x, w, acc)" if dtype == FLOAT32 else "((x) * (w) + (acc))"
     wide = "(ulong)" if dtype.itemsize == 8 else "(uint)"

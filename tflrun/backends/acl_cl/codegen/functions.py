@@ -9,7 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tflrun.backends.acl_cl.codegen.expressions import literal, register_type, spell, stored_type
+from tflrun.backends.acl_cl.codegen.expressions import (
+    emit_operation,
+    literal,
+    register_type,
+    stored_type,
+)
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, substitute, walk
 from tflrun.ir.index import Index, coordinate, positioned
@@ -27,7 +32,7 @@ def lane(count: int) -> Index:
 
 
 def lanes_for(extent: int, most: int = 4) -> int:
-    """The widest vector that divides an extent."""
+    """Return the width of the widest vector that divides an extent."""
     return next(count for count in (16, 8, 4, 2, 1) if count <= most and extent % count == 0)
 
 
@@ -36,8 +41,11 @@ def stores_at(kernel: Kernel, at: Sequence[Index]) -> Sequence[Store]:
 
 
 class Pointers:
-    """A task's buffers. Each pointer starts near the first element that the task touches, so that
-    kernels which differ only in where they work, such as the steps of a sequence, share code."""
+    """A routine's pointer parameters, one for each buffer.
+
+    Each starts near the first element that the routine touches. So kernels that differ only in
+    where they work, such as the steps of a sequence, share code.
+    """
 
     def __init__(self, kernel: Kernel, operands: Iterable[View]) -> None:
         accesses = [(view.buffer, _first_address(view)) for view in operands]
@@ -64,7 +72,7 @@ def _first_address(view: View) -> int:
 
 
 class Function:
-    """One function's body, in the making."""
+    """Builds the body of one OpenCL C function."""
 
     def __init__(self, pointers: Pointers, lanes: int = 1) -> None:
         self._pointers, self._lanes = pointers, lanes
@@ -77,14 +85,14 @@ class Function:
         return self._text(register_type(value.dtype), signature)
 
     def filling(self, signature: str, value: Expr) -> str:
-        """A function that leaves each lane's value in the array `out`."""
+        """Emit a function that writes each lane's value to the array `out`."""
         self._lines += [f"out[{i}] = {name};" for i, name in enumerate(self._values(value))]
         return self._text("void", signature)
 
     def finishing(self, parameters: str, stores: Sequence[Store]) -> str:
-        """`finish`, which computes a `Results`, and `store`, which writes one.
+        """Emit `finish`, which computes a `Results`, and `store`, which writes one.
 
-        They are apart so that a template can start the loads of several before the first store.
+        They are separate so that a template can start the loads of several before the first store.
         """
         writes = [write for store in stores for write in self._writes(_unrounded(store))]
         fields, statements = [], []
@@ -112,7 +120,7 @@ class Function:
         return "\n    ".join([f"INLINE {returns} {signature} {{", *self._lines]) + "\n}\n"
 
     def _values(self, root: Expr) -> list[str]:
-        """A name or a literal for each lane's value."""
+        """Return a name or a literal for each lane's value."""
         for expr in walk([root], self._is_new):
             if _PER_LANE.isdisjoint(expr.variables):
                 self._shared[expr] = self._compute(expr, 0)
@@ -122,7 +130,7 @@ class Function:
         return [self._name(root, i) for i in range(self._lanes)]
 
     def _is_new(self, expr: Expr) -> bool:
-        """Loads are emitted as they are met, since they do not need their address as it stands."""
+        """Whether to visit an expression's operands. A load is emitted here instead."""
         if expr in self._shared or expr in self._by_lane[0]:
             return False
         if isinstance(expr, Load):
@@ -138,7 +146,7 @@ class Function:
         if not expr.args:
             (name,) = expr.variables
             return {_LANE: str(i), ACCUMULATOR: f"acc[{i}]"}.get(name, name)
-        text = spell(expr, [self._name(arg, i) for arg in expr.args])
+        text = emit_operation(expr, [self._name(arg, i) for arg in expr.args])
         return self._define(register_type(expr.dtype), text)
 
     def _define(self, kind: str, text: str) -> str:
@@ -147,7 +155,7 @@ class Function:
         return name
 
     def _access(self, buffer: Buffer, address: Index, mask: Expr) -> list[tuple[int, str, str]]:
-        """The width, the pointer and the condition of each access that the lanes need."""
+        """Return the width, the pointer and the condition of each access that the lanes need."""
         address -= self._pointers.starts[buffer]
         along = lane(self._lanes)
         start = address - along
@@ -181,7 +189,7 @@ class Function:
                 known[load] = name
 
     def _writes(self, store: Store) -> Iterator[tuple[DType, int, str, str, str]]:
-        """Each access with its type before, and its value after."""
+        """Yield the type, width, pointer, condition and value of each write of a store."""
         dtype, values = store.buffer.dtype, self._values(store.value)
         for i, access in enumerate(self._access(store.buffer, store.address, store.mask)):
             parts = [f"({_vector(dtype, 1)}){value}" for value in values[i : i + access[0]]]
@@ -189,7 +197,7 @@ class Function:
 
 
 def _unrounded(store: Store) -> Store:
-    """Storing a half rounds it, so a cast just before need not."""
+    """Drop a cast to float16 before a store, since storing a half rounds it anyway."""
     value = store.value
     narrows = value.op == "cast" and (value.args[0].dtype, value.dtype) == (FLOAT32, FLOAT16)
     return replace(store, value=value.args[0]) if narrows else store

@@ -1,4 +1,4 @@
-"""A contraction seen as a batch of matrix products, which is how both of its templates see it."""
+"""Views a contraction as a batch of matrix products, for `contract.cl` and `matrix.cl`."""
 
 import math
 from dataclasses import dataclass
@@ -38,11 +38,11 @@ class Gemm:
 
     @property
     def column(self) -> Index:
-        """By the coordinates `vector` and `lane`."""
+        """The output channel, in terms of the coordinates `vector` and `lane`."""
         return coordinate("vector", self.columns // self.lanes) * self.lanes + lane(self.lanes)
 
     def x_position(self, depth: Index) -> tuple[Index, ...]:
-        """Where the coordinates `product` and `row` find this step of the depth."""
+        """Return the position in x of a step of the depth, in terms of `product` and `row`."""
         sliding = self.core.sliding
         image, y, x = self._pixel()
         tap_y, tap_x, channel = unravel(depth, self.core.w.shape[-3:])

@@ -1,4 +1,4 @@
-"""Writes the `kernel` function of each launch: it only hands work-groups to tasks."""
+"""Emits each launch's `kernel` function, which dispatches work-groups to routines."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from tflrun.backends.acl_cl.codegen.task import Task
+from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.ir.types import ceil_div
@@ -22,16 +22,16 @@ class Launch:
     groups: int
     blocks: int  # of weights; each is an argument, after the arena
     body: Sequence[str]
-    offsets: Sequence[int] = ()  # its further arguments
+    offsets: Sequence[int] = ()  # the arguments after the blocks
     stamps: int = 0  # where a persistent launch notes its start and the end of each phase
 
     @property
-    def tasks(self) -> list[Task]:
-        return [task for phase in self.phases for task in phase.tasks]
+    def routines(self) -> list[Routine]:
+        return [routine for phase in self.phases for routine in phase.routines]
 
     @property
     def threads(self) -> int:
-        return self.phases[0].tasks[0].threads
+        return self.phases[0].routines[0].threads
 
     @property
     def is_persistent(self) -> bool:
@@ -45,7 +45,7 @@ class Launch:
     def source(self) -> str:
         offsets = "".join(f", uint offset{n}" for n in range(len(self.offsets)))
         blocks = "".join(f", global const char* {_block(n)}" for n in range(self.blocks))
-        scratch = max(task.scratch_bytes for task in self.tasks)
+        scratch = max(routine.scratch_bytes for routine in self.routines)
         lines = [
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
             f"void {self.name}(global char* arena{blocks}{offsets}) {{",
@@ -67,7 +67,7 @@ def plan_launches(groups: Sequence[Sequence[Phase]], memory: MemoryMap, units: i
 
 
 def _plain(phase: Phase, memory: MemoryMap) -> Launch:
-    """Offsets are arguments, so that equal layers are one kernel."""
+    """Return the launch of one phase. Offsets are arguments, so equal layers share its code."""
     offsets: list[int] = []
 
     def argument(offset: int) -> str:
@@ -79,6 +79,7 @@ def _plain(phase: Phase, memory: MemoryMap) -> Launch:
 
 
 def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: int) -> Launch:
+    """Return one launch that runs these phases in order, with a barrier after each."""
     groups = min(units, max(phase.groups for phase in phases))
     body = [
         f"global uint* counter = (global uint*)(arena + {memory.counter});",
@@ -90,19 +91,18 @@ def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: 
     for position, (phase, following) in enumerate(zip(phases, [*phases[1:], None], strict=True), 1):
         for block, ahead in memory.new_constants(following).items() if following else ():
             if len(ahead) <= _MOST_PREFETCHED:
-                start, threads = f"{_block(block)} + {ahead.start}", groups * phase.tasks[0].threads
+                start = f"{_block(block)} + {ahead.start}"
+                threads = groups * phase.routines[0].threads
                 body.append(f"prefetch_constants({start}, {len(ahead)}, {threads});")
         onward = f"group += {groups}" if phase.groups > groups else f"group = {groups}"
         body.append(
             f"ROLLED for (int group = get_group_id(0); group < {phase.groups}; {onward}) {{"
         )
         body += [f"    {line}" for line in _dispatch(phase, memory, str)]
-        if phase.groups > groups and any(task.scratch_bytes for task in phase.tasks):
+        if phase.groups > groups and any(routine.scratch_bytes for routine in phase.routines):
             body.append("    barrier(CLK_LOCAL_MEM_FENCE);")
         body.append("}")
-        if (
-            following and phase.groups == following.groups == 1
-        ):  # nobody else has anything to wait for
+        if following and phase.groups == following.groups == 1:  # one work-group runs both
             body.append("barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);")
         elif following:
             body.append("wait_for_all(counter, stalled, goal += ROUND);")
@@ -115,16 +115,17 @@ def _block(number: int) -> str:
 
 
 def _dispatch(phase: Phase, memory: MemoryMap, emit_offset: Callable[[int], str]) -> list[str]:
+    """Emit the calls that give each routine of a phase its range of work-groups."""
     lines: list[str] = []
     first = 0
-    for task in phase.tasks:
+    for routine in phase.routines:
         pointers = []
-        for buffer, start in task.pointers.starts.items():
+        for buffer, start in routine.pointers.starts.items():
             offset = emit_offset(memory.offsets[buffer] + start * buffer.dtype.itemsize)
             base = "arena" if buffer.data is None else _block(memory.block_of[buffer])
-            pointers.append(f"({task.pointers.kind(buffer)})({base} + {offset})")
-        call = f"{task.name}({', '.join(pointers)}, scratch, group - {first});"
-        first += task.groups
+            pointers.append(f"({routine.pointers.kind(buffer)})({base} + {offset})")
+        call = f"{routine.name}({', '.join(pointers)}, scratch, group - {first});"
+        first += routine.groups
         condition = f"if (group < {first}) " if first < phase.groups else ""
         lines.append(f"{'else ' if lines else ''}{condition}{call}")
     return lines

@@ -1,4 +1,4 @@
-"""Contractions on matrix units: `matrix.cl`."""
+"""Specializes `matrix.cl`, which computes a contraction on matrix units."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from tflrun.backends.acl_cl.codegen.matrix_tilings import (
     staged_tiles,
     tile_bytes,
 )
-from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Contract, Kernel
@@ -30,6 +30,7 @@ Locate = Callable[[Index], Sequence[Index]]  # an operand's position at a step o
 
 
 def takes(core: Contract) -> bool:
+    """Return whether the matrix units can compute this contraction."""
     if core.x.dtype != core.w.dtype or _SUMS.get(core.x.dtype) != core.dtype:
         return False
     if core.dtype == INT32:  # the zero points become operands
@@ -38,7 +39,7 @@ def takes(core: Contract) -> bool:
             return False
     weights = core.w.data
     if weights is None:
-        return not core.x_zero  # which is paid for in advance, from the weights
+        return not core.x_zero  # correcting for it needs constant weights
     return weights.dtype != FLOAT32 or bool(max(-weights.min(), weights.max()) < _ROUNDABLE)
 
 
@@ -62,7 +63,7 @@ def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
 
 
 def _piece(view: View, position: Locate, depth: int) -> int:
-    """How many bytes along the depth are always adjacent, aligned, and inside or outside as one."""
+    """Return the bytes that one load can take: adjacent, aligned, and all in or out of bounds."""
     for size in (16, 8, 4, 2):
         count = size // view.dtype.itemsize
         if count > 1 and depth % count == 0:
@@ -75,17 +76,17 @@ def _piece(view: View, position: Locate, depth: int) -> int:
     return view.dtype.itemsize
 
 
-def _batch(kernel: Kernel, turns: int) -> int:
-    """An epilogue that reads a whole tensor has its latency to hide; others need only be short."""
+def _batch(kernel: Kernel, iterations: int) -> int:
+    """Return how many vectors to finish together: more if the epilogue has loads to overlap."""
     most = 4 if any(load.payload.data is None for load in kernel.loads) else 2
-    return ceil_div(turns, ceil_div(turns, most))
+    return ceil_div(iterations, ceil_div(iterations, most))
 
 
 def _repeated(value: int, dtype: DType) -> str:
     return f"{int(np.full(4 // dtype.itemsize, value, dtype).view(np.uint32)[0]):#x}u"
 
 
-def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
+def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     gemm = Gemm(kernel)
     core, pointers = gemm.core, Pointers(kernel, kernel.operands)
     dtype, kind = core.x.dtype, register_type(core.dtype)
@@ -143,4 +144,6 @@ def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
     }
     scratch = max(staged * tile_bytes(tiling), 24 * traits.threads * traits.emulated)
     groups = group_count(problem, tiling)
-    return Task(kernel, "matrix", parameters, functions, pointers, groups, traits.threads, scratch)
+    return Routine(
+        kernel, "matrix", parameters, functions, pointers, groups, traits.threads, scratch
+    )

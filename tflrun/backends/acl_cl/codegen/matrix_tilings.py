@@ -4,14 +4,14 @@ from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
 
-from tflrun.backends.acl_cl.codegen.task import Tiling
+from tflrun.backends.acl_cl.codegen.routine import Tiling
 from tflrun.ir.types import ceil_div
 
 _MOST_STAGED_BYTES = 47 * 1024  # NVIDIA has 48 kB of local memory, and takes a little itself
 
 
 class Problem(NamedTuple):
-    """All that the choice depends on."""
+    """The properties of a contraction that its best tiling depends on."""
 
     products: int
     rows: int
@@ -50,7 +50,7 @@ def ranked(problem: Problem, warps: int, units: int) -> list[Tiling]:
 
 
 def _stages(problem: Problem, pixels: int, channels: int, slices: int) -> list[int]:
-    """Loads in flight take what registers the sums, and the split of one step, leave."""
+    """Return the pipeline depths whose loads fit in the registers beside the sums."""
     step = 4 * pixels + 8 * channels
     room = (160 - 4 * pixels * channels - problem.split * 3 * step // 2) // step
     most = min(room, 1 if problem.pieces > 2 else 4, ceil_div(problem.steps, slices))
@@ -58,7 +58,7 @@ def _stages(problem: Problem, pixels: int, channels: int, slices: int) -> list[i
 
 
 def _cycles(problem: Problem, tiling: Tiling, warps: int, units: int) -> float:
-    """A rough time. The constants are fitted to timings of many tilings and layers on an H200."""
+    """Estimate a tiling's time. The constants are fitted to many layers' timings on an H200."""
     pixels, channels, slices = tiling["PIXEL_TILES"], tiling["CHANNEL_TILES"], tiling["SLICES"]
     tiles, operands, stages = pixels * channels, 4 * pixels + 8 * channels, tiling["STAGES"]
     instructions = 2 * tiles + pixels * problem.pieces * (9 + problem.padded)
@@ -80,12 +80,13 @@ def _cycles(problem: Problem, tiling: Tiling, warps: int, units: int) -> float:
 
 
 def tile_bytes(tiling: Tiling) -> int:
-    """Of local memory, for staging one pixel tile of every warp."""
+    """Return the local memory that holds the sums of one pixel tile of every warp."""
     pitch = tiling["WARPS_ACROSS"] * tiling["CHANNEL_TILES"] * 16 + 4
     return tiling["SLICES"] * tiling["WARPS_DOWN"] * 8 * pitch * 4
 
 
 def staged_tiles(tiling: Tiling) -> int:
+    """Return how many of a warp's pixel tiles the epilogue passes through local memory at once."""
     pixels = tiling["PIXEL_TILES"]
     fitting = range(1, min(pixels, _MOST_STAGED_BYTES // tile_bytes(tiling)) + 1)
     return max(count for count in fitting if pixels % count == 0)

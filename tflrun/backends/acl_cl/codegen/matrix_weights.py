@@ -15,7 +15,7 @@ from tflrun.ir.zero_point import zero_point_correction
 
 
 def packed_layout(w: View) -> tuple[int, Layout]:
-    """The template computes its own addresses, so only the shape of this layout is used."""
+    """Return the packed size, and a layout for its shape only: the template computes addresses."""
     columns, depth = (
         round_up(w.shape[-4], 16),
         round_up(math.prod(w.shape[-3:]), 64 // w.dtype.itemsize),
@@ -39,7 +39,7 @@ def pack(w: Array) -> Array:
 
 
 def with_zero_point_correction(kernel: Kernel) -> Kernel:
-    """The units sum x * (w - w_zero), padding included; the epilogue takes off x_zero's share."""
+    """Correct for x's zero point in the epilogue, since the units sum only x * (w - w_zero)."""
     core = Gemm(kernel).core
     if not core.x_zero:
         return kernel

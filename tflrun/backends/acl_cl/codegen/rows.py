@@ -1,4 +1,4 @@
-"""Kernels with reductions: `rows.cl`."""
+"""Specializes `rows.cl`, for kernels with reductions."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from tflrun.backends.acl_cl.codegen.expressions import (
     stored_type,
 )
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for
-from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.expr import Expr, rewrite, substitute, variable, walk
 from tflrun.ir.index import coordinate, positioned, unravel
@@ -24,36 +24,37 @@ _SECTOR = 32  # bytes: the least that a GPU fetches
 
 def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
     rows = math.prod(kernel.shape[: kernel.row_rank])
-    stages = reductions(kernel.expressions)
-    extents = [stage.extent for stage in stages]
-    across = rows > 1 and not steps_are_adjacent(stages[0])
+    found = reductions(kernel.expressions)
+    extents = [reduction.extent for reduction in found]
+    across = rows > 1 and not steps_are_adjacent(found[0])
 
     def cycles(team: int) -> float:
         teams = traits.threads // team
         neighbours = min(teams, rows) if across else team
         waste = max(_SECTOR / (4 * neighbours), 1) if traits.is_gpu else 1
-        turns = sum(ceil_div(extent, team) for extent in (*extents, kernel.size // rows))
-        combining = 0 if team == 1 else len(stages) * (4 if traits.is_gpu else 16)
+        iterations = sum(ceil_div(extent, team) for extent in (*extents, kernel.size // rows))
+        combining = 0 if team == 1 else len(found) * (4 if traits.is_gpu else 16)
         return ceil_div(ceil_div(rows, teams), traits.units) * (
-            6 + combining + turns * math.sqrt(waste)
+            6 + combining + iterations * math.sqrt(waste)
         )
 
     teams = [1 << bit for bit in range(traits.threads.bit_length())]
     return [{"TEAM": team, "ACROSS": int(across)} for team in sorted(teams, key=cycles)]
 
 
-def steps_are_adjacent(stage: Reduction) -> bool:
-    loads = [expr for expr in walk([stage.body]) if isinstance(expr, Load)]
+def steps_are_adjacent(reduction: Reduction) -> bool:
+    """Return whether consecutive steps of a reduction read adjacent elements."""
+    loads = [expr for expr in walk([reduction.body]) if isinstance(expr, Load)]
     strides = [
         abs(weight)
         for load in loads
         for term, weight in load.address.terms.items()
-        if term.variables & stage.step.variables
+        if term.variables & reduction.step.variables
     ]
     return min(strides, default=1) == 1
 
 
-def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
+def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     outer, inner = kernel.shape[: kernel.row_rank], kernel.shape[kernel.row_rank :]
     rows, columns = math.prod(outer), math.prod(inner)
     lanes = lanes_for(
@@ -66,41 +67,41 @@ def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
     pointers = Pointers(kernel, [])
     parameters: dict[str, int | str] = {"ROWS": rows, "COLUMNS": columns // lanes, **tiling}
     functions: list[str] = []
-    stages: list[tuple[Reduction, Expr]] = []
+    found: list[tuple[Reduction, Expr]] = []
 
     def named(expr: Expr) -> Expr:
-        """Each reduction becomes a stage, and then just the name of that stage's result."""
+        """Emit a reduction's term, and replace the reduction with a variable for its result."""
         if not isinstance(expr, Reduction):
             return expr
-        n = len(stages)
-        signature = f"term{n}(BUFFERS, int row, int r{_declared(stages)})"
+        n = len(found)
+        signature = f"term{n}(BUFFERS, int row, int r{_declared(found)})"
         functions.append(Function(pointers).returning(signature, expr.body))
         parameters[f"COMBINE{n}(a, b)"] = combination(expr.combine, expr.dtype)
-        stages.append((expr, variable(f"result{n}", expr.dtype)))
-        return stages[-1][1]
+        found.append((expr, variable(f"result{n}", expr.dtype)))
+        return found[-1][1]
 
     stores = placed.with_expressions(
         lambda parts: rewrite(parts, named, lambda e: e.reduces)
     ).stores
-    signature = f"int row, int column{_declared(stages)}"
+    signature = f"int row, int column{_declared(found)}"
     functions.append(Function(pointers, lanes).finishing(signature, stores))
-    names = [result.payload for _, result in stages]
+    names = [result.payload for _, result in found]
     parameters["RESULTS"] = ", ".join(names)
-    parameters["STAGES"] = " ".join(
-        _stage(n, stage, names[:n]) for n, (stage, _) in enumerate(stages)
+    parameters["REDUCTIONS"] = " ".join(
+        _emit_reduction(n, reduction, names[:n]) for n, (reduction, _) in enumerate(found)
     )
     groups = ceil_div(rows, traits.threads // tiling["TEAM"])
-    return Task(
+    return Routine(
         kernel, "rows", parameters, functions, pointers, groups, traits.threads, 16 * traits.threads
     )
 
 
-def _declared(stages: Sequence[tuple[Reduction, Expr]]) -> str:
-    return "".join(f", {register_type(result.dtype)} {result.payload}" for _, result in stages)
+def _declared(found: Sequence[tuple[Reduction, Expr]]) -> str:
+    return "".join(f", {register_type(result.dtype)} {result.payload}" for _, result in found)
 
 
-def _stage(n: int, stage: Reduction, earlier: Sequence[str]) -> str:
-    kind = stored_type(FLOAT32 if stage.dtype == FLOAT16 else stage.dtype)
-    start = literal(identity(stage.combine, stage.dtype).payload, stage.dtype)
+def _emit_reduction(n: int, reduction: Reduction, earlier: Sequence[str]) -> str:
+    kind = stored_type(FLOAT32 if reduction.dtype == FLOAT16 else reduction.dtype)
+    start = literal(identity(reduction.combine, reduction.dtype).payload, reduction.dtype)
     term = f"term{n}({', '.join(['PASS', 'row', 'r', *earlier])})"
-    return f"REDUCE({kind}, result{n}, COMBINE{n}, {start}, {stage.extent}, {term})"
+    return f"REDUCE({kind}, result{n}, COMBINE{n}, {start}, {reduction.extent}, {term})"

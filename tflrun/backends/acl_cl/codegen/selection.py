@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from tflrun.backends.acl_cl.codegen import contracts, maps, matrices, matrix_weights, rows, windows
-from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.values import placeholder
 from tflrun.backends.weights import WeightCache
@@ -22,27 +22,27 @@ Chooser = Callable[[str, Sequence[Tiling]], Tiling]
 
 class Template(Protocol):
     def tilings(self, kernel: Kernel, traits: Traits) -> list[Tiling]: ...
-    def task(self, kernel: Kernel, tiling: Tiling, traits: Traits) -> Task: ...
+    def routine(self, kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine: ...
 
 
 class Packer(Protocol):
     __name__: str
 
     def packed_layout(self, w: View) -> tuple[int, Layout]:
-        """Return the number of packed elements, and the layout through which a task reads them."""
+        """Return the number of packed elements, and the layout that a routine reads."""
 
     def pack(self, w: Array) -> Array: ...
 
 
 class Selector:
-    """Serves one segment. It packs weights only in `content_of`, since a cache may have them."""
+    """Makes one segment's routines. It packs weights only on demand, as a cache may have them."""
 
     def __init__(self, choose: Chooser, weights: WeightCache) -> None:
         self._choose, self._weights = choose, weights
         self._packed: dict[tuple[View, Packer], View] = {}
         self._originals: dict[Buffer, tuple[View, Packer]] = {}
 
-    def task(self, kernel: Kernel, traits: Traits) -> Task:
+    def routine(self, kernel: Kernel, traits: Traits) -> Routine:
         key = _describe(kernel, traits)
         template: Template = {"window": windows, "reduce": rows}.get(kernel.kind, maps)
         if isinstance(kernel.core, Contract):
@@ -52,10 +52,10 @@ class Selector:
             else:
                 template, kernel = contracts, self._with_packed_weights(kernel, contracts)
         tiling = self._choose(key, template.tilings(kernel, traits))
-        return replace(template.task(kernel, tiling, traits), key=key, tiling=tiling)
+        return replace(template.routine(kernel, tiling, traits), key=key, tiling=tiling)
 
     def key_of(self, constant: Buffer) -> str:
-        """Return the key in the weight cache of a constant that a task reads."""
+        """Return the key in the weight cache of a constant that a routine reads."""
         if constant not in self._originals:
             assert constant.data is not None
             return self._weights.key_of(constant.data)
@@ -88,5 +88,5 @@ def _describe(kernel: Kernel, traits: Traits) -> str:
     if core := kernel.core:
         sliding = core.sliding
         parts += [core.x.dtype, core.x.shape[-1], *sliding.size, *sliding.stride, *sliding.dilation]
-    parts += [stage.extent for stage in reductions(kernel.expressions)]
+    parts += [reduction.extent for reduction in reductions(kernel.expressions)]
     return " ".join(map(str, [*parts, "on", traits.units, traits.threads]))

@@ -1,9 +1,9 @@
-"""Gathers launches, with the tasks that they call, into the sources of a few programs."""
+"""Gathers launches, with the routines that they call, into the sources of a few programs."""
 
 from collections.abc import Sequence
 
 from tflrun.backends.acl_cl.codegen.launches import Launch
-from tflrun.backends.acl_cl.codegen.task import template
+from tflrun.backends.acl_cl.codegen.routine import template
 from tflrun.backends.acl_cl.traits import Traits
 
 _LAUNCHES_PER_PROGRAM = 6
@@ -20,17 +20,18 @@ def batches(launches: Sequence[Launch], traits: Traits) -> list[list[Launch]]:
 
 
 def program_source(launches: Sequence[Launch], traits: Traits) -> str:
-    tasks = {task.name: task for launch in launches for task in launch.tasks}.values()
+    routines = {r.name: r for launch in launches for r in launch.routines}.values()
     persistent = any(launch.is_persistent for launch in launches)
     parts = [
         f"#define EXACT_DIVISION {int(traits.exact_division)}",
         f"#define PTX {int(traits.matrix_units and not traits.emulated)}",
-        # A persistent launch calls its tasks, so that repeated layers share one copy of their code.
-        f"#define TASK {'static __attribute__((noinline))' if persistent else 'INLINE'}",
+        # A persistent launch does not inline its routines, so repeated layers share their code.
+        f"#define ROUTINE {'static __attribute__((noinline))' if persistent else 'INLINE'}",
         template("common"),
     ]
-    if any(task.template == "matrix" for task in tasks):
+    if any(routine.template == "matrix" for routine in routines):
         parts.append(template("ptx"))
     if persistent:
-        parts += [f"#define PATIENCE {PATIENCE}u", template("resident")]
-    return "\n".join([*parts, *(task.source for task in tasks), *(x.source for x in launches)])
+        parts += [f"#define PATIENCE {PATIENCE}u", template("persistent")]
+    parts += [routine.source for routine in routines]
+    return "\n".join([*parts, *(launch.source for launch in launches)])

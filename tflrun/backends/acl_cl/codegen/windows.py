@@ -1,11 +1,11 @@
-"""Depthwise convolution and pooling: `window.cl`."""
+"""Specializes `window.cl`, for depthwise convolution and pooling."""
 
 import math
 from itertools import product
 
 from tflrun.backends.acl_cl.codegen.expressions import literal, multiply_add, register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
-from tflrun.backends.acl_cl.codegen.task import Task, Tiling
+from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.expr import constant
 from tflrun.ir.functions import where
@@ -57,7 +57,7 @@ def _cycles(kernel: Kernel, tiling: Tiling, traits: Traits) -> float:
     return rounds * (6.5 * loads + arithmetic)
 
 
-def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
+def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     core = _core(kernel)
     sliding, dtype, kind = core.sliding, core.dtype, register_type(core.dtype)
     batch, height, width, channels = kernel.shape
@@ -105,4 +105,4 @@ def task(kernel: Kernel, tiling: Tiling, traits: Traits) -> Task:
     ):
         parameters[f"{name}_Y"], parameters[f"{name}_X"] = pair
     groups = _groups(kernel, tiling, traits.threads)
-    return Task(kernel, "window", parameters, functions, pointers, groups, traits.threads)
+    return Routine(kernel, "window", parameters, functions, pointers, groups, traits.threads)

@@ -156,5 +156,5 @@ def _traits(device: cl.Device) -> Traits:
         has_float64="cl_khr_fp64" in device.extensions,
         exact_division=bool(exact),
         matrix_units=nvidia,
-        resident=nvidia,
+        persistent=nvidia,
     )

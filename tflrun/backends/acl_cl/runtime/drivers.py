@@ -1,4 +1,4 @@
-"""Finds out about drivers that do not work: OpenCL itself passes over them without a word."""
+"""Detects broken drivers, which OpenCL itself skips silently."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ _LISTING = "/etc/OpenCL/vendors"
 
 
 def driver_fault(working: int) -> str | None:
-    """What is wrong, if more drivers are installed than the `working` ones that offer a device."""
+    """Describe the fault if more drivers are installed than the `working` ones with a device."""
     libraries = _installed()
     if len(libraries) <= working:
         return None
@@ -22,7 +22,7 @@ def driver_fault(working: int) -> str | None:
 
 
 def _installed() -> list[str]:
-    """Each driver leaves the name of its library in a file."""
+    """Return the installed drivers' libraries. Each driver registers its own in a file."""
     listing, libraries = Path(os.environ.get("OCL_ICD_VENDORS") or _LISTING), set()
     for path in [listing] if listing.suffix == ".icd" else listing.glob("*.icd"):
         with suppress(OSError):

@@ -37,7 +37,7 @@ def leak_after_fork(owner: T) -> T:
 def _in_child() -> None:
     global _inherited
     _inherited = _driver_started
-    # A reference that nothing gives back outlasts even the interpreter's shutdown.
+    # A leaked reference keeps the object alive even through the interpreter's shutdown.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_owners)))
 
 

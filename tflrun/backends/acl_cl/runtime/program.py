@@ -55,7 +55,7 @@ class DeviceProgram(Program):
         return self._transfers.results()
 
     def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
-        """Each run is queued before the last is waited for, so the device never idles."""
+        """Run each sample, queuing it before waiting for the last, so the device never idles."""
         finish_last = None
         with driver_errors("running"):
             for inputs in samples:

@@ -43,7 +43,7 @@ class ArenaArray(DeviceArray):
 
 
 class Transfers:
-    """The staging memory mirrors the part of the arena from the inputs to the fetched outputs."""
+    """Copies through pinned memory that mirrors the arena's inputs and fetched outputs."""
 
     def __init__(self, device: Device, arena: cl.Buffer, layout: Arena) -> None:
         self._device, self._arena, self._layout = device, arena, layout
@@ -71,7 +71,7 @@ class Transfers:
         return bool(self._incoming[0])
 
     def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
-        """Keep the events until the run ends: dropping one waits for its transfer."""
+        """Queue the inputs' transfers. Keep the returned events: dropping one waits for it."""
         if self._updated:
             inputs = self._without_aliases(inputs)
         events: list[cl.Event] = []
@@ -146,7 +146,7 @@ class Transfers:
     def _send_in_chunks(
         self, queue: cl.CommandQueue, content: Array, offset: int
     ) -> list[cl.Event]:
-        """Each chunk is sent once it is staged, so the bus works while the threads do."""
+        """Send each chunk as soon as it is in pinned memory, so that copying overlaps transfer."""
 
         def send(start: int, end: int) -> list[cl.Event]:
             self._staging[offset + start : offset + end] = content[start:end]
@@ -156,7 +156,7 @@ class Transfers:
 
 
 class EarlyTransfers(Transfers):
-    """For a run that is queued behind another.
+    """Transfers for a run that is queued behind another.
 
     Its inputs cross the bus while that one computes, and wait in a buffer of their own until the
     arena is free. That takes one more copy on the device, which only large inputs repay.
@@ -199,7 +199,7 @@ def _copied(array: Array) -> Array:
 
 
 def _by_threads(handle: Callable[[int, int], T], size: int) -> list[T]:
-    """What `handle` gives for each chunk of so many bytes. This thread takes the first."""
+    """Call `handle` on each chunk of `size` bytes in parallel. This thread takes the first."""
     count = min(size // _LEAST_CHUNK, _THREADS)
     ends = [size * chunk // count for chunk in range(1, count + 1)]
     others = _copiers(os.getpid()).map(handle, ends, ends[1:])

@@ -1,4 +1,4 @@
-"""`precision="float16"`: the operands of cores are stored as halves. Sums stay float32."""
+"""Stores the operands of cores as float16, for `precision="float16"`. Sums stay float32."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ def narrow_to_float16(segment: Segment, backend: OpenCL) -> Segment:
     kernels: list[Kernel] = []
 
     def operand(view: View, reader: Kernel) -> View:
-        """A contraction wants both operands as halves, so it gets copies of those that are not."""
+        """Return the operand to read. A contraction needs both as float16, so it gets copies."""
         buffer = view.buffer
         if reader.kind != "contract" or not all(map(_fits, reader.operands)):
             return View(retyped.get(buffer, buffer), view.layout)

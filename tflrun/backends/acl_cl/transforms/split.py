@@ -1,4 +1,4 @@
-"""Splits a long reduction with few rows in two, since a row is only one work-group's job."""
+"""Splits a long reduction of few rows into two kernels, since a row gets only one work-group."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from tflrun.ir.reduction import STEP, Reduction, identity, reduce, reductions
 from tflrun.ir.types import ceil_div
 from tflrun.ir.view import View, masked
 
-# Below this many terms for each work-item, a second step costs more than it saves.
+# Below this many terms for each work-item, a second kernel costs more than it saves.
 _LONG = 48
 
 
@@ -27,32 +27,34 @@ def split_long_reductions(segment: Segment, backend: OpenCL) -> Segment:
 def _split(kernel: Kernel, traits: Traits) -> Iterator[Kernel]:
     outer = kernel.shape[: kernel.row_rank]
     rows = math.prod(outer)
-    for stage in reductions(kernel.expressions):
+    for reduction in reductions(kernel.expressions):
         # Rows that lie side by side in memory are best read eight at a time.
-        together = 1 if steps_are_adjacent(stage) else min(rows, 8)
+        together = 1 if steps_are_adjacent(reduction) else min(rows, 8)
         busy = ceil_div(rows, together)
-        long = stage.extent * together > _LONG * traits.threads
-        if long and 2 * busy <= traits.units and not stage.body.reduces:
-            partial, total = _in_parts(stage, outer, min(traits.units // busy, stage.extent // 32))
+        long = reduction.extent * together > _LONG * traits.threads
+        if long and 2 * busy <= traits.units and not reduction.body.reduces:
+            parts = min(traits.units // busy, reduction.extent // 32)
+            partial, total = _in_parts(reduction, outer, parts)
             yield replace(partial, nodes=kernel.nodes, origin=kernel.origin)
-            kernel = _with(kernel, stage, total)
+            kernel = _with(kernel, reduction, total)
     yield kernel
 
 
-def _in_parts(stage: Reduction, outer: tuple[int, ...], wanted: int) -> tuple[Kernel, Expr]:
-    """A kernel that reduces each part of each row, and the reduction of its results."""
-    length = ceil_div(stage.extent, wanted)
-    partials = View.new((ceil_div(stage.extent, length), *outer), stage.dtype)
+def _in_parts(reduction: Reduction, outer: tuple[int, ...], wanted: int) -> tuple[Kernel, Expr]:
+    """Return a kernel that reduces each part of each row, and the reduction of its results."""
+    length = ceil_div(reduction.extent, wanted)
+    partials = View.new((ceil_div(reduction.extent, length), *outer), reduction.dtype)
     part, *row = at = coordinates(partials.shape)
 
     def term(step: Index) -> Expr:
         whole = part * length + step
-        inside = whole < stage.extent
-        moved = substitute([stage.body], {**positioned(row), STEP: whole})
-        return where(inside, masked(moved, inside)[0], identity(stage.combine, stage.dtype))
+        inside = whole < reduction.extent
+        moved = substitute([reduction.body], {**positioned(row), STEP: whole})
+        return where(inside, masked(moved, inside)[0], identity(reduction.combine, reduction.dtype))
 
-    store = Store(partials.buffer, ravel(at, partials.shape), reduce(stage.combine, length, term))
-    total = reduce(stage.combine, partials.shape[0], lambda r: partials[(r, *coordinates(outer))])
+    combine = reduction.combine
+    store = Store(partials.buffer, ravel(at, partials.shape), reduce(combine, length, term))
+    total = reduce(combine, partials.shape[0], lambda r: partials[(r, *coordinates(outer))])
     return Kernel(partials.shape, (store,)), total
 
 

@@ -1,8 +1,8 @@
-// A barrier across the work-groups of one launch, so that a chain of layers needs only one.
+// A barrier across the work-groups of one launch, so that a persistent launch can run many phases.
 //
 // OpenCL does not promise that work-groups run at the same time. This is for NVIDIA's GPUs, with no
 // more work-groups than the device has units. Even there another client could hold some, so a wait
-// gives up after PATIENCE polls and sets `stalled`; the host then runs the layers one by one.
+// gives up after PATIENCE polls and sets `stalled`; the host then launches each phase separately.
 //
 // Every barrier adds exactly ROUND to the counter, so that it may wrap and needs no reset.
 
@@ -14,7 +14,8 @@ INLINE uint observe(global uint* word) {
     return value;
 }
 
-// Until this work-group has arrived, the counter cannot leave the round that it started in.
+// Returns the counter's value at the launch's start. Rounding down removes the arrivals of faster
+// work-groups, and the round cannot complete before this one arrives.
 INLINE uint first_round(global uint* counter) {
     return THREAD == 0 ? *(volatile global uint*)counter & ~(ROUND - 1) : 0;
 }
@@ -35,13 +36,13 @@ static __attribute__((noinline)) void wait_for_all(global uint* counter, global 
     barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);
 }
 
-// Starts bringing the next layer's weights from memory into the shared cache.
+// Starts bringing the next phase's weights from memory into the shared cache.
 INLINE void prefetch_constants(global const char* start, uint size, uint threads) {
     ROLLED for (uint at = (uint)get_global_id(0) * 128; at < size; at += threads * 128)
         __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
 }
 
-// Notes the time at which a layer ended, in cycles, for the profiler.
+// Records the time at which a phase ended, in cycles, for the profiler.
 INLINE void stamp(global uint* slot) {
     if (get_global_id(0) == 0) {
         uint now;

@@ -1,4 +1,4 @@
-"""A template made specific to one kernel."""
+"""A routine: a template from `cl_kernels/`, specialized to one kernel."""
 
 from __future__ import annotations
 
@@ -13,10 +13,10 @@ from tflrun.backends.acl_cl.codegen.functions import Pointers
 from tflrun.cache import kernel_folder
 from tflrun.ir.kernel import Kernel
 
-# What a tuner may vary, by the names of the template's parameters.
+# The values of a template's tuning parameters, by their names.
 Tiling = Mapping[str, int]
 
-_FUNCTION = re.compile(r"^(?:INLINE|TASK) \w+ (\w+)\(", re.MULTILINE)
+_FUNCTION = re.compile(r"^(?:INLINE|ROUTINE) \w+ (\w+)\(", re.MULTILINE)
 _MACRO = re.compile(r"^#define (\w+)", re.MULTILINE)
 
 
@@ -26,7 +26,7 @@ def template(name: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Task:
+class Routine:
     """A device function that does one work-group's share of a kernel."""
 
     kernel: Kernel
@@ -53,13 +53,13 @@ class Task:
 
     @cached_property
     def name(self) -> str:
-        """Equal for tasks with equal code, whatever buffers they work on."""
+        """A name from the code's digest, so equal code on different buffers is compiled once."""
         return f"{self.template}_{hashlib.sha256(self._body.encode()).hexdigest()[:12]}"
 
     @property
     def source(self) -> str:
-        """Defines the function `name`, and leaves no macro behind."""
+        """OpenCL C that defines the function `name`, and undefines all of its macros afterwards."""
         renames = {name: f"{self.name}_{name}" for name in _FUNCTION.findall(self._body)}
-        renames.update(task=self.name, Results=f"{self.name}_Results")
+        renames.update(routine=self.name, Results=f"{self.name}_Results")
         text = "".join(f"#define {old} {new}\n" for old, new in renames.items()) + self._body
         return text + "".join(f"#undef {name}\n" for name in dict.fromkeys(_MACRO.findall(text)))
