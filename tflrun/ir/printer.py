@@ -1,10 +1,14 @@
-"""Prints graphs and segments as text, for `tflrun inspect --ir` and for debugging."""
+"""Prints graphs and segments as text, for `tflrun inspect --ir` and for debugging.
+
+Operators have C's precedence, so `i1 >= 1 & i1 < 33` joins two comparisons.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
+from typing import NamedTuple
 
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, walk
@@ -16,9 +20,13 @@ from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import STRING, DType
 from tflrun.ir.view import Load, View
 
+_CONDITIONAL, _OR, _XOR, _AND, _COMPARISON, _SHIFT, _SUM, _PRODUCT, _ATOM = range(9)
 _INFIX = {
-    "add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^",
-    "shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!=",
+    "or": ("|", _OR), "xor": ("^", _XOR), "and": ("&", _AND),
+    "lt": ("<", _COMPARISON), "le": ("<=", _COMPARISON),
+    "eq": ("==", _COMPARISON), "ne": ("!=", _COMPARISON),
+    "shl": ("<<", _SHIFT), "shr": (">>", _SHIFT),
+    "add": ("+", _SUM), "sub": ("-", _SUM), "mul": ("*", _PRODUCT), "div": ("/", _PRODUCT),
 }  # fmt: skip
 _LONGEST_INLINED = 48  # characters; a longer subexpression gets a line of its own
 _MOST_SHOWN = 6  # elements of a constant operand
@@ -38,7 +46,7 @@ def _graph_lines_of(module: Module) -> Iterator[str]:
 
 
 class _GraphPrinter:
-    """A value is `%` and its index in the file. One that a pass has made gets a suffix."""
+    """Names a tensor `%` and its index in the file. One that a pass has made gets a suffix."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -94,19 +102,33 @@ def _type(dtype: DType, extents: Iterable[object]) -> str:
 
 
 def _options(node: Node) -> list[str]:
-    """The options that are not zero. `ascii` keeps a file's text from controlling a terminal."""
+    """Return the nonzero options. `ascii` keeps a file's text from controlling a terminal."""
     return [f"{ascii(key)[1:-1]}={value!a}" for key, value in node.options.items() if value]
 
 
+class _Text(NamedTuple):
+    """A printed expression, with the precedence of its outermost operator."""
+
+    text: str
+    precedence: int = _ATOM
+
+    def __str__(self) -> str:
+        return self.text
+
+    def operand(self, least: int) -> str:
+        """Return the text, in parentheses if its precedence is below `least`."""
+        return self.text if self.precedence >= least else f"({self.text})"
+
+
 class _SegmentPrinter:
-    """Buffers are flat. They are named `in`, `out`, `c` (constant) or `t`, and numbered."""
+    """Names the buffers, which are flat, `in`, `out`, `c` (constant) or `t`, with a number."""
 
     def __init__(self, segment: Segment) -> None:
         self._segment = segment
         self._buffers = {view.buffer: f"out{n}" for n, view in enumerate(segment.outputs)}
         self._buffers |= {buffer: f"in{n}" for n, buffer in enumerate(segment.inputs)}
         self._counts: Counter[str] = Counter()
-        self._texts: dict[Expr, str] = {}
+        self._texts: dict[Expr, _Text] = {}
 
     def lines(self, title: str) -> Iterator[str]:
         segment = self._segment
@@ -130,13 +152,13 @@ class _SegmentPrinter:
             yield f"acc = {kernel.kind}({', '.join(filter(None, parts))})"
         self._texts, named = {}, 0
         order = list(walk(kernel.expressions))
-        uses = Counter([*kernel.expressions, *(arg for expr in order for arg in expr.args)])
-        for expr in order:
+        uses = Counter([*kernel.expressions, *(arg for expr in order for arg in _operands(expr))])
+        for expr in (expr for expr in order if uses[expr]):
             text = self._expression(expr)
             shared = uses[expr] > 1 and expr.args and not isinstance(expr, Index)
-            if shared or isinstance(expr, Reduction) or len(text) > _LONGEST_INLINED:
+            if shared or isinstance(expr, Reduction) or len(text.text) > _LONGEST_INLINED:
                 yield f"v{named} = {text}"
-                text, named = f"v{named}", named + 1
+                text, named = _Text(f"v{named}"), named + 1
             self._texts[expr] = text
         for store in kernel.stores:
             place = f"{self._buffer(store.buffer)}[{self._texts[store.address]}]"
@@ -157,35 +179,37 @@ class _SegmentPrinter:
             return ", ".join("{}={}x{}".format(key, *getattr(value, key)) for key in names)
         return f"{name}={value}" if name == "dtype" or value else ""
 
-    def _expression(self, expr: Expr) -> str:
-        args = [self._texts[arg] for arg in expr.args]
+    def _expression(self, expr: Expr) -> _Text:
+        args = [self._texts[arg] for arg in _operands(expr)]
         if isinstance(expr, Load):
             element = f"{self._buffer(expr.payload)}[{args[0]}]"
-            return element if expr.mask is TRUE else f"{element} if {args[1]} else 0"
+            if expr.mask is TRUE:
+                return _Text(element)
+            return _Text(f"{element} if {args[1].operand(_OR)} else 0", _CONDITIONAL)
         if isinstance(expr, Reduction):
-            return f"reduce({expr.combine}, {STEP} < {expr.extent}, {args[0]})"
-        operands = [text if _is_atom(text) else f"({text})" for text in args]
+            return _Text(f"reduce({expr.combine}, {STEP} < {expr.extent}, {args[0]})")
+        if _is_bounds_check(expr):
+            return _bounds_check(args, *expr.args[0].payload)
         match expr.op:
             case "constant" | "variable":
-                return str(expr.payload).replace(ACCUMULATOR, "acc")
+                return _Text(str(expr.payload).replace(ACCUMULATOR, "acc"))
             case "coordinate":
-                return str(expr.payload[0])
+                return _Text(str(expr.payload[0]))
             case "linear":
-                weights, offset = expr.payload
-                terms = [
-                    t if w == 1 else f"{w}*{t}" for w, t in zip(weights, operands, strict=True)
-                ]
-                return " + ".join([*terms, str(offset)] if offset else terms).replace("+ -", "- ")
+                return _linear(args, *expr.payload)
             case "quotient" | "modulo":
-                return f"{operands[0]} {'//' if expr.op == 'quotient' else '%'} {expr.payload}"
+                symbol = "//" if expr.op == "quotient" else "%"
+                return _Text(f"{args[0].operand(_PRODUCT)} {symbol} {expr.payload}", _PRODUCT)
             case "bounded":
                 return args[0]
             case "cast":
-                return f"{expr.dtype}({args[0]})"
+                return _Text(f"{expr.dtype}({args[0]})")
+            case "add" if expr.args[1].op == "constant" and args[1].text.startswith("-"):
+                return _infix("sub", args[0], _Text(args[1].text[1:]))
             case op if op in _INFIX:
-                return f" {_INFIX[op]} ".join(operands)
-        detail = [] if expr.payload is None else [str(expr.payload)]
-        return f"{expr.op}({', '.join([*detail, *args])})"
+                return _infix(op, *args)
+        detail = [] if expr.payload is None else [expr.payload]
+        return _Text(f"{expr.op}({', '.join(map(str, [*detail, *args]))})")
 
     def _buffer(self, buffer: Buffer) -> str:
         if buffer not in self._buffers:
@@ -195,11 +219,46 @@ class _SegmentPrinter:
         return self._buffers[buffer]
 
 
-def _is_atom(text: str) -> bool:
-    """Whether the text has no operator outside its brackets."""
-    depth = 0
-    for character in text:
-        depth += (character in "([") - (character in ")]")
-        if character in " *" and not depth:
-            return False
-    return True
+def _is_bounds_check(expr: Expr) -> bool:
+    """Whether it is `sum of indices < 0`, the form that the IR gives a comparison of indices."""
+    if expr.op != "lt":
+        return False
+    left, right = expr.args
+    return left.op == "linear" and right.op == "constant" and not right.payload
+
+
+def _operands(expr: Expr) -> Sequence[Expr]:
+    """Return the subexpressions that its text contains. A bounds check rearranges its sum."""
+    return expr.args[0].args if _is_bounds_check(expr) else expr.args
+
+
+def _bounds_check(terms: Sequence[_Text], weights: Sequence[int], offset: int) -> _Text:
+    """Print `sum(weight * term) + offset < 0` with the constant on the right."""
+    if weights[0] > 0:
+        return _Text(f"{_linear(terms, weights, 0)} < {-offset}", _COMPARISON)
+    return _Text(f"{_linear(terms, [-w for w in weights], 0)} >= {offset + 1}", _COMPARISON)
+
+
+def _linear(terms: Sequence[_Text], weights: Sequence[int], offset: int) -> _Text:
+    """Print `sum(weight * term) + offset`."""
+    text = ""
+    for term, weight in zip(terms, weights, strict=True):
+        factor = "" if abs(weight) == 1 else f"{abs(weight)}*"
+        sign = (" - " if weight < 0 else " + ") if text else "-" * (weight < 0)
+        text += sign + factor + term.operand(_ATOM if factor or sign == "-" else _PRODUCT)
+    if offset:
+        text += f" {'-' if offset < 0 else '+'} {abs(offset)}"
+    return _Text(text, _SUM if offset or len(terms) > 1 else _PRODUCT)
+
+
+def _infix(op: str, left: _Text, right: _Text) -> _Text:
+    symbol, precedence = _INFIX[op]
+    if precedence <= _AND:  # associative
+        least = (precedence, precedence)
+    elif precedence == _COMPARISON:
+        least = (_SHIFT, _SHIFT)
+    elif precedence == _SHIFT:  # `a + b >> 1` is right, but few readers are sure of it
+        least = (_PRODUCT, _ATOM)
+    else:  # the order of a float sum or product matters, so `a + (b + c)` keeps its parentheses
+        least = (precedence, precedence + 1)
+    return _Text(f"{left.operand(least[0])} {symbol} {right.operand(least[1])}", precedence)

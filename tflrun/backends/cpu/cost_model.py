@@ -24,6 +24,11 @@ class Tile(NamedTuple):
     strip: int = 0  # on AMX, the pixels in one register
     depth: int = 1  # the dots that one instruction adds to a total
 
+    def __str__(self) -> str:
+        vectors = f"{self.vectors} vector{'s' * (self.vectors > 1)}"
+        amx = f" in strips of {self.strip}" if self.strip else ""
+        return f"{self.height}x{self.width} pixels by {vectors}{amx}"
+
 
 @functools.lru_cache(maxsize=1024)
 def choose_tile(

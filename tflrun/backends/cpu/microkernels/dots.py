@@ -26,6 +26,10 @@ class Dot:
     instructions: int = 1
     amx: bool = False  # whether AMX can do many at once
 
+    def __str__(self) -> str:
+        group = f" x{self.group}" if self.group > 1 else ""
+        return f"{self.x}*{self.w}{group}{' on AMX' * self.amx}"
+
     @property
     def widest_group(self) -> int:
         return self.group * AMX_ROWS if self.amx else self.group

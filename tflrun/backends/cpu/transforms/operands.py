@@ -1,4 +1,4 @@
-"""Brings a contraction's operands into the form that its hot loop reads, by adding plain maps.
+"""Adds the maps that pad, convert and pack a contraction's operands for its microkernel.
 
 The maps that read only constants become the setup, which packs the weights once.
 """
@@ -42,7 +42,7 @@ class Product(Contract):
 
     @property
     def pixel_strides(self) -> tuple[int, int]:
-        """In x, from one result's window to the one below and the one beside."""
+        """The strides in x between the windows of adjacent results: down, and across."""
         down, across = self.x.layout.strides[-3:-1]
         return self.sliding.stride[0] * down, self.sliding.stride[1] * across
 
@@ -57,7 +57,10 @@ class Runs(NamedTuple):
 
     counts: tuple[int, int]
     length: int
-    steps: int  # dots to a run. The last may read past its end, and meets weights of zero there.
+    steps: int  # dots per run. The last may read past the run's end, where the weights are zero.
+
+    def __str__(self) -> str:
+        return f"{self.counts[0]}x{self.counts[1]} of {self.length}"
 
     @staticmethod
     def of(x: View, sliding: Sliding, group: int) -> "Runs":
@@ -75,7 +78,7 @@ def pack_operands(kernel: Kernel, out: Rewriter) -> Kernel:
         return kernel
     dot = choose_dot(core, target)
     x_recode, x_zero = _recoding(core.x, core.x_zero, dot.x)
-    x = _staged(core, x_recode, x_zero, dot.widest_group, out)
+    x = _prepared_input(core, x_recode, x_zero, dot.widest_group, out)
     kernel, x, sliding = _with_merged_pixels(kernel, x, replace(core.sliding, padding=(0, 0)))
 
     runs = Runs.of(x, sliding, dot.group)
@@ -126,7 +129,7 @@ def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
     """Return how to convert an operand to `dtype`, and the zero point that it then has.
 
     A wider type just subtracts the zero point. A byte has no bit to spare for that, so it only
-    changes between signed and unsigned, and the zero point's share is taken off the totals.
+    changes between signed and unsigned, and the totals are corrected for the zero point.
     """
     shift = -zero
     if dtype.itemsize == 1:
@@ -134,14 +137,14 @@ def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
     return Recode(dtype, shift), zero + shift
 
 
-def _staged(core: Contract, recode: Recode, fill: int, group: int, out: Rewriter) -> View:
+def _prepared_input(core: Contract, recode: Recode, fill: int, group: int, out: Rewriter) -> View:
     """Return x recoded, with any padding in place, starting at its first window's corner."""
     x, sliding = core.x, core.sliding
     padded = any(any(sliding.overhang(axis, x.shape[axis - 3])) for axis in (0, 1))
     if padded or not has_dense_channels(x):
         return _padded(x, sliding, recode, fill, out)
     x = _cut_pixels(x, *(slice(-before, None) for before in sliding.padding))
-    # Only the backend's own buffers have room after them for a run that overshoots.
+    # A run may overread x, and only the backend's own buffers have slack after them.
     overshoots = Runs.of(x, sliding, group).length % group
     changed = x.dtype != recode.dtype or recode.shift
     return out.recoded(x, recode) if changed or overshoots else x
@@ -158,7 +161,7 @@ def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, out: Rewriter)
     extents: Shape = (height, width, channels)
     before: Shape = (top, left, 0)
     if lines := x.layout.reshaped((*x.shape[:-2], x.shape[-2] * channels)):
-        # As whole lines, few channels still fill a vector.
+        # Copy whole rows of the image, so that even few channels fill a vector.
         x, extents, before = (
             View(x.buffer, lines),
             (height, width * channels),
@@ -169,8 +172,8 @@ def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, out: Rewriter)
         moves = zip(at, (0,) * len(leading) + before, strict=True)
         return element_or(x, [index - move for index, move in moves], fill, recode)
 
-    staged = out.map("pad", (*leading, *extents), element)
-    return View(staged.buffer, Layout.dense((*leading, height, width, channels)))
+    padded = out.map("pad", (*leading, *extents), element)
+    return View(padded.buffer, Layout.dense((*leading, height, width, channels)))
 
 
 def _cut_pixels(x: View, rows: slice, columns: slice) -> View:
@@ -225,19 +228,19 @@ def _packed(
         if by_runs is not None:
             place = (*leading, output, row, column, along)
             return element_or(View(w.buffer, by_runs), place, 0, recode)
-        # Then a run is a whole row of taps, and what overshoots it is outside.
+        # A run is then a whole row of taps, and positions past its end are out of bounds.
         return element_or(
             w, (*leading, output, row, along // channels, along % channels), 0, recode
         )
 
-    # Filled a vector of outputs at a time, which reads fewer rows of w at once than a panel has.
+    # Fill one vector of outputs at a time, so as to read fewer rows of w at once than a panel has.
     order = (*range(len(groups)), -7, -3, -6, -5, -4, -2, -1)
     out.fill("pack", packed.transpose(order), element)
     return packed
 
 
 def _w_zero_shares(x: View, sliding: Sliding, w_zero: int, out: Rewriter) -> View:
-    """Return, for each output pixel, what the weights' zero point takes off its totals."""
+    """Return, for each output pixel, the correction for the weights' zero point."""
 
     def of_pixel(at: Sequence[Index]) -> Expr:
         return reduce("add", x.shape[-1], lambda step: x[(*at, step)].cast(INT32)) * -w_zero
