@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeAlias
 
-# Not only pathlib.Path, since importing pathlib would slow every start.
+# pathlib is not imported, since that would slow every start.
 StrPath: TypeAlias = str | os.PathLike[str]
 
 DRAFT_SUFFIX = ".tflrun-draft"
@@ -27,7 +27,7 @@ def whole_file(path: StrPath, mode: int = 0o666) -> Iterator[BinaryIO]:
             yield file
             if nameless:
                 file.flush()
-                # With any folder handle Python calls linkat, which can follow the link.
+                # Any src_dir_fd makes Python call linkat, which can follow the link in /proc.
                 os.link(f"{_OPEN_FILES}/{file.fileno()}", draft, src_dir_fd=file.fileno())
         os.replace(draft, path)
     finally:
@@ -37,6 +37,6 @@ def whole_file(path: StrPath, mode: int = 0o666) -> Iterator[BinaryIO]:
 
 def _nameless(folder: str, mode: int) -> BinaryIO | None:
     if sys.platform == "linux" and os.path.isdir(_OPEN_FILES):
-        with suppress(OSError):  # not every file system has them
+        with suppress(OSError):  # not every file system supports O_TMPFILE
             return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), "wb")
     return None

@@ -12,7 +12,7 @@ Lifetime = tuple[int, int]  # the first step and the last, inclusive
 
 
 def lifetimes(steps: Sequence[Iterable[K]]) -> dict[K, Lifetime]:
-    """From what each step touches."""
+    """Return each key's lifetime, given the keys that each step touches."""
     spans: dict[K, Lifetime] = {}
     for step, touched in enumerate(steps):
         for key in touched:
@@ -23,7 +23,7 @@ def lifetimes(steps: Sequence[Iterable[K]]) -> dict[K, Lifetime]:
 def assign_offsets(
     sizes: Mapping[K, int], spans: Mapping[K, Lifetime], alignment: int
 ) -> tuple[dict[K, int], int]:
-    """An offset for each key, such that none overlap while alive, and the arena's size."""
+    """Return offsets at which no two live keys overlap, and the arena's size."""
     born: dict[int, list[K]] = defaultdict(list)
     dying: dict[int, list[K]] = defaultdict(list)
     for key in sorted(sizes, key=lambda key: -sizes[key]):
@@ -42,13 +42,13 @@ def assign_offsets(
 class _Arena:
     def __init__(self) -> None:
         self.size = 0
-        # The gaps, which are never adjacent, in three ways.
+        # Three indexes of the free gaps. No two gaps are adjacent.
         self._ends: dict[int, int] = {}  # by their starts
         self._starts: dict[int, int] = {}  # by their ends
         self._by_size: list[tuple[int, int]] = []  # (size, start), sorted
 
     def take(self, size: int) -> int:
-        """From the tightest gap that fits, or else from the end."""
+        """Allocate from the smallest gap that fits, or else from the end."""
         at = bisect.bisect_left(self._by_size, (size, 0))
         start = self._by_size[at][1] if at < len(self._by_size) else self._starts.get(self.size)
         if start is None:
@@ -70,7 +70,7 @@ class _Arena:
         bisect.insort(self._by_size, (end - start, start))
 
     def _close(self, start: int) -> int:
-        """Forgets the gap that starts here, and returns its end."""
+        """Remove the gap that starts here, and return its end."""
         end = self._ends.pop(start)
         del self._starts[end]
         del self._by_size[bisect.bisect_left(self._by_size, (end - start, start))]

@@ -13,7 +13,7 @@ _HUGE_PAGE = 1 << 21
 
 
 def allocate(size: int) -> Array:
-    """Aligned bytes with room after them, since a dot product may read a few past its operand."""
+    """Return aligned bytes with slack after them, since a dot product may overread its operand."""
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else ALIGNMENT
     try:
         if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):

@@ -33,13 +33,13 @@ class OpResolverType(enum.Enum):
 
 
 def load_delegate(library: str, options: Mapping[str, Any] | None = None) -> NoReturn:
-    """Fails as LiteRT's does for a missing library, so that a script takes its other path."""
+    """Raise as LiteRT does for a missing library, so that a script falls back as it would there."""
     with _raising(ValueError):
         raise BackendError(f"tflrun has no delegates, and cannot load {library}")
 
 
 class Interpreter:
-    """LiteRT's class of this name. Further keywords are those of `tflrun.load`.
+    """A replacement for LiteRT's `Interpreter`. Further keywords are those of `tflrun.load`.
 
     Each error is a `tflrun.Error`, and also the ValueError or RuntimeError that LiteRT raises.
     """
@@ -98,11 +98,11 @@ class Interpreter:
         return _copy(self._read(tensor_index, subgraph_index))
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
-        """A function that gives the tensor's own array. Writing to an input's sets it."""
+        """Return a function that gives the tensor's array, not a copy. An input can be set so."""
         return lambda: self._read(tensor_index, 0)
 
     def reset_all_variables(self) -> None:
-        """As in LiteRT, this resets variable tensors and leaves resource variables."""
+        """Reset the variable tensors. As in LiteRT, resource variables keep their values."""
         self._main.reset_variable_tensors()
 
     def num_subgraphs(self) -> int:
@@ -193,7 +193,7 @@ def _load_main(source: Source, options: dict[str, Any]) -> Inspector:
 
 
 def _copy(array: Array) -> Any:
-    """LiteRT gives a number, not an array, for a tensor without axes."""
+    """Return a copy, or a scalar for a tensor without axes, as LiteRT does."""
     return array.copy() if array.ndim or array.dtype.hasobject else array[()]
 
 
@@ -229,7 +229,7 @@ def _raising(builtin: type[Exception]) -> Iterator[None]:
 
 
 def _also(builtin: type[Exception], error: Error) -> Exception:
-    """The same error, in a class that is also `builtin`. Pickle cannot name that, and drops it."""
+    """Return the error as a subclass of `builtin` too. Pickling restores the plain class."""
     ours = type(error)
     members = {"__reduce__": lambda self: (ours, self.args), "__module__": "tflrun"}
     both: type[Exception] = type(ours.__name__, (ours, builtin), members)

@@ -18,7 +18,7 @@ from tflrun.runtime.tracing import TracedStep
 
 
 class Workspace:
-    """With `keeps_all`, it runs a traced copy of the model, and keeps what each operator gives."""
+    """Holds a subgraph's arrays. With `keeps_all`, a traced run also keeps every intermediate."""
 
     def __init__(self, inspector: Inspector, keeps_all: bool = False) -> None:
         self.inspector = inspector.traced(self._record) if keeps_all else inspector
@@ -118,7 +118,7 @@ class Workspace:
         return not self.graph.state and not any(operation_of(n).effects for n in self.graph.nodes)
 
     def _find_shapes(self) -> None:
-        """Shapes come only from running. Zeros are good indices, and ones are good divisors."""
+        """Find shapes by a trial run: zeros are valid indices, and ones are valid divisors."""
         try:
             self._compute()
         except InputError:
@@ -134,7 +134,7 @@ class Workspace:
 
 
 def _initial(tensor: Tensor, shape: Shape) -> Array:
-    """An input starts as what the file stores for it, unless it has been resized."""
+    """Return a tensor's first value. An input has its stored data, unless it was resized."""
     stored = tensor.default
     return stored.copy() if stored is not None and stored.shape == shape else _blank(tensor, shape)
 

@@ -18,7 +18,7 @@ _WARM_UP_SHARE = 0.1  # of the time to measure for
 
 @dataclass(frozen=True)
 class Latency:
-    """In milliseconds."""
+    """Statistics of the runs' times, in milliseconds."""
 
     min: float
     p50: float
@@ -36,7 +36,7 @@ class Latency:
 def time_runs(
     model: Model, inputs: Sequence[Array], seconds: float, runs: int | None = None
 ) -> list[float]:
-    """The milliseconds of each run: `runs` of them, or as many as fit in `seconds`."""
+    """Return the milliseconds of each run: `runs` of them, or as many as fit in `seconds`."""
     times: list[float] = []
     clock = time.perf_counter
     end = clock() + seconds
@@ -48,7 +48,7 @@ def time_runs(
 
 
 def warm_up(model: Model, inputs: Sequence[Array], seconds: float, runs: int | None) -> None:
-    """Lets caches fill and clocks rise: for `runs`, or else for a share of `seconds`."""
+    """Run until caches fill and clocks rise: `runs` times, or else for a share of `seconds`."""
     end = time.perf_counter() + seconds * _WARM_UP_SHARE
     done = 0
     while done < runs if runs is not None else (not done or time.perf_counter() < end):
@@ -71,7 +71,7 @@ def backend_memory(model: Model) -> dict[str, int]:
 
 
 def peak_memory() -> int | None:
-    """The most that this process has had resident, in bytes, where the system tells."""
+    """Return this process's peak resident set size in bytes, or None if it is unknown."""
     if sys.platform == "win32":
         return None
     import resource

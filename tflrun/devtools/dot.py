@@ -1,4 +1,4 @@
-"""The placed graph in Graphviz's language."""
+"""Writes a model's graph, with each operator's backend, in Graphviz's DOT language."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _LONGEST_LINE = 120
 
 
 def to_dot(model: Model) -> str:
-    """A cluster for each subgraph that runs. Colours are backends; a fallback has a red border."""
+    """Return DOT source: subgraphs are clusters, backends colours, and fallbacks outlined red."""
     inspector = introspect(model)
     lines = ["digraph model {", '  node [shape=box, style="filled,rounded", fontname=Helvetica]']
     lines.append("  edge [fontname=Helvetica, fontsize=10]")
@@ -32,17 +32,17 @@ def to_dot(model: Model) -> str:
 def _graph(
     prefix: str, graph: Graph, placements: Sequence[Placement], names: Sequence[str]
 ) -> Iterator[str]:
-    makers: dict[Tensor, str] = {}
+    producers: dict[Tensor, str] = {}
 
     def edges(tensors: Sequence[Tensor | None], reader: str) -> Iterator[str]:
         for tensor in filter(None, tensors):
-            if tensor in makers:
+            if tensor in producers:
                 shape = shape_text(declared_shape(tensor))
-                yield f"{makers[tensor]} -> {reader} [label={_quoted(' ' + shape)}]"
+                yield f"{producers[tensor]} -> {reader} [label={_quoted(' ' + shape)}]"
 
     for position, name in enumerate(names):
         yield f"{prefix}_end{position} [label={_quoted(name)}, shape=ellipse, style=solid]"
-    makers.update({tensor: f"{prefix}_end{i}" for i, tensor in enumerate(graph.inputs)})
+    producers.update({tensor: f"{prefix}_end{i}" for i, tensor in enumerate(graph.inputs)})
     by_index = {placement.index: placement for placement in placements}
     for node in graph.nodes:
         if p := by_index.get(node.index):
@@ -51,13 +51,13 @@ def _graph(
             fill = _quoted(_COLOURS.get(p.backend or "", "#eeeeee"))
             yield f"{prefix}_op{p.index} [label={_quoted(*label)}, fillcolor={fill}{border}]"
             yield from edges(node.inputs, f"{prefix}_op{p.index}")
-            makers.update(dict.fromkeys(node.outputs, f"{prefix}_op{p.index}"))
+            producers.update(dict.fromkeys(node.outputs, f"{prefix}_op{p.index}"))
     for position, tensor in enumerate(graph.outputs, len(graph.inputs)):
         yield from edges([tensor], f"{prefix}_end{position}")
 
 
 def _quoted(*lines: str) -> str:
-    """Graphviz reads escapes and entities even within quotes, and a model may hold any text."""
+    """Quote a model's text for Graphviz, which reads escapes and entities even within quotes."""
     meaningful = {"\\": "\\\\", '"': '\\"', "&": "&amp;"}
     escaped = (
         "".join(meaningful.get(c, c if c.isprintable() else " ") for c in line[:_LONGEST_LINE])

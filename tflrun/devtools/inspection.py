@@ -1,4 +1,4 @@
-"""What a model holds and how it would run. Nothing is compiled, and nothing runs."""
+"""Describes what a model holds and how it would run, without compiling or running it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from tflrun.runtime.plan import Step
 
 @dataclass(frozen=True)
 class Operator:
-    """Shapes are as the file declares them, with -1 where free; `inputs` leaves constants out.
+    """One operator. Shapes are as declared, with -1 where free; `inputs` leaves constants out.
 
     `flops` counts a multiply-add as two, and is None where only a run can tell.
     """
@@ -38,7 +38,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class PlannedStep:
-    """`kind` is upload, download, a kernel's kind, reference, or deferred to a run."""
+    """Part of a plan. `kind` is upload, download, a kernel's kind, reference, or deferred."""
 
     backend: str
     kind: str
@@ -48,7 +48,7 @@ class PlannedStep:
 
 
 def placed_nodes(model: Model) -> dict[tuple[int, int], Node]:
-    """By subgraph and index, as placements name them."""
+    """Return the nodes by their subgraph and index, which is how placements name them."""
     graphs = introspect(model).module.graphs
     return {(n.subgraph, n.index): n for graph in graphs for n in (*graph.folded, *graph.nodes)}
 
@@ -78,14 +78,14 @@ def operators(model: Model) -> list[Operator]:
 
 
 def planned_steps(model: Model) -> list[PlannedStep]:
-    """Of the last run; before any, of a run with the declared shapes."""
+    """Return the steps of the last run or, before any, of a run with the declared shapes."""
     inspector = introspect(model)
     on_device: dict[int, str] = {}
     return [row for step in inspector.steps for row in _steps(step, inspector, on_device)]
 
 
 def devices_used(model: Model) -> dict[str, str]:
-    """The device of each backend that has work in the plan."""
+    """Return the device of each backend that has work in the plan."""
     inspector, used = introspect(model), {}
     for step in inspector.steps:
         if step.call:
@@ -102,7 +102,7 @@ def declared_shape(tensor: Tensor) -> Shape:
 
 
 def shape_text(shape: Shape) -> str:
-    """Such as "?x224x224x3": short enough for a table or an edge."""
+    """Format a shape as "?x224x224x3", which is short enough for a table or an edge."""
     return "x".join("?" if extent < 0 else str(extent) for extent in shape) or "scalar"
 
 
@@ -121,12 +121,12 @@ def place(subgraph: int, index: int) -> str:
 
 
 def _is_weight(tensor: Tensor) -> bool:
-    """Plain integers are axes, shapes and paddings."""
+    """Whether a tensor counts as a weight. Unquantized integers are axes, shapes and paddings."""
     return tensor.data is not None and (tensor.dtype.kind == "f" or bool(tensor.quantization))
 
 
 def _flops(node: Node) -> int | None:
-    """From its own lowering: its contractions and windows, or else its largest arithmetic step."""
+    """Count the flops of a node's contractions and windows, or else of its largest kernel."""
 
     def unknown(view: View) -> Array:
         raise Refused
@@ -144,7 +144,7 @@ def _flops(node: Node) -> int | None:
 
 
 def _steps(step: Step, inspector: Inspector, on_device: dict[int, str]) -> Iterator[PlannedStep]:
-    """`on_device` has the backend of each tensor that is not on the host, by its id."""
+    """Describe one step. `on_device` gives the backend of each tensor id that is off the host."""
     nodes = inspector.module.graphs[step.subgraph].nodes[step.start : step.end]
     tensors = {t.id: t for node in nodes for t in (*node.inputs, *node.outputs) if t}
 

@@ -1,4 +1,4 @@
-"""Where a run's time goes, step by step, on each backend's own clock."""
+"""Measures where a run's time goes, step by step, on each backend's own clock."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tflrun.runtime.plan import KernelSummary
 
 @dataclass(frozen=True)
 class ProfiledStep:
-    """`ms` is the median over the runs of all its `calls` in one, as within a loop.
+    """One row of a profile. `ms` sums its `calls` within a run, and is the median over runs.
 
     Bytes are those of every buffer that it touches, or those that a transfer moves.
     """
@@ -53,7 +53,7 @@ def summarize(runs: Sequence[Sequence[TimedPhase]]) -> list[ProfiledStep]:
     parts: dict[Hashable, list[Hashable]] = defaultdict(list)
     for key, (step, timing) in examples.items():
         parts[(step, timing.kernels) if timing.kernels else key].append(key)
-    # A kernel may take several phases, such as padding first. The longest shows the rates of all.
+    # A kernel may take several phases, such as padding first. Its rates go on the longest one.
     spent = {
         max(keys, key=medians.__getitem__): sum(map(medians.__getitem__, keys))
         for keys in parts.values()
@@ -65,7 +65,7 @@ def summarize(runs: Sequence[Sequence[TimedPhase]]) -> list[ProfiledStep]:
 
 
 def as_trace(runs: Sequence[Sequence[TimedPhase]]) -> dict[str, Any]:
-    """In the Trace Event Format, which Perfetto and Chrome open: a track for each kind of work."""
+    """Return the runs in Perfetto's and Chrome's Trace Event Format, a track per kind of work."""
     steps = [(number, step) for number, run in enumerate(runs) for step in run]
     origin = min((step.timing.start for _, step in steps), default=0)
     tracks: dict[str, int] = {}

@@ -30,7 +30,7 @@ def resize(model: Model, inputs: Sequence[Port]) -> None:
         views[tensor] = View.new(port.shape, port.dtype)
         if port.has_rank and -1 not in port.shape_signature:
             _declare(tensor, port.shape)
-    # What follows from a size that was only assumed is shown as free, as it is without --shape.
+    # A dimension that depends on an assumed size is shown as free, as it is without --shape.
     assumed = {tensor for tensor in graph.inputs if tensor.free_axes or not tensor.has_rank}
     on_shapes = shape_arithmetic(graph)
     with Budget(module.stored_bytes):
@@ -62,7 +62,7 @@ def _declare(tensor: Tensor, shape: Shape) -> None:
 
 
 def _results(node: Node, views: dict[Tensor, View], fold: bool) -> list[View]:
-    """The node's outputs as views. Raises `Refused` if only a run can tell their shapes."""
+    """Return the node's outputs as views. Raise `Refused` if only a run can tell their shapes."""
 
     def view(tensor: Tensor) -> View:
         if tensor in views:

@@ -17,7 +17,7 @@ from tflrun.model import Model, introspect
 
 @dataclass(frozen=True)
 class Tuned:
-    """The times are the device's own, summed over the tuned steps."""
+    """The result of tuning. Times are by the device's clock, summed over the tuned phases."""
 
     device: str
     file: Path
@@ -77,7 +77,7 @@ def tune(
 
 
 def _random(buffer: Buffer, rng: np.random.Generator) -> Array:
-    """Any values will do, since kernels keep every index in bounds."""
+    """Return random content for a buffer. Any will do, since kernels keep every index in bounds."""
     low, high = {"f": (-1, 1), "b": (0, 2)}.get(buffer.dtype.kind, (0, 128))
     values = rng.uniform(low, high, buffer.size)
     return (values if buffer.dtype.kind == "f" else values.astype(int)).astype(buffer.dtype)

@@ -13,7 +13,7 @@ from tflrun.ir.types import Array, DType, Shape
 
 @dataclass(eq=False, slots=True)
 class Tensor:
-    """`shape` is only what the file says: the real one follows from the inputs of a run."""
+    """A value in a graph. `shape` is as declared; the real one follows from a run's inputs."""
 
     name: str
     shape: Shape
@@ -50,11 +50,11 @@ class Node:
     custom: bool = False
     index: int = 0
     subgraph: int = 0
-    region: Graph | None = field(default=None, repr=False)  # how it combines two elements
-    noise_sensitive: bool = False  # a consumer of this convolution can tell noise from zero
+    region: Graph | None = field(default=None, repr=False)  # a StableHLO operator's body
+    noise_sensitive: bool = False  # a consumer of this convolution amplifies rounding noise
 
     def input(self, position: int) -> Tensor:
-        """An operand that must be present."""
+        """Return an operand, or raise if it is absent."""
         tensor = self.inputs[position] if position < len(self.inputs) else None
         if tensor is None:
             raise ModelError(f"operand {position} is missing")
@@ -106,7 +106,7 @@ class Signature:
 
 @dataclass(eq=False)
 class Module:
-    """Everything in one file."""
+    """All the subgraphs, signatures and metadata of one model file."""
 
     graphs: list[Graph]
     signatures: Mapping[str, Signature] = field(default_factory=dict)

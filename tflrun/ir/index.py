@@ -277,10 +277,7 @@ def _linear(terms: Terms, offset: int) -> Index:
 
 
 def _rejoined(terms: Terms, offset: int) -> Index | None:
-    """Return the sum with one `d * (x
-
-    d) + x % d` replaced by x, or None if it has no such pair.
-    """
+    """Return the sum with one `d * (x // d) + x % d` replaced by x, or None if it has none."""
     for low_part, weight in terms.items():
         if low_part.op != "modulo" or not weight:
             continue

@@ -28,7 +28,7 @@ ACCUMULATOR = "accumulator"
 
 
 def accumulator(dtype: DType) -> Expr:
-    """The core's result at the kernel's position."""
+    """Return the variable that holds the core's result at the kernel's position."""
     return variable(ACCUMULATOR, dtype)
 
 
@@ -86,7 +86,7 @@ class Store:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """It never reads a buffer that it writes. `nodes` are the operators whose work it does."""
+    """A loop nest. It never reads a buffer that it writes. `nodes` are the operators it runs."""
 
     shape: Shape
     stores: tuple[Store, ...]
@@ -105,7 +105,7 @@ class Kernel:
 
     @property
     def operands(self) -> list[View]:
-        """What the core reads."""
+        """The views that the core reads."""
         if self.core is None:
             return []
         return [self.core.x] if self.core.w is None else [self.core.x, self.core.w]
@@ -117,7 +117,7 @@ class Kernel:
 
     @cached_property
     def reads(self) -> list[Buffer]:
-        """In an order that depends only on the kernel's structure."""
+        """The buffers that it reads, in an order that depends only on its structure."""
         operands = [view.buffer for view in self.operands]
         return list(dict.fromkeys([*operands, *(load.payload for load in self.loads)]))
 
@@ -148,7 +148,7 @@ class Kernel:
 
     @property
     def work(self) -> int:
-        """What it counts for against the limit on work."""
+        """Its cost, in the units of the limit on work."""
         if isinstance(self.core, Contract):
             return self.size * (self.core.depth + KERNEL_ELEMENT)
         return self.flops * KERNEL_ELEMENT
@@ -174,7 +174,7 @@ class Kernel:
         return replace(self, core=core if core.w is None else replace(core, w=change(core.w)))
 
     def with_buffers(self, instead: Mapping[Buffer, Buffer]) -> Kernel:
-        """The same work on other buffers, wherever `instead` names one."""
+        """Return the kernel with each buffer that is a key of `instead` replaced."""
 
         def redirected(old: Load) -> Expr:
             return load(instead[old.payload], old.address, old.mask)
@@ -186,7 +186,7 @@ class Kernel:
         return replace(kernel, stores=tuple(stores))
 
     def with_expressions(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Kernel:
-        """The kernel with all its addresses, values and masks rewritten together."""
+        """Return the kernel with all its addresses, values and masks rewritten together."""
         parts = iter(change(self.expressions))
         stores = []
         for store, address, value, mask in zip(self.stores, parts, parts, parts, strict=True):
@@ -197,7 +197,7 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """Kernels that one backend runs in order. Each output is a whole buffer, densely."""
+    """Kernels that one backend runs in order. Each output is a dense view of a whole buffer."""
 
     inputs: Sequence[Buffer]
     outputs: Sequence[View]

@@ -1,4 +1,4 @@
-"""nnfw's environment variables for choosing backends. Each yields to its own argument of `load`."""
+"""Reads nnfw's environment variables for choosing backends. Arguments of `load` override them."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from tflrun.ops import operations
 
 _PREFIX = "OP_BACKEND_"
 _NNFW_CPU_BACKENDS = ("acl_neon", "neon", "ruy", "xnnpack")
-# nnfw's names that are not just TFLite's in another case.
+# nnfw's operator names that differ from TFLite's by more than their case.
 _NNFW_TYPES = {
     "argminmax": "ARG_MAX ARG_MIN",
     "avgpool2d": "AVERAGE_POOL_2D",
@@ -31,7 +31,7 @@ def preferred_backend() -> str | None:
     if name := os.environ.get(f"{_PREFIX}ALLOPS"):
         return _backend(name, f"{_PREFIX}ALLOPS")
     for name in re.findall(r"\w+", os.environ.get("BACKENDS", "")):
-        with contextlib.suppress(InputError):  # other programs use so plain a name too
+        with contextlib.suppress(InputError):  # other programs also set BACKENDS
             return _backend(name, "BACKENDS")
     return None
 

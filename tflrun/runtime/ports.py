@@ -19,9 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Port:
-    """`name` is the signature's where there is one. A free dimension is -1 in `shape_signature`.
+    """An input or output. `name` is the signature's where there is one, else the tensor's.
 
-    Without `has_rank`, both shapes are empty and an array of any shape fits.
+    A free dimension is -1 in `shape_signature`. Without `has_rank`, both shapes are empty and an
+    array of any shape fits.
     """
 
     name: str
@@ -38,7 +39,7 @@ class Port:
         return f"{element}[{extents if self.has_rank else '...'}]"
 
     def accept(self, value: Any) -> Array:
-        """The value as an array for this input. Nothing is reshaped, and no array is converted."""
+        """Return the value as an array for this input. An array is never reshaped or cast."""
         try:
             array = np.asarray(value)
         except (TypeError, ValueError) as error:
@@ -56,7 +57,7 @@ class Port:
     def _converted(self, array: Array, typed: bool) -> Array:
         if array.dtype.newbyteorder("=") == self.dtype:
             return array.astype(self.dtype)
-        # Python's numbers have no width of their own to respect.
+        # Python's numbers have no fixed width, so they take the input's type.
         if not typed and array.dtype.kind in "biuf" and self.dtype != STRING:
             with np.errstate(all="ignore"):
                 converted = array.astype(self.dtype)
@@ -70,7 +71,7 @@ class Port:
 
 
 def ports(tensors: Sequence[Tensor], named: Mapping[str, Tensor], stem: str) -> tuple[Port, ...]:
-    """One for each tensor, under names that are distinct and never empty."""
+    """Return a port for each tensor, under names that are distinct and never empty."""
     unused = dict(named)
     made: dict[str, Port] = {}
     for position, tensor in enumerate(tensors):
@@ -92,7 +93,7 @@ def ports(tensors: Sequence[Tensor], named: Mapping[str, Tensor], stem: str) -> 
 
 
 def position_of(name: str, among: Sequence[Port]) -> int | None:
-    """By a port's own name, or else by its tensor's."""
+    """Return the position of the port with this name, or else with this tensor name."""
     for names in ([port.name for port in among], [port.tensor_name for port in among]):
         if name in names:
             return names.index(name)
@@ -100,7 +101,7 @@ def position_of(name: str, among: Sequence[Port]) -> int | None:
 
 
 def bind(inputs: Sequence[Port], ordered: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:
-    """The arrays for a run, in the subgraph's order."""
+    """Match arguments to inputs, and return their arrays in the subgraph's order."""
     if not named and len(ordered) == len(inputs):
         return [port.accept(value) for port, value in zip(inputs, ordered, strict=True)]
     wanted = ", ".join(f"{port.name!r} ({port})" for port in inputs) or "none"

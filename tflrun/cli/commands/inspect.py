@@ -148,7 +148,7 @@ def _port_data(port: Port, metadata: TensorMetadata) -> dict[str, Any]:
 
 
 def _shortened(name: str) -> str:
-    """The converter joins the names of all that it fused, and the last is the most telling."""
+    """Shorten a name to its end. The converter joins fused operators' names, the main one last."""
     return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
 
 

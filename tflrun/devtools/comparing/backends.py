@@ -30,7 +30,7 @@ class Operator:
 
 @dataclass(frozen=True)
 class Layer:
-    """Operators that ran as one. `error` is theirs alone; `drift` includes all before them."""
+    """Operators that were fused. `error` is theirs alone; `drift` includes all before them."""
 
     operators: Sequence[Operator]
     tensor: str
@@ -42,7 +42,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Fault(Operator):
-    """The first wrong operator. It is right unless it runs with the rest of `piece`."""
+    """The first wrong operator. It may be wrong only together with the rest of `piece`."""
 
     backend: str = ""
     step: int = 0
@@ -53,7 +53,7 @@ class Fault(Operator):
 
 @dataclass(frozen=True)
 class Comparison:
-    """`outputs` differ from the reference's beyond their tolerance, if only by accumulating."""
+    """The result. `outputs` lists those beyond their tolerance, even if only by accumulation."""
 
     passed: bool
     first_wrong: Fault | None
@@ -65,7 +65,7 @@ class Comparison:
 def compare_with_reference(
     model: Model, steps: Steps, watcher: Watcher
 ) -> tuple[Comparison, Case | None]:
-    """Stops after the first step in which a layer is wrong, and gives a case that shows it."""
+    """Compare each layer. Stop after the first step with a wrong one, and cut a case from it."""
     reference = watcher.on_reference()
     names, precision = [port.name for port in model.outputs], watcher.settings.precision
     drift: dict[Tensor, float] = {}
@@ -98,7 +98,7 @@ def _layer(check: Check, drift: float | None) -> Layer:
 
 
 def _blame(watcher: Watcher, step: int) -> tuple[Fault, Case]:
-    # Late, since it imports the whole schema.
+    # Imported late, since it loads the whole schema.
     from tflrun.devtools.comparing.pieces import smallest_failing_piece
 
     assert watcher.failure is not None

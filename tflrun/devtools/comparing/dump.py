@@ -11,7 +11,7 @@ from tflrun.ir.types import Array
 
 
 def chosen_tensors(watcher: Watcher, patterns: Sequence[str]) -> list[Tensor]:
-    """By index, name or glob. With no pattern, all that its operators write."""
+    """Select tensors by index, name or glob. With no pattern, select all that operators write."""
     graph = watcher.graph
     if not patterns:
         made = {tensor for node in graph.nodes for tensor in node.outputs}
@@ -28,9 +28,9 @@ def chosen_tensors(watcher: Watcher, patterns: Sequence[str]) -> list[Tensor]:
 
 
 def dumped(watcher: Watcher, tensors: Sequence[Tensor]) -> dict[str, Array]:
-    """Their values in the last run, by name. An empty or shared name gains "#" and the index.
+    """Return their last values by name. An empty or shared name gains "#" and the index.
 
-    One that fusion never stores is what the reference computes from the stored ones before it.
+    A tensor that fusion never stores is computed by the reference, from those that are stored.
     """
     graph = watcher.graph
     uses = Counter(tensor.name for tensor in graph.tensors)

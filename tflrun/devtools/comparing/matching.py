@@ -1,4 +1,4 @@
-"""Finds which ports and layers of two models stand for the same thing."""
+"""Finds which ports and layers of two models correspond."""
 
 from __future__ import annotations
 
@@ -25,35 +25,35 @@ class Layers:
 
     def __init__(self, graph: Graph, values: Mapping[Tensor, Array]) -> None:
         self.graph, self.values = graph, values
-        self.makers = {t: node for node in (*graph.folded, *graph.nodes) for t in node.outputs}
+        self.producers = {t: node for node in (*graph.folded, *graph.nodes) for t in node.outputs}
         computed = (t for node in graph.nodes if node.op not in _CONVERSIONS for t in node.outputs)
         self.tensors = [t for t in computed if t in values and t.dtype.kind in "biuf"]
 
     def unconverted(self, tensor: Tensor) -> Tensor:
-        while (maker := self.makers.get(tensor)) and maker.op in _CONVERSIONS:
-            tensor = maker.input(0)
+        while (producer := self.producers.get(tensor)) and producer.op in _CONVERSIONS:
+            tensor = producer.input(0)
         return tensor
 
     def sources(self, node: Node) -> list[Tensor]:
-        """Its operands that are not constant."""
+        """Return the node's operands that are not constant."""
         return [self.unconverted(t) for t in filter(None, node.inputs) if t.data is None]
 
     def kind(self, tensor: Tensor) -> Hashable:
-        """What two matching layers have in common, whatever their types."""
-        node = self.makers[tensor]
+        """Return a key that matching layers share, whatever their types."""
+        node = self.producers[tensor]
         return node.op, node.outputs.index(tensor), self.values[tensor].shape
 
 
 def match_ports(first: Sequence[Port], second: Sequence[Port], what: str) -> list[int]:
-    """Each port's position among the second ones: by name, and those that are left in order."""
+    """Return the position in `second` of each port in `first`: by name, and the rest in order."""
     if len(first) != len(second):
         raise InputError(f"one model has {len(first)} {what}s and the other {len(second)}")
     found: dict[int, int] = {}
     for names in ([port.name for port in first], [port.tensor_name for port in first]):
         for position, name in enumerate(names):
-            twin = position_of(name, second) if name else None
-            if twin is not None and twin not in found.values():
-                found.setdefault(position, twin)
+            counterpart = position_of(name, second) if name else None
+            if counterpart is not None and counterpart not in found.values():
+                found.setdefault(position, counterpart)
     left = (position for position in range(len(second)) if position not in found.values())
     return [found[position] if position in found else next(left) for position in range(len(first))]
 
@@ -62,28 +62,30 @@ def match_layers(
     first: Layers,
     second: Layers,
     inputs: Mapping[Tensor, Tensor],
-    likeness: Callable[[Tensor, Tensor], float],
+    similarity: Callable[[Tensor, Tensor], float],
 ) -> dict[Tensor, Match]:
-    """By name; then by having matched operands; then by order, where the graphs differ.
+    """Match layers by name, then by their matched operands, then by order.
 
-    `likeness` decides between siblings that are alike in all else.
+    `similarity` breaks ties between candidates.
     """
     matches = _by_name(first, second)
-    twins = {**inputs, **{tensor: match.tensor for tensor, match in matches.items()}}
-    taken = set(twins.values())
+    counterparts = {**inputs, **{tensor: match.tensor for tensor, match in matches.items()}}
+    taken = set(counterparts.values())
     readers: dict[Hashable, list[Tensor]] = defaultdict(list)
     for tensor in second.tensors:
-        operands = frozenset(t for t in second.sources(second.makers[tensor]) if not t.variable)
+        operands = frozenset(t for t in second.sources(second.producers[tensor]) if not t.variable)
         readers[second.kind(tensor), operands].append(tensor)
     aligned = _by_order(first, second)
     for tensor in (tensor for tensor in first.tensors if tensor not in matches):
-        sources = [t for t in first.sources(first.makers[tensor]) if not t.variable]
-        connected = readers[first.kind(tensor), frozenset(map(twins.get, sources))]
+        sources = [t for t in first.sources(first.producers[tensor]) if not t.variable]
+        connected = readers[first.kind(tensor), frozenset(map(counterparts.get, sources))]
         candidates = [t for t in connected or aligned.get(tensor, []) if t not in taken]
         if candidates:
-            twin = twins[tensor] = max(candidates, key=lambda other: likeness(tensor, other))
-            matches[tensor] = Match(twin, "structure")
-            taken.add(twin)
+            best = counterparts[tensor] = max(
+                candidates, key=lambda other: similarity(tensor, other)
+            )
+            matches[tensor] = Match(best, "structure")
+            taken.add(best)
     return {tensor: matches[tensor] for tensor in first.tensors if tensor in matches}
 
 

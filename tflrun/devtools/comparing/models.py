@@ -27,7 +27,7 @@ _LEAST_DROP = 1.0  # decibels
 
 @dataclass(frozen=True)
 class Pair:
-    """`snr` is the first model's signal over the difference, in decibels.
+    """Two matched layers. `snr` is the first's signal over their difference, in decibels.
 
     `drop` is how far that is below the layer's noisiest operand, or below what its types can hold.
     `saturation` is the share of values that were clipped, if the layer is quantized.
@@ -44,7 +44,7 @@ class Pair:
 
 @dataclass(frozen=True)
 class ModelComparison:
-    """`mismatches` are only sought if both have the same types, or a tolerance is given."""
+    """The result. `mismatches` is None if the models' types differ and no tolerance is given."""
 
     passed: bool
     layers: Sequence[Pair]
@@ -55,13 +55,13 @@ class ModelComparison:
 
 
 def shared_random_inputs(ports: Sequence[Port], second: Model, seed: int) -> list[Array]:
-    """For the first model's ports, but over the second's range where only that one has a range."""
-    twins = [second.inputs[i] for i in match_ports(ports, second.inputs, "input")]
+    """Return random inputs for `ports`, in the second model's range where only it is quantized."""
+    counterparts = [second.inputs[i] for i in match_ports(ports, second.inputs, "input")]
     drawn = [
-        replace(twin, shape=port.shape)
-        if quantization_of(twin) and not quantization_of(port)
+        replace(counterpart, shape=port.shape)
+        if quantization_of(counterpart) and not quantization_of(port)
         else port
-        for port, twin in zip(ports, twins, strict=True)
+        for port, counterpart in zip(ports, counterparts, strict=True)
     ]
     return list(map(_converted, random_inputs(drawn, seed), drawn, ports))
 
@@ -69,7 +69,7 @@ def shared_random_inputs(ports: Sequence[Port], second: Model, seed: int) -> lis
 def compare_models(
     first: Model, second: Model, steps: Steps, watcher: Watcher, min_snr: float | None = None
 ) -> ModelComparison:
-    """`steps` and `watcher` are the first model's. `min_snr` replaces the default tolerances."""
+    """Run both models on the first's `steps`, and compare. `min_snr` replaces the tolerances."""
     other = Watcher.of(second)
     graphs = [run.graph for run in (watcher, other)]
     in_order = match_ports(second.inputs, first.inputs, "input")
@@ -86,8 +86,12 @@ def compare_models(
         expected, results = watcher.run(arrays), other.run(given)
         ours, theirs = Layers(graphs[0], watcher.latest), Layers(graphs[1], other.latest)
         matches = matches or _matched(ours, theirs, inputs)
-        for tensor, twin in (inputs | {t: match.tensor for t, match in matches.items()}).items():
-            noise.setdefault(tensor, _Noise()).add(*_held(ours, tensor), *_held(theirs, twin))
+        for tensor, counterpart in (
+            inputs | {t: match.tensor for t, match in matches.items()}
+        ).items():
+            noise.setdefault(tensor, _Noise()).add(
+                *_held(ours, tensor), *_held(theirs, counterpart)
+            )
         actual = []
         for port, array, i in zip(first.outputs, expected, out_order, strict=True):
             outputs[port.name].add(array, port, results[i], second.outputs[i])
@@ -98,7 +102,7 @@ def compare_models(
     worst = max(layers, key=lambda pair: pair.drop, default=None)
     paired = {*matches, *(match.tensor for match in matches.values())}
     unmatched = {
-        name: [Operator.of(side.makers[t]) for t in side.tensors if t not in paired]
+        name: [Operator.of(side.producers[t]) for t in side.tensors if t not in paired]
         for name, side in (("first", ours), ("second", theirs))
     }
     alike = min_snr is None and _types(ours) == _types(theirs)
@@ -116,7 +120,7 @@ def compare_models(
 
 @dataclass
 class _Noise:
-    """Sums over steps."""
+    """Accumulates the signal and the error of one layer over all steps."""
 
     signal: float = 0.0
     noise: float = 0.0
@@ -134,7 +138,7 @@ class _Noise:
             self.noise += float(np.square(real_x[~same] - real_y[~same]).sum())
         for held, port, wanted in ((real_y, y_port, real_x), (real_x, x_port, real_y)):
             if quantization := quantization_of(port):
-                # Not simply the values at a limit: a ReLU puts half of them there by right.
+                # A value at a limit was not always clipped: a ReLU rightly puts half of them there.
                 (low, high), step = real_range(port), quantization.scale
                 below = (held <= low) & (wanted < low - step)
                 above = (held >= high) & (wanted > high + step)
@@ -155,12 +159,12 @@ def _held(layers: Layers, tensor: Tensor) -> tuple[Array, Port]:
 
 
 def _matched(ours: Layers, theirs: Layers, inputs: Mapping[Tensor, Tensor]) -> dict[Tensor, Match]:
-    def likeness(tensor: Tensor, twin: Tensor) -> float:
+    def similarity(tensor: Tensor, counterpart: Tensor) -> float:
         noise = _Noise()
-        noise.add(*_held(ours, tensor), *_held(theirs, twin))
+        noise.add(*_held(ours, tensor), *_held(theirs, counterpart))
         return noise.snr
 
-    return match_layers(ours, theirs, inputs, likeness)
+    return match_layers(ours, theirs, inputs, similarity)
 
 
 def _pairs(
@@ -171,32 +175,32 @@ def _pairs(
     for node in ours.graph.nodes:
         before = min((snr.get(t, math.inf) for t in ours.sources(node)), default=math.inf)
         for tensor in node.outputs:
-            snr.setdefault(tensor, before)  # an unmatched layer passes on what it was given
+            snr.setdefault(tensor, before)  # an unmatched layer inherits its operands' SNR
             if tensor in matches:
-                twin, by = matches[tensor]
-                best = _DECIBELS_A_BIT * min(_bits(ours, tensor), _bits(theirs, twin))
+                counterpart, by = matches[tensor]
+                best = _DECIBELS_A_BIT * min(_bits(ours, tensor), _bits(theirs, counterpart))
                 start, total = min(before, best), noise[tensor]
                 drop = start - total.snr if total.snr < start else 0.0
                 saturation = total.clipped / total.quantized if total.quantized else None
-                operators = Operator.of(node), Operator.of(theirs.makers[twin])
+                operators = Operator.of(node), Operator.of(theirs.producers[counterpart])
                 pairs.append(Pair(*operators, tensor.name, by, total.snr, drop, saturation))
     return pairs
 
 
 def _bits(layers: Layers, tensor: Tensor) -> int:
-    """The precision of the narrowest type among a layer's result and operands, as stored."""
-    operands = map(layers.unconverted, filter(None, layers.makers[tensor].inputs))
+    """Return the bits of the narrowest type among a layer's result and operands, as stored."""
+    operands = map(layers.unconverted, filter(None, layers.producers[tensor].inputs))
     types = [t.dtype for t in (tensor, *operands)]
     return min(np.finfo(t).nmant + 1 if t.kind == "f" else 8 * t.itemsize for t in types)
 
 
 def _types(layers: Layers) -> set[str]:
-    """Those of the tensors that hold real numbers."""
+    """Return the types of the tensors that hold real numbers."""
     return {t.stored_as for t in layers.graph.tensors if t.quantization or t.dtype.kind == "f"}
 
 
 def _converted(array: Array, source: Port, target: Port) -> Array:
-    """The same real numbers in another port's type. Shapes are left to whoever takes it."""
+    """Convert an array to the same real numbers in another port's type. Its shape is unchanged."""
     real = dequantized(array, source)
     if quantization := quantization_of(target):
         return quantized(np.nan_to_num(real), target, quantization)[0]

@@ -1,4 +1,4 @@
-"""Cuts the smallest run of operators that still goes wrong out of a model."""
+"""Reduces a failing model to the shortest sequence of its operators that still fails."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FEW = 12  # each try is a build, so a longer piece is only cut by halves
 
 @dataclass(frozen=True)
 class Piece:
-    """Operators as a case of their own. `fails` says whether it shows the fault."""
+    """Some of a model's operators, as a test case. `fails` says whether it shows the fault."""
 
     nodes: Sequence[Node]
     case: Case
@@ -31,7 +31,7 @@ class Piece:
 
 
 def smallest_failing_piece(watcher: Watcher, failure: Failure) -> Piece:
-    """Every candidate is written as a file and loaded again, so the result is a true repro."""
+    """Find the smallest piece that fails. Each candidate is saved and reloaded, as a user would."""
     tried: dict[tuple[Node, ...], Piece] = {}
 
     def fails(nodes: Sequence[Node]) -> bool:
@@ -47,7 +47,7 @@ def smallest_failing_piece(watcher: Watcher, failure: Failure) -> Piece:
 
 
 def _shrunk(nodes: list[Node], fails: Callable[[list[Node]], bool]) -> list[Node]:
-    """From the end first, so that of two faults the earlier one stays."""
+    """Drop operators while the rest fail: from the end first, to keep the earlier of two faults."""
     for from_end in (True, False):
         cut = len(nodes) // 2
         while cut and len(nodes) > _FEW:
@@ -86,13 +86,13 @@ def _try(nodes: Sequence[Node], watcher: Watcher, failure: Failure) -> Piece:
         model = load(content, failure.check.backend, **settings._asdict())
         again = Watcher.of(model, watcher.rtol, watcher.atol)
         again.run(arrays)
-    except Error:  # another fault than the one that is sought
+    except Error:  # a different fault
         return Piece(nodes, case, fails=False)
     return Piece(nodes, case, fails=again.failure is not None)
 
 
 def _cut(nodes: Sequence[Node], failure: Failure) -> tuple[Graph, list[Tensor], list[Tensor]]:
-    """The graph, and the model's own tensors that its inputs and outputs stand for.
+    """Return the piece's graph, and the model's tensors that its inputs and outputs stand for.
 
     State becomes an input that is a variable, so that one run shows what took several.
     """
@@ -119,7 +119,7 @@ def _cut(nodes: Sequence[Node], failure: Failure) -> tuple[Graph, list[Tensor], 
         count = len(node.outputs) - len(updated)
         copies.update(zip(node.outputs[count:], updated, strict=True))
         results = tuple(copies[tensor] for tensor in node.outputs[:count])
-        if isinstance(node, Alias):  # left of a call or a variable: a file has no such thing
+        if isinstance(node, Alias):  # from an inlined call or a variable; a file cannot hold it
             shape = np.array(results[0].shape, INT32)
             target = Tensor("shape", shape.shape, INT32, data=shape, stored_as="INT32")
             cut.append(Node("RESHAPE", (*operands, target), results))

@@ -26,7 +26,7 @@ from tflrun.runtime.tracing import Arrays, TracedStep
 
 @dataclass(frozen=True)
 class Check:
-    """`nodes` lead from tensors that were seen to this one: several, where they were fused."""
+    """One tensor's comparison. `nodes` compute it from stored tensors: several, if fused."""
 
     tensor: Tensor
     nodes: Sequence[Node]
@@ -104,7 +104,9 @@ class Watcher:
         tolerance = Tolerance.default(expected, precision, floor).overridden(self.rtol, self.atol)
         found = mismatch(actual, expected, tolerance)
         if found and found.worst and (self.rtol, self.atol) == (None, None):
-            found = mismatch(actual, expected, tolerance, _sway(nodes, tensor, known, precision))
+            found = mismatch(
+                actual, expected, tolerance, _rounding_spread(nodes, tensor, known, precision)
+            )
         error = largest_error(actual, expected)
         check = Check(tensor, nodes, step.backend or REFERENCE, error, tolerance, found)
         before = self.checks.get(tensor)
@@ -115,7 +117,7 @@ class Watcher:
 
 
 def compute(nodes: Sequence[Node], values: MutableMapping[Tensor, Array]) -> None:
-    """Adds the reference's results to `values`."""
+    """Add the reference's results to `values`."""
     for node in nodes:
         operands = [values.get(t, t.data) if t else None for t in node.inputs]
         values.update(zip(node.outputs, operation_of(node).compute(node, operands), strict=True))
@@ -127,8 +129,8 @@ def largest_error(actual: Array, expected: Array) -> float:
     return float(distance(actual, expected).max(initial=0))
 
 
-def _sway(nodes: Sequence[Node], tensor: Tensor, known: Arrays, precision: str) -> Array:
-    """How far each element moves when the floats inside a fused layer err as much as they may.
+def _rounding_spread(nodes: Sequence[Node], tensor: Tensor, known: Arrays, precision: str) -> Array:
+    """Return how far each element moves if the floats inside a fused layer err by their tolerance.
 
     A FLOOR or a QUANTIZE after a convolution turns a rounding error into a whole step.
     """
@@ -136,16 +138,16 @@ def _sway(nodes: Sequence[Node], tensor: Tensor, known: Arrays, precision: str) 
     sway = np.zeros(expected.shape)
     generator = np.random.default_rng(0)
     for directions in ([1], [-1], [1, -1], [1, -1], [1, -1]):
-        shaken = ChainMap({}, known)
-        with suppress(Error):  # a shaken index may be out of range
+        perturbed = ChainMap({}, known)
+        with suppress(Error):  # a perturbed index may be out of range
             for node in nodes[:-1]:
-                compute([node], shaken)
+                compute([node], perturbed)
                 for inner in node.outputs:
-                    if (value := shaken[inner]).dtype.kind == "f":
+                    if (value := perturbed[inner]).dtype.kind == "f":
                         error = Tolerance.default(value, precision, floor=0).atol
                         moved = value + error * generator.choice(directions, value.shape)
-                        shaken[inner] = np.asarray(moved, value.dtype)
-            compute(nodes[-1:], shaken)
-            if shaken[tensor].shape == expected.shape:
-                sway = np.maximum(sway, distance(shaken[tensor], expected))
+                        perturbed[inner] = np.asarray(moved, value.dtype)
+            compute(nodes[-1:], perturbed)
+            if perturbed[tensor].shape == expected.shape:
+                sway = np.maximum(sway, distance(perturbed[tensor], expected))
     return sway

@@ -1,4 +1,4 @@
-"""Keeps a tensor in one form, where `pack_operands` has left its producer storing two."""
+"""Removes a tensor's original store where `pack_operands` added a recoded duplicate of it."""
 
 from dataclasses import replace
 from functools import partial

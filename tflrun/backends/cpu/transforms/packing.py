@@ -18,7 +18,7 @@ from tflrun.ir.kernel import Contract
 from tflrun.ir.types import round_up
 
 _LEAST_SHARED_BYTES = 1 << 20
-# A product of so few pixels waits for memory whatever its tile, so it packs for a larger one.
+# With this few pixels any tile is memory-bound, so the weights are packed for more pixels.
 _FEW_PIXELS, _MANY_PIXELS = 8, (1, 192)
 
 
@@ -26,7 +26,7 @@ class Problem(NamedTuple):
     pixels: tuple[int, int]
     outputs: int
     runs: int
-    steps: int  # dots to a run
+    steps: int  # dots per run
     pixel_bytes: int  # between neighbours in x
 
 

@@ -90,7 +90,7 @@ class Rewriter:
 def kernel_pass(
     rewrite: Callable[[Kernel, Rewriter], Kernel],
 ) -> Callable[[Segment, Context], Segment]:
-    """Make a pass of a function that returns a kernel's replacement, and may add some before it."""
+    """Make a pass from a function that returns a kernel's replacement, and may add others first."""
 
     def run(segment: Segment, context: Context) -> Segment:
         out = Rewriter(segment, context)

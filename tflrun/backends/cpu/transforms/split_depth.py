@@ -25,13 +25,13 @@ def split_depth(kernel: Kernel, out: Rewriter) -> Kernel:
 
 
 def _parts(kernel: Kernel, target: Target) -> list[Kernel]:
-    """Each part adds to the totals of the one before, and the last has the kernel's stores."""
+    """Split a contraction. Each part adds to the previous totals, and the last has the stores."""
     core = kernel.core
     assert isinstance(core, Contract)
     dot, channels = choose_dot(core, target), core.x.shape[-1]
     panel = ceil_div(core.depth, dot.group) * _PANEL_VECTORS * target.vector_bytes
-    # The cache must hold a good band of x beside one panel and the next. The number of pixels has
-    # no say, so that every batch size splits alike, and can share the packed weights.
+    # The cache must hold a band of x and two panels of weights. The number of pixels is ignored,
+    # so that every batch size splits alike and can share the packed weights.
     crowded = panel > target.cache_bytes / 6
     crowded &= core.depth * kernel.shape[-1] * dot.x.itemsize > target.cache_bytes / 2
     if not crowded or core.sliding.taps > 1 or core.dtype == FLOAT16:

@@ -1,4 +1,4 @@
-"""Chooses the type that a window is computed in, and brings its operands into form."""
+"""Chooses the type that a window is computed in, and pads and packs its operands."""
 
 from dataclasses import replace
 
@@ -40,7 +40,7 @@ def _holds(dtype: DType, fill: float) -> bool:
 
 
 def _summed_in_floats(kernel: Kernel, core: Window) -> Kernel | None:
-    """A float multiplies and adds in one quick instruction, and is exact up to 2**24."""
+    """Return the integer window computed in float32, if that is exact: FMA is faster."""
     if core.w is None or core.dtype not in (INT32, INT64) or core.combine != "add":
         return None
     if not {core.x.dtype.kind, core.w.dtype.kind} <= {"i", "u"}:

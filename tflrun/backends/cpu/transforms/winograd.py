@@ -7,7 +7,7 @@ With a scheme along each axis, tiles of the image make one matrix product for ea
 More points lose more digits, so floats stop at six to an axis, or eight along a single one.
 Integers take four, and stay exact. A float result's error is relative to the largest input of its
 tile. So a `noise_sensitive` layer stays direct, and a run that meets an infinity, a NaN or an
-outlier (see `outliers`) is repeated with direct convolution.
+outlier (`winograd_outliers.py`) is repeated with direct convolution.
 """
 
 import math
@@ -36,7 +36,7 @@ from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, FLOAT64, INT16, DType, ceil_div
 from tflrun.ir.view import View
 
-_LEAST_CYCLES = 100_000  # of a direct layer that is worth three more routines
+_LEAST_CYCLES = 100_000  # a cheaper direct layer is not worth compiling three more routines
 _LEAST_GAIN = 1.15
 _TRANSFORM_CYCLES = 3  # for each vector that goes into the products, or comes out
 
@@ -196,7 +196,7 @@ def _combined(
         result = total if total.dtype.kind == "f" else total >> doublings
         stores += stores_at(kernel, (batch, y, x, output), result)
     if products.dtype.kind == "f":
-        # Between them, a tile's corners depend on all of its products.
+        # Each product reaches some corner of the tile, so checking the corners is enough.
         width = schemes[1].outputs
         probe = (totals[0] + totals[width - 1]) + (totals[-width] + totals[-1])
         stores.append(retry_unless_finite(probe))
@@ -204,7 +204,7 @@ def _combined(
 
 
 def _by_tile(points: int, tiles: int, channels: int, dtype: DType) -> View:
-    """[point, tile, channel], with each tile's values together, an odd number of lines apart."""
+    """Return a new [point, tile, channel], stored by tile, an odd number of cache lines apart."""
     line = CACHE_LINE // dtype.itemsize
     pitch = (ceil_div(points * channels, line) | 1) * line
     layout = Layout((points, tiles, channels), (channels, pitch, 1))
@@ -217,7 +217,7 @@ def _along_both(
     values: Sequence[Expr],
     width: int,
 ) -> list[Expr]:
-    """Transforms the columns of a row-major grid, and then its rows."""
+    """Transform the columns of a row-major grid, and then its rows."""
 
     def along(axis: int, line: Sequence[Expr]) -> Sequence[Expr]:
         return line if schemes[axis].taps == 1 else transform(schemes[axis], line)

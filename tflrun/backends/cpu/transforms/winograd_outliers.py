@@ -39,7 +39,7 @@ def flag_large_input(
     """
 
     def share(axis: int) -> range:
-        """Tiles overlap, so each looks at only a part, if those parts cover the image."""
+        """Return the pixels that a tile checks. Tiles overlap, so a part of each may suffice."""
         scheme, padding = schemes[axis], core.sliding.padding[axis]
         covered = grid[1 + axis] * scheme.outputs >= core.x.shape[1 + axis]
         if covered and 0 <= padding < scheme.taps:

@@ -25,7 +25,7 @@ class Scheme(NamedTuple):
         return self.outputs + self.taps - 1
 
     def evaluate_input(self, x: Sequence[Expr]) -> list[Expr]:
-        """For each point, the inputs times the polynomial that vanishes at all the others."""
+        """Return, for each point, the inputs times the polynomial that is 0 at all the others."""
 
         def vanishing(terms: Sequence[Expr], roots: Sequence[float]) -> Sequence[Expr]:
             for root in roots:
@@ -40,7 +40,7 @@ class Scheme(NamedTuple):
         return [*values, *vanishing(x[1:], pairs)]
 
     def evaluate_filter(self, w: Sequence[Expr]) -> list[Expr]:
-        """Integer weights are doubled, which makes every factor whole."""
+        """Evaluate the filter at each point. Integer weights are doubled, to keep factors whole."""
         pairs, scale = _PAIRS[self.points], 1 if w[0].dtype.kind == "f" else 2
         values = [_times(w[0], scale / math.prod(-point * point for point in pairs))]
         for point in pairs:
@@ -53,7 +53,7 @@ class Scheme(NamedTuple):
         return [*values, _times(w[-1], scale)]
 
     def combine(self, products: Sequence[Expr]) -> list[Expr]:
-        """Result n is the sum of each product times its point to the power of n."""
+        """Return the results: result n sums each product times its point to the power of n."""
         pairs = list(zip(_PAIRS[self.points], products[1::2], products[2::2], strict=False))
         ends = {0: products[0], self.outputs - 1: products[-1]}  # where 0 and infinity count
         results = []
