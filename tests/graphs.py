@@ -84,7 +84,7 @@ def shuffles(net, x, count, rng):
 
 
 def alternating(net, x, count, rng):
-    """With `ON_HOST`, every operator is a stage of its own."""
+    """With `ON_HOST`, every operator is a step of its own."""
     for _ in range(count // 2):
         x = net.op("SIN", net.op("ADD", x, _vector(rng)))
     return x

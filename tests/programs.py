@@ -11,13 +11,13 @@ def scope(*like):
     return net, [net.input(t.shape, t.dtype, free_axes=t.free_axes) for t in like]
 
 
-def counted_loop(net, start, stop, values, turn):
-    """`for i in range(start, stop): values = turn(body, i, *values)`, with tensors as bounds."""
+def counted_loop(net, start, stop, values, iteration):
+    """`for i in range(start, stop): values = iteration(body, i, *values)`, with tensor bounds."""
     state = [start, stop, *values]
     condition, (i, end, *_) = scope(*state)
     condition.returning(condition.op("LESS", i, end, out=tensor((), "bool")))
     body, (i, end, *inner) = scope(*state)
-    results = turn(body, i, *inner)
+    results = iteration(body, i, *inner)
     body.returning(body.op("ADD", i, 1), end, *results)
     outputs = [tensor(t.shape, t.dtype, free_axes=t.free_axes) for t in state]
     net.op(
@@ -31,7 +31,7 @@ def counted_loop(net, start, stop, values, turn):
 
 
 def endless_loop(step=("ADD", 1.0)):
-    """It runs while x is not NaN, and applies `step` to x in each turn."""
+    """It runs while x is not NaN, and applies `step` to x in each iteration."""
     net = Net()
     x = net.input(())
     condition, (value,) = scope(x)

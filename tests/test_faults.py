@@ -142,10 +142,10 @@ def test_processes_that_replace_and_trim_entries_never_read_a_wrong_one(cache):
     script = """
         from tflrun.cache import DiskCache
         cache, hits = DiskCache("kind"), 0
-        for turn in range(400):
-            content = bytes([turn % 16]) * 10_000
-            cache.put(str(turn % 16), content)
-            hits += (found := cache.get(str(turn % 16))) is not None
+        for n in range(400):
+            content = bytes([n % 16]) * 10_000
+            cache.put(str(n % 16), content)
+            hits += (found := cache.get(str(n % 16))) is not None
             assert found in (None, content)
         assert hits
     """
@@ -203,9 +203,9 @@ def test_threads_share_a_model_from_the_start_of_a_process(backend):
         from concurrent.futures import ThreadPoolExecutor
         sys.setswitchinterval(1e-4)
 
-        def agrees(turn):
-            x = numpy.full(1 + turn % 2, turn, "float32")
-            return numpy.array_equal(models[turn // 100].run(x)[0], -x)
+        def agrees(n):
+            x = numpy.full(1 + n % 2, n, "float32")
+            return numpy.array_equal(models[n // 100].run(x)[0], -x)
 
         with ThreadPoolExecutor(4) as pool:
             load = lambda _: tflrun.load("m.tflite", {backend!r}, strict=True)

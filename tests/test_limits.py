@@ -110,7 +110,7 @@ def test_a_model_past_a_limit_is_refused(name, value, model):
         loaded.run(*(np.zeros(port.shape, port.dtype) for port in loaded.inputs))
 
 
-def test_loop_turns_are_counted_for_each_run():
+def test_loop_iterations_are_counted_for_each_run():
     net = Net()
     stop, x = net.input((), "int32"), net.input(())
     results = programs.counted_loop(net, constant(0), stop, [x], lambda body, i, x: [x])
@@ -130,9 +130,9 @@ def counting_model():
     return net.model(*results)
 
 
-@pytest.mark.parametrize(("backend", "turns"), [("cpu", 300_000), ("reference", 20_000)])
-def test_a_long_loop_is_within_the_default_limits(backend, turns):
-    assert tflrun.load(counting_model(), backend).run(turns, 0)[0] == turns
+@pytest.mark.parametrize(("backend", "iterations"), [("cpu", 300_000), ("reference", 20_000)])
+def test_a_long_loop_is_within_the_default_limits(backend, iterations):
+    assert tflrun.load(counting_model(), backend).run(iterations, 0)[0] == iterations
 
 
 def test_a_loop_whose_values_repeat_is_stopped_long_before_the_limit(backend):
@@ -209,7 +209,7 @@ def test_work_out_of_proportion_is_refused_before_it_is_done(name, backend):
         model.run()
 
 
-def test_work_is_counted_over_the_turns_of_each_run(backend):
+def test_work_is_counted_over_the_iterations_of_each_run(backend):
     model = tflrun.load(programs.endless_loop(), backend)
     tflrun.set_limits(work_per_byte=1000)
     with pytest.raises(tflrun.ModelError, match=r"WHILE .*TFLRUN_MAX_WORK_PER_BYTE"):

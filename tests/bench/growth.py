@@ -60,22 +60,22 @@ def size(backend, names, counts):
 
 def _runs(backend):
     model = tflrun.load(graphs.grown(graphs.alternating, 4), backend, graphs.ON_HOST)
-    return lambda turn: model.run(X)
+    return lambda iteration: model.run(X)
 
 
 def _runs_with_state(backend):
     model = tflrun.load(programs.running_total(), backend)
-    return lambda turn: model.run(X[0, :2])
+    return lambda iteration: model.run(X[0, :2])
 
 
 def _loads(backend):
     content = graphs.grown(graphs.ladder, 30)
-    return lambda turn: tflrun.load(content, backend).run(X)
+    return lambda iteration: tflrun.load(content, backend).run(X)
 
 
 def _shapes(backend):
     model = tflrun.load(graphs.with_free_batch(), backend)
-    return lambda turn: model.run(np.ones((turn + 1, graphs.WIDTH), "float32"))
+    return lambda iteration: model.run(np.ones((iteration + 1, graphs.WIDTH), "float32"))
 
 
 REPEATED = {
@@ -87,11 +87,11 @@ REPEATED = {
 
 
 def _resident_over_time(name, backend):
-    make, turns = REPEATED[name]
+    make, iterations = REPEATED[name]
     work, samples = make(backend), []
-    for turn in range(turns):
-        work(turn)
-        if (turn + 1) % (turns // 5) == 0:
+    for iteration in range(iterations):
+        work(iteration)
+        if (iteration + 1) % (iterations // 5) == 0:
             gc.collect()
             samples.append(_megabytes("VmRSS"))
     return samples

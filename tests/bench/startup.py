@@ -56,12 +56,13 @@ def main() -> None:
             "tflrun, empty cache": ours,
             "tflrun, warm cache": ours,
         }
-        turns = [
-            [_measure(command, Path(folder, str(turn))) for command in commands.values()]
-            for turn in range(arguments.repeats)
+        rounds = [
+            [_measure(command, Path(folder, str(repeat))) for command in commands.values()]
+            for repeat in range(arguments.repeats)
         ]
     medians = [
-        [statistics.median(m) for m in zip(*runs, strict=True)] for runs in zip(*turns, strict=True)
+        [statistics.median(m) for m in zip(*runs, strict=True)]
+        for runs in zip(*rounds, strict=True)
     ]
     for name, (seconds, size) in zip(commands, medians, strict=True):
         ratios = seconds / medians[0][0], size / medians[0][1]

@@ -34,12 +34,12 @@ def test_rates_follow_from_the_work_and_the_time(shell):
         assert rate * sum(step["ms"] for step in parts) * 1e6 == pytest.approx(flops)
 
 
-def test_the_turns_of_a_loop_share_a_row(shell):
+def test_the_iterations_of_a_loop_share_a_row(shell):
     net = Net()
     start, stop = net.input((), "int32"), net.input((), "int32")
     np.savez("bounds.npz", np.int32(0), np.int32(6))
-    turn = lambda body, i, x: [body.op("NEG", x)]  # noqa: E731
-    model = net.model(*programs.counted_loop(net, start, stop, [net.input((2,))], turn))
+    iteration = lambda body, i, x: [body.op("NEG", x)]  # noqa: E731
+    model = net.model(*programs.counted_loop(net, start, stop, [net.input((2,))], iteration))
     steps = shell(
         "bench m.tflite -i bounds.npz --random --runs 2 --warmup 0 --profile --json", model
     ).json["profile"]

@@ -18,7 +18,7 @@ CASES = Path(__file__).parents[2] / "test_models" / "cases"
 CONV = {"stride_w": 1, "stride_h": 1, "dilation_w_factor": 1, "dilation_h_factor": 1}
 POOL = {"stride_w": 2, "stride_h": 2, "filter_width": 2, "filter_height": 2}
 on_real_backends = pytest.mark.parametrize(
-    "row", ["cpu", pytest.param("acl_cl", marks=pytest.mark.opencl)]
+    "backend", ["cpu", pytest.param("acl_cl", marks=pytest.mark.opencl)]
 )
 
 
@@ -41,7 +41,7 @@ def network(tmp_path, monkeypatch, rng):
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    """Runs the kernels of the cpu row in NumPy, which takes no time to build."""
+    """Runs the kernels of the cpu backend in NumPy, which takes no time to build."""
     interpreter = KernelInterpreter()
     interpreter.name = "cpu"
     monkeypatch.setattr(BackendTable, "open", lambda *_: interpreter)
@@ -58,8 +58,8 @@ def plant(monkeypatch):
             stores = tuple(replace(store, value=store.value * factor) for store in kernel.stores)
             return replace(kernel, stores=stores)
 
-        def open_spoiled(table, row, real_open=BackendTable.open):
-            return Spoiled(real_open(table, row))
+        def open_spoiled(table, name, real_open=BackendTable.open):
+            return Spoiled(real_open(table, name))
 
         class Spoiled:
             def __init__(self, backend):
@@ -82,8 +82,8 @@ def plant(monkeypatch):
 
 @pytest.fixture
 def compare(capsys):
-    def compare(*arguments, model="model.tflite", row="cpu"):
-        status = main(["compare", str(model), "--backend", row, "--json", *arguments])
+    def compare(*arguments, model="model.tflite", backend="cpu"):
+        status = main(["compare", str(model), "--backend", backend, "--json", *arguments])
         return status, json.loads(capsys.readouterr().out)
 
     return compare
@@ -94,7 +94,7 @@ def blamed(report):
     return fault["index"], fault["op"], [operator["index"] for operator in fault["piece"]]
 
 
-def assert_repro_is_true(row, operators):
+def assert_repro_is_true(backend, operators):
     """LiteRT and the reference agree with the case, and the faulty backend does not."""
     case = read_case(Path("repro"))
     assert case.facts["ops"] == sorted(operators)
@@ -102,26 +102,26 @@ def assert_repro_is_true(row, operators):
     for actual, expected in zip(results, case.expected[0], strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
     assert Checker(Path("repro"), {"backend": "reference"})(".").status == "passed"
-    assert Checker(Path("repro"), {"backend": row})(".").mismatches
+    assert Checker(Path("repro"), {"backend": backend})(".").mismatches
 
 
 @on_real_backends
-def test_a_fault_in_one_kernel(plant, compare, row):
+def test_a_fault_in_one_kernel(plant, compare, backend):
     plant(lambda ops, _: "MAX_POOL_2D" in ops)
-    status, report = compare("--repro", "repro", row=row)
+    status, report = compare("--repro", "repro", backend=backend)
     assert (status, blamed(report)) == (1, (1, "MAX_POOL_2D", [1]))
     # The layers after it are right on what they were given, though far from the reference's.
     assert [bool(layer["mismatch"]) for layer in report["layers"]] == [False, True, False, False]
     assert report["layers"][-1]["drift"] > 100 * report["layers"][-1]["error"]
-    assert_repro_is_true(row, ["MAX_POOL_2D"])
+    assert_repro_is_true(backend, ["MAX_POOL_2D"])
 
 
 @on_real_backends
-def test_a_fault_that_appears_only_when_fused(plant, compare, row):
+def test_a_fault_that_appears_only_when_fused(plant, compare, backend):
     plant(lambda ops, _: "CONV_2D" in ops and "ABS" in ops)
-    status, report = compare("--repro", "repro", row=row)
+    status, report = compare("--repro", "repro", backend=backend)
     assert (status, blamed(report)) == (1, (3, "ABS", [2, 3]))
-    assert_repro_is_true(row, ["CONV_2D", "ABS"])
+    assert_repro_is_true(backend, ["CONV_2D", "ABS"])
 
 
 @pytest.mark.usefixtures("interpreted")
@@ -206,7 +206,7 @@ class TestInterpreted:
 
     def test_dump_gives_stored_and_fused_tensors_alike(self, compare, rng):
         np.save("x.npy", rng.normal(size=(1, 8, 8, 4)).astype("float32"))
-        compare("--input", "x.npy", "--dump", "all.npz", row="reference")
+        compare("--input", "x.npy", "--dump", "all.npz", backend="reference")
         compare("--input", "x.npy", "--dump", "some.npz", "--tensor", "[ab]", "--tensor", "0")
         every, some = np.load("all.npz"), np.load("some.npz")
         assert (len(every), list(some)) == (6, ["a", "b", "t0"])

@@ -108,13 +108,15 @@ def test_a_branch_on_a_constant_is_inlined():
     assert remaining(net.model(net.op("IF", True, x, out=tensor((2,)), **branches))) == ["NEG"]
 
 
-@pytest.mark.parametrize(("turns", "ops"), [(0, []), (3, ["ADD"] * 3), (400, ["WHILE"])])
-def test_only_a_short_counted_loop_is_unrolled(turns, ops):
-    def turn(body, i, x):
+@pytest.mark.parametrize(("iterations", "ops"), [(0, []), (3, ["ADD"] * 3), (400, ["WHILE"])])
+def test_only_a_short_counted_loop_is_unrolled(iterations, ops):
+    def iteration(body, i, x):
         return [body.op("ADD", x, body.op("CAST", i, out=tensor()))]
 
     net = Net()
-    model = net.model(*counted_loop(net, constant(0), constant(turns), [net.input((2,))], turn))
+    model = net.model(
+        *counted_loop(net, constant(0), constant(iterations), [net.input((2,))], iteration)
+    )
     assert remaining(model) == ops
     assert tflrun.load(model, "reference").run(X)[0].tolist() == litert(model, X)[0].tolist()
 
@@ -124,13 +126,13 @@ def test_initialized_variables_become_state():
 
 
 def test_a_variable_that_a_loop_assigns_stays_a_resource(backend):
-    def turn(body, i):
+    def iteration(body, i):
         assign(body, "v", body.op("ADD", read(body, "v", (2,)), 1.0))
         return []
 
     net = Net()
     net.op("CALL_ONCE", out=[], init_subgraph_index=initializer(v=[0, 5], w=[1, 1]))
-    counted_loop(net, constant(0), net.input((), "int32"), [], turn)
+    counted_loop(net, constant(0), net.input((), "int32"), [], iteration)
     model = net.model(net.op("ADD", read(net, "v", (2,)), read(net, "w", (2,))))
     assert remaining(model) == ["CALL_ONCE", "WHILE", "READ_VARIABLE", "ADD"]
     loaded = tflrun.load(model, backend, strict=True)

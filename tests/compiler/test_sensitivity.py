@@ -157,7 +157,7 @@ def test_a_consumer_in_a_branch(inner, expected):
     ("inner", "outer", "expected"),
     [("SQRT", "NEG", True), ("NEG", "SQRT", True), ("NEG", "NEG", False)],
 )
-def test_a_consumer_in_the_next_turn_or_after_the_loop(inner, outer, expected):
+def test_a_consumer_in_the_next_iteration_or_after_the_loop(inner, outer, expected):
     net = Net()
     start, stop, x = net.input((), "int32"), net.input((), "int32"), net.input(SHAPE)
     (y,) = programs.counted_loop(net, start, stop, [x], lambda b, _, v: [conv(b, b.op(inner, v))])

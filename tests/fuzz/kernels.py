@@ -4,7 +4,7 @@
     python -m tests.fuzz.kernels acl_cl --seed 1000
 
 On `cpu`, each network gets one of the processors that this one can stand in for, a random cache
-size, and random chains of layers.
+size, and random cascades of layers.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import random
 import tempfile
 import time
 import traceback
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from tests.backends.cpu.sketches import layer, requantized
 from tests.segments import Sketch, sliding_over
 from tflrun.backends import acl_cl
 from tflrun.backends.base import Settings
-from tflrun.backends.cpu import chains
+from tflrun.backends.cpu import cascades
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.transforms import winograd
 from tflrun.ir.functions import maximum
@@ -113,8 +112,10 @@ def network(seed):
 def cpu_backend(patch):
     target = targets.runnable(random.choice(list(targets.RUNNABLE)), patch)
     patch.setattr(winograd, "_LEAST_CYCLES", 0)
-    patch.setattr(chains._Chain, "cycles", lambda *_: random.random() * 10 ** random.randint(2, 7))
-    target = replace(target, cache_bytes=1 << random.randint(10, 21))
+    patch.setattr(
+        cascades._Cascade, "cycles", lambda *_: random.random() * 10 ** random.randint(2, 7)
+    )
+    target = target._replace(cache_bytes=1 << random.randint(10, 21))
     return CpuBackend(target, random.randint(1, 3))
 
 

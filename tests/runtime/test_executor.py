@@ -63,17 +63,17 @@ class Device(KernelInterpreter):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """Both upper rows become such devices."""
-    devices = {row: Device(row) for row in ("acl_cl", "cpu")}
-    for row, device in devices.items():
-        monkeypatch.setattr(f"tflrun.backends.{row}.open_backend", lambda _, made=device: made)
+    """Replaces both acl_cl and cpu with such devices."""
+    devices = {name: Device(name) for name in ("acl_cl", "cpu")}
+    for name, device in devices.items():
+        monkeypatch.setattr(f"tflrun.backends.{name}.open_backend", lambda _, made=device: made)
     return devices["acl_cl"]
 
 
-def loop_over_two(turn):
+def loop_over_two(iteration):
     net = Net()
     stop, values = net.input((), "int32"), [net.input((2,)), net.input((2,))]
-    return net.model(*counted_loop(net, constant(0), stop, values, turn))
+    return net.model(*counted_loop(net, constant(0), stop, values, iteration))
 
 
 def accumulate(body, i, x, y):
@@ -85,7 +85,7 @@ def swap(body, i, x, y):
 
 
 def read_late(body, i, x, y):
-    """SIN goes to the host, so x is read after the stage that made it has run again."""
+    """SIN goes to the host, so x is read after the step that made it has run again."""
     new = body.op("ADD", x, y)
     return new, body.op("SUB", body.op("SIN", body.op("MUL", y, 0.0)), x)
 
@@ -95,9 +95,9 @@ def nest(body, i, x, y):
     return counted_loop(body, constant(1), i, [doubled, x], accumulate)
 
 
-@pytest.mark.parametrize("turn", [accumulate, swap, read_late, nest])
-def test_no_loop_value_is_read_after_it_perishes(gpu, turn):
-    content, inputs = loop_over_two(turn), (np.array(4, "int32"), X, X * 3)
+@pytest.mark.parametrize("iteration", [accumulate, swap, read_late, nest])
+def test_no_loop_value_is_read_after_it_perishes(gpu, iteration):
+    content, inputs = loop_over_two(iteration), (np.array(4, "int32"), X, X * 3)
     model = tflrun.load(content, "acl_cl", {"SIN": "reference"}, strict=True)
     expected = list(tflrun.load(content, "reference").run(*inputs))
     for _ in range(2):

@@ -1,1 +1,1 @@
-"""The rows of the backend table, and what they share. Backends never import each other."""
+"""The backends, and what they share. Backends never import each other."""

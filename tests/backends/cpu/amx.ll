@@ -53,9 +53,9 @@ entry:
   call void @same(i64 %c.bytes, i64 %b.bytes)
   br label %dot
 dot:
-  %turn = phi i64 [0, %entry], [%next, %dot]
-  %row = lshr i64 %turn, 4
-  %step = and i64 %turn, 15
+  %iteration = phi i64 [0, %entry], [%next, %dot]
+  %row = lshr i64 %iteration, 4
+  %step = and i64 %iteration, 15
   %byte = shl i64 %step, 2
   %x.at = getelementptr %Unit, ptr %unit, i64 0, i32 3, i8 %a, i64 %row, i64 %byte
   %w.at = getelementptr %Unit, ptr %unit, i64 0, i32 3, i8 %b, i64 %step
@@ -78,7 +78,7 @@ dot:
   %before = load <16 x i32>, ptr %total.at, align 1
   %after = add <16 x i32> %before, %dots
   store <16 x i32> %after, ptr %total.at, align 1
-  %next = add i64 %turn, 1
+  %next = add i64 %iteration, 1
   %done = icmp eq i64 %next, 256
   br i1 %done, label %exit, label %dot
 exit:
