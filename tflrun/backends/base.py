@@ -90,6 +90,9 @@ class Backend(ABC):
         """Whether a core takes an operand in this layout. It must take a dense one."""
         return True
 
+    def prepare_to_compile(self, operators: int) -> None:  # noqa: B027
+        """Start slow preparations in the background: a model of this size is being planned."""
+
     @abstractmethod
     def compile(
         self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""

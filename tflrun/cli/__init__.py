@@ -27,6 +27,10 @@ def main(argv: "Sequence[str] | None" = None) -> int:
         with quiet_interrupts():
             import gc
 
+            from tflrun.cli.head_start import start_opencl_if_named
+
+            start_opencl_if_named(sys.argv[1:])
+
             from tflrun.cli.dispatch import dispatch
 
             # What imports create lives until exit, so the garbage collector need not scan it.

@@ -1,15 +1,13 @@
 """Ends the process without tearing down the interpreter.
 
-Python frees every module and object at exit, which takes about 4 ms once NumPy is loaded. The
-system reclaims that memory anyway, and every file that tflrun writes is closed by then.
+Python frees every module and object at exit, which takes about 4 ms once NumPy is loaded, and
+an OpenCL driver then releases the GPU piece by piece. The system reclaims both anyway, and every
+file that tflrun writes is closed by then.
 """
 
 import atexit
 import os
 import sys
-
-# An OpenCL driver has exit handlers in C, and a plugin may rely on finalizers or leave files open.
-_NEED_FINALIZERS = ("pyopencl", "tflrun.plugins")
 
 
 def exit_quickly(status: int) -> None:
@@ -17,7 +15,8 @@ def exit_quickly(status: int) -> None:
     threading = sys.modules.get("threading")
     if threading and sum(not thread.daemon for thread in threading.enumerate()) > 1:
         return
-    if any(name in sys.modules for name in _NEED_FINALIZERS) or sys.getprofile() or sys.gettrace():
+    # A plugin may rely on finalizers, or leave files open.
+    if "tflrun.plugins" in sys.modules or sys.getprofile() or sys.gettrace():
         return
     atexit._run_exitfuncs()
     try:

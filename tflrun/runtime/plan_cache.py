@@ -58,7 +58,16 @@ class PlanCache:
 
             require_runnable(self.session.module, self.interface.subgraph)
             self.session.open_table(self.interface)
+            self._announce_compilation()
             self.forecast = self.planner.forecast(self.interface.subgraph, self.plans)
+
+    def _announce_compilation(self) -> None:
+        """Let a GPU's compiler start while the model is lowered."""
+        table = self.session.table
+        if self._store and table.preferred == "acl_cl":
+            backend = table.open(table.preferred)
+            if isinstance(backend, Backend):
+                backend.prepare_to_compile(sum(len(g.nodes) for g in self.session.module.graphs))
 
     @property
     def planner(self) -> Planner:

@@ -1,6 +1,5 @@
 import json
 import logging
-import os
 import subprocess
 import sys
 
@@ -52,16 +51,6 @@ def test_a_program_is_built_once_in_a_process_and_then_comes_from_the_cache(cach
     binaries._recent.cache_clear()
     assert binaries.build_programs(device, texts)[0].kernel_names == "k"
     assert entry.stat().st_ino == written
-
-
-def test_other_processes_take_a_share_of_a_large_build(cache, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    built_here = []
-    monkeypatch.setattr(binaries.DiskCache, "put", lambda _, key, binary: built_here.append(key))
-    texts = [f"kernel void k{n}() {{}}" for n in range(4)]
-    programs = binaries.build_programs(backend_with(is_gpu=True).device, texts)
-    assert [program.kernel_names for program in programs] == ["k0", "k1", "k2", "k3"]
-    assert len(built_here) == 2
 
 
 def test_large_inputs_and_results_arrive_whole_through_the_copying_threads(rng):

@@ -1,13 +1,17 @@
 """The OpenCL backend. Importing it is cheap: pyopencl is loaded only when a device is wanted."""
 
-import glob
+from __future__ import annotations
+
 import os
 import sys
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from tflrun.backends.acl_cl.runtime.drivers import driver_fault
-from tflrun.backends.base import Backend, Settings
+from tflrun.backends.acl_cl.runtime.early_start import start_drivers
 from tflrun.errors import BackendError
+
+if TYPE_CHECKING:
+    from tflrun.backends.acl_cl.runtime.devices import DeviceInfo
+    from tflrun.backends.base import Backend, Settings
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver: it comes with NVIDIA's; on Debian and Ubuntu the others are "
@@ -27,18 +31,6 @@ _GPU_NODES = (
 )
 
 
-@dataclass(frozen=True)
-class DeviceInfo:
-    index: int
-    name: str
-    platform: str
-    kind: str
-    version: str
-    driver: str
-    compute_units: int
-    memory_bytes: int
-
-
 def list_devices() -> list[DeviceInfo]:
     """Return the OpenCL devices, best first. There are none without a driver."""
     try:
@@ -50,10 +42,15 @@ def list_devices() -> list[DeviceInfo]:
 
 def has_gpu() -> bool:
     """Return whether there is an OpenCL GPU. Raise if a broken driver may be hiding one."""
+    import glob
+
+    from tflrun.backends.acl_cl.runtime.drivers import driver_fault
+
     # Asking OpenCL takes longer than most models run, and Linux shows at once when there is none.
     asks = sys.platform != "linux" or "OCL_ICD_VENDORS" in os.environ
     if not (asks or any(glob.glob(f"/dev/{node}") for node in _GPU_NODES)):
         return False
+    start_drivers(open_gpu=True)
     devices = list_devices()
     if any(device.kind == "GPU" for device in devices):
         return True
@@ -63,6 +60,7 @@ def has_gpu() -> bool:
 
 
 def open_backend(settings: Settings) -> Backend:
+    start_drivers(open_gpu=settings.device is None)
     try:
         from tflrun.backends.acl_cl.backend import OpenCL
         from tflrun.backends.acl_cl.runtime.devices import open_device

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from tflrun.backends.acl_cl.compilation import Compilation
     from tflrun.ir.kernel import Kernel, Segment
 
+_LEAST_OPERATORS_FOR_WORKERS = 32  # a smaller model seldom needs more than one program
+
 
 class OpenCL(Backend):
     name = "acl_cl"
@@ -41,6 +43,12 @@ class OpenCL(Backend):
             if FLOAT64 in types:
                 return "it needs float64, which the device lacks"
         return None
+
+    def prepare_to_compile(self, operators: int) -> None:
+        if self.device.traits.is_gpu and operators >= _LEAST_OPERATORS_FOR_WORKERS:
+            from tflrun.backends.acl_cl.runtime.workers import start_workers
+
+            start_workers(self.device)
 
     def compile(
         self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""

@@ -40,7 +40,7 @@ def load_programs(device: Device, keys: Sequence[str]) -> list[cl.Program]:
 
 
 def binary_key(device: Device, source: str) -> str:
-    return cache_key(device.identity, *_options(device), source)
+    return cache_key(device.identity, *build_options(device), source)
 
 
 def from_binary(device: Device, binary: bytes | None) -> cl.Program | None:
@@ -48,7 +48,7 @@ def from_binary(device: Device, binary: bytes | None) -> cl.Program | None:
     if binary:
         with suppress(cl.Error):
             program = cl.Program(device.context, [device.handle], [binary])
-            program.build(_options(device))
+            program.build(build_options(device))
             return program
     return None
 
@@ -57,7 +57,7 @@ def from_source(device: Device, source: str) -> cl.Program:
     """Build a program, and put its binary in the cache."""
     # From the handle, since pyopencl would otherwise keep a second cache of its own.
     program = cl.Program(cl._cl._Program(device.context, source))
-    program.build(_options(device))
+    program.build(build_options(device))
     DiskCache("opencl").put(binary_key(device, source), bytes(program.binaries[0]))
     return program
 
@@ -68,7 +68,7 @@ def _recent(device: Device, root: str, key: str) -> list[cl.Program]:
     return []
 
 
-def _options(device: Device) -> list[str]:
+def build_options(device: Device) -> list[str]:
     options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * device.traits.exact_division]
     if "Oclgrind" in device.name:  # it cannot run what inlining a restrict pointer leaves behind
         options.append("-Drestrict=")

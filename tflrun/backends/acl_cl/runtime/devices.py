@@ -9,8 +9,8 @@ from functools import cache, cached_property
 
 import pyopencl as cl
 
-from tflrun.backends.acl_cl import INSTALL_ADVICE, DeviceInfo
-from tflrun.backends.acl_cl.runtime.drivers import driver_fault
+from tflrun.backends.acl_cl import INSTALL_ADVICE
+from tflrun.backends.acl_cl.runtime.early_start import take_context, wait_for_drivers
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.errors import BackendError, InputError
@@ -21,6 +21,18 @@ _KINDS = {
     cl.device_type.ACCELERATOR: "accelerator",
     cl.device_type.CPU: "CPU",
 }
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    index: int
+    name: str
+    platform: str
+    kind: str
+    version: str
+    driver: str
+    compute_units: int
+    memory_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +85,7 @@ def driver_errors(doing: str) -> Iterator[None]:
 def discover() -> tuple[cl.Device, ...]:
     """GPUs first, and the largest first among them. A broken driver hides no other."""
     require_own_driver()
+    wait_for_drivers()
     return _discovered()
 
 
@@ -105,6 +118,8 @@ def open_device(wanted: int | str | None) -> Device:
     """By its index or a part of its name, or else the best."""
     devices = discover()
     if not devices:
+        from tflrun.backends.acl_cl.runtime.drivers import driver_fault
+
         fault = driver_fault(working=0) or "there is no OpenCL device"
         raise BackendError(f"{fault}. {INSTALL_ADVICE}")
     for index, device in enumerate(devices):
@@ -121,8 +136,16 @@ def open_device(wanted: int | str | None) -> Device:
 @cache
 def _opened(device: cl.Device) -> Device:
     with driver_errors(f"opening {device.name}"):
-        context = cl.Context([device])
+        context = _early_context(device) or cl.Context([device])
         return leak_after_fork(Device(device, context, cl.CommandQueue(context), _traits(device)))
+
+
+def _early_context(device: cl.Device) -> cl.Context | None:
+    """Return the context that was created ahead of time. One for another device is released."""
+    if (handle := take_context()) is None:
+        return None
+    context = cl.Context.from_int_ptr(handle, retain=False)
+    return context if context.devices == [device] else None
 
 
 def _kind(device: cl.Device) -> str:

@@ -28,6 +28,13 @@ def require_own_driver() -> None:
     _driver_started = True
 
 
+def claim_driver() -> bool:
+    """Mark the driver as started. Return False if it already was, here or before a fork."""
+    global _driver_started
+    first, _driver_started = not _driver_started, True
+    return first
+
+
 def leak_after_fork(owner: T) -> T:
     """Register an object that holds OpenCL handles, and return it."""
     _owners.add(owner)

@@ -1,79 +1,66 @@
-"""Builds OpenCL programs side by side.
+"""Builds OpenCL programs in parallel: on threads, and for a GPU in worker processes too.
 
-NVIDIA's driver compiles one program at a time in a process, however many threads ask. So a large
-build is shared with other processes, which run this module and only fill the cache: whatever they
-fail to leave there is built here after all.
+Whatever a worker fails to build is built in this process, which also reports any error.
 """
 
-import json
 import os
-import subprocess
-import sys
 import warnings
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.runtime.binaries import binary_key, from_binary, from_source
-from tflrun.backends.acl_cl.runtime.devices import Device, discover, driver_errors, open_device
+from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
+from tflrun.backends.acl_cl.runtime.workers import Worker, borrowed_workers
 from tflrun.cache import DiskCache
 
-_MOST_PROCESSES = 5
-_PROCESS_SECONDS = 300
+_LEAST_FOR_NEW_WORKERS = 4  # programs; starting a worker takes as long as building a few small ones
 
 
 def build_all(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
     cache = DiskCache("opencl")
-    binaries = {source: cache.get(binary_key(device, source)) for source in sources}
-    missing = [source for source, binary in binaries.items() if binary is None]
-    shares = _shares(missing) if device.traits.is_gpu else []
-    delegated = {source for share in shares for source in share}
-    cores = os.cpu_count() or 1
-
-    def program(source: str) -> cl.Program:
-        return from_binary(device, binaries[source]) or from_source(device, source)
-
-    def built(wanted: Sequence[str]) -> dict[str, cl.Program]:
-        return dict(zip(wanted, pool.map(program, wanted), strict=True))
-
-    with (
-        driver_errors("building kernels"),
-        warnings.catch_warnings(),
-        ThreadPoolExecutor(len(shares) + cores) as pool,
-    ):
+    with driver_errors("building kernels"), warnings.catch_warnings():
         warnings.simplefilter("ignore", cl.CompilerWarning)  # some drivers always say something
-        elsewhere = [pool.submit(_build_elsewhere, device, share) for share in shares]
-        programs = built([source for source in sources if source not in delegated])
-        for share, process in zip(shares, elsewhere, strict=True):
-            process.result()
-            binaries |= {source: cache.get(binary_key(device, source)) for source in share}
-            programs |= built(share)
+        programs = {
+            source: program
+            for source in sources
+            if (program := from_binary(device, cache.get(binary_key(device, source))))
+        }
+        programs |= _build_with_workers(device, [s for s in sources if s not in programs])
+        missing = [source for source in sources if source not in programs]
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            built = pool.map(lambda source: from_source(device, source), missing)
+            return programs | dict(zip(missing, built, strict=True))
+
+
+def _build_with_workers(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
+    """Give each worker one of the longest sources. The rest go to whichever process is free."""
+    pending = deque(sorted(sources, key=len, reverse=True))
+    programs: dict[str, cl.Program] = {}
+
+    def remaining() -> Iterator[str]:
+        with suppress(IndexError):
+            while True:
+                yield pending.popleft()
+
+    def delegate(worker: Worker, source: str | None) -> None:
+        while source and (binary := worker.build(source)):
+            if program := from_binary(device, binary):
+                DiskCache("opencl").put(binary_key(device, source), binary)
+                programs[source] = program
+            source = next(remaining(), None)
+
+    least = len(sources) - 1 if len(sources) >= _LEAST_FOR_NEW_WORKERS else 0
+    # An exception, such as Ctrl-C, kills the workers before the pool waits for its threads.
+    with ThreadPoolExecutor(os.cpu_count()) as pool, borrowed_workers(device, least) as workers:
+        if workers:
+            firsts = list(zip(workers, remaining(), strict=False))
+            delegated = [pool.submit(delegate, *first) for first in firsts]
+            for source in remaining():
+                programs[source] = from_source(device, source)
+            for future in delegated:
+                future.result()
     return programs
-
-
-def _shares(missing: Sequence[str]) -> list[Sequence[str]]:
-    """Return the sources for each other process. Starting one takes about as long as one build."""
-    processes = min(len(missing) // 2, (os.cpu_count() or 1) - 1, _MOST_PROCESSES)
-    if len(missing) < 4 or not sys.executable or getattr(sys, "frozen", False):
-        return []
-    divided = sorted(missing, key=len, reverse=True)[1:]
-    return [divided[first :: processes + 1] for first in range(processes)]
-
-
-def _build_elsewhere(device: Device, sources: Sequence[str]) -> None:
-    with suppress(OSError, subprocess.SubprocessError):
-        subprocess.run(
-            [sys.executable, "-m", __name__, str(discover().index(device.handle))],
-            input=json.dumps(sources).encode(),
-            cwd=Path(__file__).parents[4],  # `-m` imports from the folder that it starts in
-            capture_output=True,
-            timeout=_PROCESS_SECONDS,
-        )
-
-
-if __name__ == "__main__":
-    for given in json.load(sys.stdin):
-        from_source(open_device(int(sys.argv[1])), given)
