@@ -1,18 +1,12 @@
-"""Runs plans: the one loop that takes a subgraph from its inputs to its outputs.
-
-A small model computes in a microsecond or two, so the way through `run` makes few calls.
-"""
+"""Runs plans: the one loop that takes a subgraph from its inputs to its outputs."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
-
-from numpy import ndarray
 
 from tflrun.backends.base import Retry, Timing
 from tflrun.backends.placement import Placement
@@ -24,6 +18,7 @@ from tflrun.log import warn
 from tflrun.runtime.plan import Call, Plan, Step, Values
 from tflrun.runtime.plan_cache import PlanCache
 from tflrun.runtime.ports import bind
+from tflrun.runtime.replay import Replay
 
 _CYCLE_CHECK_INTERVAL = 1024  # iterations
 
@@ -38,6 +33,8 @@ class TimedPhase(NamedTuple):
 class Executor:
     """Runs one signature. It is also the `Runtime` that control-flow operators call back."""
 
+    may_replay = True
+
     def __init__(self, cache: PlanCache) -> None:
         self.cache, self.session, self.interface = cache, cache.session, cache.interface
         self.resources = self.session.resources
@@ -45,22 +42,16 @@ class Executor:
         self.timeline: list[TimedPhase] | None = None  # if it is a list, runs add their times
         self._lock, self._state = self.session.lock, self.session.state
         self._budget = Budget(self.interface.stored_bytes)
-        # Strings need converting whatever their shape.
-        self._declared = [
-            (None if p.dtype.hasobject else p.shape, p.dtype) for p in self.interface.inputs
-        ]
+        self._replay: Replay | None = None  # of the last run
         self._iterations = 0
         self._first_runs: list[Step] = []  # the steps that this run was the first to take
         self._noted: set[Placement] = set()
 
     def run(self, ordered: Sequence[Any], named: Mapping[str, Any] | None = None) -> list[Array]:
         """Check a caller's inputs, and run on them."""
-        if not named and len(ordered) == len(self._declared):
-            for x, (shape, dtype) in zip(ordered, self._declared):  # noqa: B905
-                if type(x) is not ndarray or x.shape != shape or x.dtype != dtype:
-                    break
-            else:
-                return self.execute(ordered)
+        with self._lock:
+            if self._replay and not named and (outputs := self._replay.run(ordered)) is not None:
+                return outputs
         inputs = bind(self.interface.inputs, ordered, named or {})
         try:
             return self.execute(inputs)
@@ -78,7 +69,10 @@ class Executor:
     def execute(self, inputs: Sequence[Array]) -> list[Array]:
         """Run on arrays of the right types, whatever their shapes. The results are the caller's."""
         with self._lock:
-            self.trace, self._iterations = {}, 0
+            replay = None if self.timeline is not None else self._replay
+            if replay and (replayed := replay.run(inputs)) is not None:
+                return replayed
+            self.trace, self._iterations, self._replay = {}, 0, None
             self._budget.restart(inputs)
             try:
                 plan = self.cache.plan(self.interface.subgraph)
@@ -92,6 +86,9 @@ class Executor:
                 self._budget.inputs = ()
             if self._first_runs:
                 self._after_first_runs()
+            # A step that ran only as a retry is not the one to start the next run with.
+            if self.may_replay and len(self.trace) == 1 and last and last is plan.steps[0][0]:
+                self._replay = Replay.of(plan, last, inputs, self._state)
             return outputs
 
     def run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[list[Array]]:
@@ -101,12 +98,16 @@ class Executor:
         """
         unfinished: deque[Sequence[Any]] = deque()
         for sample in samples:
-            if len(self.trace) == 1 and self._may_overlap(step := next(iter(self.trace))):
-                yield from self._overlapped(step, chain([sample], samples), unfinished)
+            if self._replay and self._replay.can_overlap:
+                yield from self._replay.run_overlapped(chain([sample], samples), unfinished)
             else:
                 unfinished.append(sample)
             while unfinished:
                 yield self.run(unfinished.popleft())
+
+    def switch_to(self, cache: PlanCache) -> None:
+        """Run other plans for the same signature from now on."""
+        self.cache, self.trace, self._replay = cache, dict.fromkeys(cache.forecast), None
 
     @property
     def placements(self) -> list[Placement]:
@@ -202,7 +203,7 @@ class Executor:
             except Retry as retry:
                 return self._retry(step, retry, values)
             if call.checks:
-                _raise_failed_checks(call, results)
+                call.raise_failed_checks(results)
             values.update(zip(call.results, results))  # noqa: B905
         elif operator := step.operator:
             start = time.perf_counter()
@@ -258,48 +259,9 @@ class Executor:
         self._first_runs = [step for step in self._first_runs if step in self.trace]
         self.cache.forget_steps()
 
-    def _may_overlap(self, step: Step) -> bool:
-        """A run that starts early cannot be taken back, so it must not depend on the last."""
-        plan = self.cache.plan(self.interface.subgraph)
-        whole = (step.subgraph, step.start, step.end) == (plan.subgraph, 0, plan.length)
-        overlaps = step.program is not None and step.program.overlaps_runs
-        return whole and overlaps and step.gives_outputs and not plan.state
-
-    def _overlapped(
-        self, step: Step, samples: Iterable[Sequence[Any]], unfinished: deque[Sequence[Any]]
-    ) -> Iterator[list[Any]]:
-        """Stop at anything unusual. The samples taken but not yielded are left in `unfinished`."""
-        plan, call, program = self.cache.plan(step.subgraph), step.call, step.program
-        assert call is not None
-        assert program is not None
-
-        def operands() -> Iterator[list[Value]]:
-            for sample in samples:
-                unfinished.append(sample)
-                try:
-                    arrays = bind(self.interface.inputs, sample, {})
-                except InputError:
-                    return
-                if not step.guards.hold(values := dict(zip(plan.inputs, arrays, strict=True))):
-                    return
-                yield _operands(call, values)
-
-        positions = [call.results.index(tensor) for tensor in plan.outputs]
-        with suppress(BackendError, MemoryError, Retry):
-            for results in program.run_each(operands()):
-                _raise_failed_checks(call, results)
-                unfinished.popleft()
-                yield [results[position] for position in positions]
-
 
 def _operands(call: Call, values: Mapping[int, Any]) -> list[Value]:
     return [values[t] if order is None else values[t].transpose(order) for t, order in call.inputs]
-
-
-def _raise_failed_checks(call: Call, results: Sequence[Value]) -> None:
-    for message, passed in zip(call.checks, results[len(call.results) :], strict=True):
-        if not on_host(passed):
-            raise InputError(message)
 
 
 def _frozen(value: Value) -> Value:

@@ -100,7 +100,7 @@ class Inspector:
         """Plan again from `module`, which a tool may have changed, and keep the IR of each step."""
         cache = PlanCache(self._session, self._executor.cache.signature, keeps_ir=True)
         cache.plan_declared_shapes()
-        self._executor.cache, self._executor.trace = cache, dict.fromkeys(cache.forecast)
+        self._executor.switch_to(cache)
 
     def segments(self) -> list[tuple[Backend, Segment]]:
         """Return the fused IR of `steps`. It is kept only from a `replan` on."""

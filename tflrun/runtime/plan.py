@@ -6,12 +6,13 @@ start at one position, each made for other shapes; a run takes the first whose g
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from tflrun.backends.placement import Placement
-from tflrun.backends.values import Order, Value, same_numbers, storage_order
+from tflrun.backends.values import Order, Value, on_host, same_numbers, storage_order
+from tflrun.errors import InputError
 from tflrun.ir.types import Array, DType, Shape
 
 if TYPE_CHECKING:
@@ -64,6 +65,11 @@ class Call(NamedTuple):
     kernels: tuple[KernelSummary, ...]
     work: int  # as `limits` counts it
 
+    def raise_failed_checks(self, returned: Sequence[Value]) -> None:
+        for message, passed in zip(self.checks, returned[len(self.results) :], strict=True):
+            if not on_host(passed):
+                raise InputError(message)
+
 
 @dataclass(eq=False, slots=True)
 class Step:
@@ -82,7 +88,6 @@ class Step:
     constants: tuple[tuple[int, Array], ...] = ()  # results that follow from the guards
     released: tuple[int, ...] = ()  # the tensors that no later step reads
     gives_outputs: bool = False  # whether its results include all outputs, as arrays of their own
-    input_shapes: tuple[Shape, ...] | None = None  # of the run that it was planned in
     deferred: bool = False  # it only stands in a forecast for operators that a run must plan
     executable: bytes | None = None  # the call's, once it has been compiled
 
@@ -91,6 +96,7 @@ class Step:
     program: Program | None = field(default=None, init=False)
     operator: HostOperator | None = field(default=None, init=False)
     retries: dict[str, Step] = field(default_factory=dict, init=False)  # by variant
+    input_shapes: tuple[Shape, ...] | None = field(default=None, init=False)  # of its first run
     has_run: bool = field(default=False, init=False)
 
 

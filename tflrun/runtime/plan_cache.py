@@ -151,6 +151,7 @@ class PlanCache:
 
     def save(self) -> None:
         self.unsaved = False
-        if self._store:
+        # The next process may well meet only one of the shapes that this one gave up on.
+        if self._store and not self.planner.has_given_up:
             with postponing_forks():
                 self._store.write(self.interface, self.session.table, self.plans, self.forecast)

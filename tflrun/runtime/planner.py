@@ -30,6 +30,7 @@ class Planner:
         self._module, self._table = module, table
         self._conditions, self._bodies = loop_parts(module)
         self._analyses: dict[int, GraphAnalysis] = {}
+        self.has_given_up = False  # on compiling for each shape that data leads to
 
     def new_plan(self, subgraph: int) -> Plan:
         """Return a subgraph's plan, with no steps yet."""
@@ -152,6 +153,7 @@ class Planner:
 
     def _mark_unstable(self, step: Step, values: Values) -> None:
         """Stop specializing on the shapes and values that fail this step's guards."""
+        self.has_given_up = True
         analysis, guards = self._analysis(step.subgraph), step.guards
         analysis.unstable_shapes.update(t for t, shape in guards.shapes if values[t].shape != shape)
         analysis.unstable_values.update(

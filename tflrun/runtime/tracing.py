@@ -40,6 +40,8 @@ class TracingExecutor(Executor):
     buffers that those kernels write anyway.
     """
 
+    may_replay = False
+
     def __init__(self, cache: PlanCache, observer: Callable[[TracedStep], None]) -> None:
         super().__init__(cache)
         self._observer = observer

@@ -62,7 +62,10 @@ class Compilation:
         executable = Executable(
             binary,
             tuple(Port(cells[buffer], (buffer.size,), buffer.dtype) for buffer in segment.inputs),
-            tuple(Port(cells[view.buffer], view.shape, view.dtype) for view in segment.outputs),
+            tuple(
+                Port(cells[v.buffer], v.shape, v.dtype, v.buffer in segment.resident)
+                for v in segment.outputs
+            ),
             tuple(block.layout for block in blocks),
             tuple(bindings),
         )

@@ -82,6 +82,7 @@ class Port(NamedTuple):
     cell: int
     shape: Shape
     dtype: DType
+    resident: bool = False
 
 
 class Executable(NamedTuple):

@@ -40,6 +40,7 @@ class DeviceProgram(Program):
                 cl.enqueue_copy(
                     device.queue, self._arena, np.zeros(32, np.uint32), dst_offset=offset
                 )
+        self._has_stalled = False
         self._idle: list[Transfers] = []
         self._bound: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
         buffers = [self._arena, *(block.storage for block in blocks)]
@@ -125,7 +126,9 @@ class DeviceProgram(Program):
             if self._transfers.stalled:
                 self._restore_resident_inputs(inputs)
                 cause = f"{self._device.name} did not run a launch's work-groups together"
-                warn(f"{cause}; launching its layers one by one")
+                if not self._has_stalled:
+                    warn(f"{cause}; launching its layers one by one")
+                self._has_stalled = True
                 raise Retry(SEPARATE_LAUNCHES, lasting=True)
         except cl.Error as error:
             raise BackendError(f"OpenCL failed while running: {error}") from error

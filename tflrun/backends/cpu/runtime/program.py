@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 import math
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -28,13 +28,14 @@ from tflrun.backends.cpu.executable import (
 )
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.pool import run_phases
-from tflrun.backends.values import DeviceArray, Value
+from tflrun.backends.values import DeviceArray, Value, on_host
 from tflrun.backends.weights import Block
 from tflrun.ir.types import Array
 from tflrun.model_file import ModelFile
 
 # Up to this size, copying an array costs less than asking NumPy for its address.
 _MOST_COPIED_BYTES = 1 << 13
+_MOST_RESIDENT_BYTES = 1 << 18  # a program holds two of each, so a larger one is a new array
 
 
 class LoadedBinary:
@@ -75,11 +76,13 @@ class Scratch:
             user.cells[ARENA] = address
 
 
-class InPlaceArray(DeviceArray):
-    """A buffer that its program updates in place."""
+class ResidentArray(DeviceArray):
+    """A result in its program's own memory. Another CPU program reads it where it lies."""
 
-    def __init__(self, array: Array) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+    def __init__(self, port: Port, side: object = None) -> None:
+        self.side = side  # identifies the set of outputs that it belongs to
+        self.array, self.shape, self.dtype = _array_for(port), port.shape, port.dtype
+        self.address = self.array.ctypes.data
 
     def download(self) -> Array:
         return self.array.copy()
@@ -109,78 +112,111 @@ class CpuProgram(Program):
             self._cells[cell] = bases[block] + offset
         self.arena_bytes, self.weights = binary.arena_bytes, blocks
 
-        # A port with an array of its own is copied; any other is passed by its address.
         read = {port.cell for port in executable.inputs}
-        updated = [port for port in executable.outputs if port.cell in read]
-        self._in_place = {port.cell: InPlaceArray(self._array_for(port)) for port in updated}
-        self._inputs = [(port.cell, self._storage(port)) for port in executable.inputs]
-        self._outputs = [(port, self._storage(port)) for port in executable.outputs]
+        self._in_place = {p.cell: ResidentArray(p) for p in executable.outputs if p.cell in read}
+        self._inputs = [self._input(port) for port in executable.inputs]
+        self._fresh: list[tuple[int, Port]] = []  # the outputs that are written to new arrays
+        self._copied: list[tuple[int, Array]] = []  # those that are copied out of fixed ones
+        # There are two sets of resident outputs, so that a run can read one and write the other.
+        self._sides = tuple(
+            [_Side(object(), [None] * len(executable.outputs), []) for _ in range(2)]
+        )
+        for position, port in enumerate(executable.outputs):
+            self._add_output(position, port)
 
-    def run(self, inputs: Sequence[Value]) -> list[Value]:
-        results, _held = self._bind(inputs)
-        run_phases(*self._whole_run)
-        return self._collect(results)
+    def run(self, inputs: Sequence[Any], run_code: Callable[..., None] = run_phases) -> list[Value]:
+        cells, held, (first, second) = self._cells, [], self._sides
+        side = first
+        if self._in_place:
+            inputs = self._with_updated_buffers_loaded(inputs)
+        for (cell, fixed, address), x in zip(self._inputs, inputs):  # noqa: B905
+            if type(x) is ResidentArray:
+                cells[cell] = x.address
+                if x.side is first.token:
+                    side = second
+            elif fixed is None:
+                held.append(x := np.ascontiguousarray(on_host(x)))
+                cells[cell] = x.ctypes.data
+            else:
+                fixed[...] = x.ravel() if type(x) is np.ndarray else on_host(x).ravel()
+                cells[cell] = address
+        results = side.results.copy()
+        for cell, address in side.addresses:
+            cells[cell] = address
+        for position, port in self._fresh:
+            results[position] = array = np.empty(port.shape, port.dtype)
+            cells[port.cell] = array.ctypes.data
+        run_code(*self._whole_run)
+        if self._flags.value:
+            raise self._retry()
+        for position, array in self._copied:
+            results[position] = array.copy()
+        return results
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
         began, timings = time.perf_counter(), []
-        results, _held = self._bind(inputs)
-        for number, phase in enumerate(self.phases, self._first_phase):
-            start = time.perf_counter()
-            self._loaded.run_phase(number)
-            seconds = time.perf_counter() - start
-            timings.append(Timing(phase.label, start - began, seconds, phase.kernels))
-        return self._collect(results), timings
 
-    def _bind(self, inputs: Sequence[Any]) -> tuple[list[Any], list[Array]]:
-        """Point the cells at a run's arrays. Return its outputs, and the inputs to keep alive."""
-        if self._in_place:
-            inputs = self._without_aliases(inputs)
-        held = []
-        for (cell, storage), x in zip(self._inputs, inputs):  # noqa: B905
-            if isinstance(x, DeviceArray):
-                if x is storage:
-                    continue
-                x = x.array if type(x) is InPlaceArray else x.download()
-            if storage is None:
-                held.append(x := np.ascontiguousarray(x))
-                self._cells[cell] = x.ctypes.data
-            elif type(storage) is InPlaceArray:
-                storage.array.reshape(-1)[:] = x.ravel()
-            else:
-                storage[:] = x.ravel()
-        results = []
-        for port, result in self._outputs:
-            if result is None:
-                result = np.empty(port.shape, port.dtype)
-                self._cells[port.cell] = result.ctypes.data
-            results.append(result)
-        return results, held
+        def run_each_phase(*whole_run: int) -> None:
+            for number, phase in enumerate(self.phases, self._first_phase):
+                start = time.perf_counter()
+                self._loaded.run_phase(number)
+                seconds = time.perf_counter() - start
+                timings.append(Timing(phase.label, start - began, seconds, phase.kernels))
 
-    def _collect(self, results: list[Any]) -> list[Value]:
-        if flags := self._flags.value:
-            self._flags.value = 0
-            if flags.to_bytes(8, "little")[4 * NEEDS_DIRECT]:
-                raise Retry(Variant.DIRECT.value, lasting=False)
-            # A model that has met large values will meet more, and should not run twice each time.
-            raise Retry(Variant.CHECKED.value, lasting=True)
-        return [x if type(x) is InPlaceArray or x.base is None else x.copy() for x in results]
+        return self.run(inputs, run_each_phase), timings
 
-    def _without_aliases(self, inputs: Sequence[Any]) -> list[Any]:
-        """Copy a buffer that this run updates, wherever it is also given as another input."""
-        own = self._in_place.values()
-        return [
-            x.download() if x is not storage and any(x is buffer for buffer in own) else x
-            for (_, storage), x in zip(self._inputs, inputs, strict=True)
+    def _retry(self) -> Retry:
+        words, self._flags.value = bytes(self._flags), 0
+        if words[4 * NEEDS_DIRECT]:
+            return Retry(Variant.DIRECT.value, lasting=False)
+        # A model that has met large values will meet more, and should not run twice each time.
+        return Retry(Variant.CHECKED.value, lasting=True)
+
+    def _with_updated_buffers_loaded(self, inputs: Sequence[Value]) -> list[Value]:
+        """Put each input that is updated in place into its buffer, unless it is there already."""
+        own = [self._in_place.get(cell) for cell, _, _ in self._inputs]
+        # A buffer that is also given as another input must be read before it changes.
+        inputs = [
+            on_host(x) if x is not buffer and any(x is each for each in own) else x
+            for x, buffer in zip(inputs, own, strict=True)
         ]
+        for x, buffer in zip(inputs, own, strict=True):
+            if buffer and x is not buffer:
+                source = x.array if type(x) is ResidentArray else on_host(x)
+                buffer.array.reshape(-1)[:] = source.ravel()
+        return [buffer or x for x, buffer in zip(inputs, own, strict=True)]
 
-    def _storage(self, port: Port) -> Any:
+    def _input(self, port: Port) -> tuple[int, Array | None, int]:
+        """Return its cell and, if it is small, the array that it is copied to and its address."""
+        if _bytes(port) > _MOST_COPIED_BYTES:
+            return port.cell, None, 0
+        fixed = _array_for(port)
+        return port.cell, fixed, fixed.ctypes.data
+
+    def _add_output(self, position: int, port: Port) -> None:
         if port.cell in self._in_place:
-            return self._in_place[port.cell]
-        small = math.prod(port.shape) * port.dtype.itemsize <= _MOST_COPIED_BYTES
-        return self._array_for(port) if small else None
+            for side in self._sides:
+                side.results[position] = self._in_place[port.cell]
+        elif port.resident and _bytes(port) <= _MOST_RESIDENT_BYTES:
+            for side in self._sides:
+                side.results[position] = array = ResidentArray(port, side.token)
+                side.addresses.append((port.cell, array.address))
+        elif _bytes(port) <= _MOST_COPIED_BYTES:
+            self._copied.append((position, fixed := _array_for(port)))
+            self._cells[port.cell] = fixed.ctypes.data
+        else:
+            self._fresh.append((position, port))
 
-    def _array_for(self, port: Port) -> Array:
-        size = math.prod(port.shape) * port.dtype.itemsize
-        array = pages.allocate(size).view(port.dtype).reshape(port.shape)
-        self._cells[port.cell] = array.ctypes.data
-        return array
+
+class _Side(NamedTuple):
+    token: object
+    results: list[Any]  # each resident output at its position, and None for the others
+    addresses: list[tuple[int, int]]  # the cell and the address of each
+
+
+def _bytes(port: Port) -> int:
+    return math.prod(port.shape) * port.dtype.itemsize
+
+
+def _array_for(port: Port) -> Array:
+    return pages.allocate(_bytes(port)).view(port.dtype).reshape(port.shape)
