@@ -88,3 +88,12 @@ def test_importing_the_package_loads_nothing_heavy():
     heavy = "pyopencl llvmlite typer rich PIL ai_edge_litert tflrun.interpreter".split()
     script = f"import sys, tflrun; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_only_the_runtime_and_the_model_reach_the_executor():
+    reaching = [
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        if "._executor" in path.read_text() or "._session" in path.read_text()
+    ]
+    assert [file for file in reaching if not file.startswith(("runtime/", "model.py"))] == []
