@@ -27,9 +27,9 @@ def main(argv: "Sequence[str] | None" = None) -> int:
         with quiet_interrupts():
             import gc
 
-            from tflrun.cli.head_start import start_opencl_if_named
+            from tflrun.cli.head_start import prepare_opencl
 
-            start_opencl_if_named(sys.argv[1:])
+            prepare_opencl(sys.argv[1:])
 
             from tflrun.cli.dispatch import dispatch
 

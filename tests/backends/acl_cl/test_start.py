@@ -13,7 +13,7 @@ from tests.backends.acl_cl.variants import backend_with
 from tests.models import Net
 from tflrun.backends.acl_cl import backend
 from tflrun.backends.acl_cl.runtime import binaries, early_start, parallel_build, workers
-from tflrun.cli.head_start import start_opencl_if_named
+from tflrun.cli.head_start import prepare_opencl
 
 pytestmark = pytest.mark.opencl
 
@@ -56,7 +56,7 @@ def python(program):
 
 def test_workers_take_a_share_of_a_large_build(gpu, built_here, tmp_path):
     assert kernel_names(gpu, SOURCES) == ["k0", "k1", "k2", "k3"]
-    assert not set(SOURCES[:2]) & set(built_here)
+    assert not set(SOURCES[1:3]) & set(built_here)
     assert len(list((tmp_path / "cache/opencl").iterdir())) == 4
 
 
@@ -75,7 +75,7 @@ def test_programs_are_built_here_if_workers_fail(executable, gpu, built_here, mo
 def test_a_source_that_a_worker_cannot_build_gets_the_compilers_message(gpu):
     workers.start_workers(gpu)
     with pytest.raises(tflrun.BackendError, match="no_such_name"):
-        binaries.build_programs(gpu, ["kernel void k() { no_such_name = 1; }"])
+        binaries.build_programs(gpu, [SOURCES[0].ljust(99), "kernel void k() { no_such_name; }"])
 
 
 def test_a_worker_ends_when_it_is_idle_and_when_its_parent_is_gone(gpu):
@@ -160,6 +160,17 @@ def test_only_a_run_that_names_opencl_starts_the_drivers_before_parsing(
     line, opens_gpu, monkeypatch
 ):
     calls = []
+    monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(early_start, "start_drivers", lambda open_gpu: calls.append(open_gpu))
-    start_opencl_if_named(line.split())
+    prepare_opencl(line.split())
     assert calls == opens_gpu
+
+
+@pytest.mark.parametrize(
+    ("line", "before", "after"),
+    [("m.tflite", None, "1"), ("m.tflite", "4", "4"), ("m.tflite --stream", None, None)],
+)
+def test_a_single_run_asks_for_one_hardware_queue(line, before, after, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"CUDA_DEVICE_MAX_CONNECTIONS": before} if before else {})
+    prepare_opencl(line.split())
+    assert os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == after

@@ -20,10 +20,10 @@ def serve(loader: str, platform: int, device: int, options: bytes) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a driver may print
     _exit_after(_BUILD_SECONDS)
+    # NVIDIA's driver sets up hardware queues for one process at a time, and a worker uses none.
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     api = CApi(loader)
     context = api.create_context(api.devices(api.platforms()[platform], ALL_DEVICES)[device])
-    # The first build loads the compiler. A source that the driver had cached would not.
-    api.build(context, b"kernel void k(global int* x) { *x = %d; }" % os.getpid(), options)
     while True:
         _exit_after(_IDLE_SECONDS)
         source = pickle.load(sys.stdin.buffer)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 
 import pyopencl as cl
 
@@ -37,7 +38,7 @@ def build_all(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
 
 
 def _build_with_workers(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
-    """Give each worker one of the longest sources. The rest go to whichever process is free."""
+    """Give each process one of the longest sources. The rest go to whichever is free first."""
     pending = deque(sorted(sources, key=len, reverse=True))
     programs: dict[str, cl.Program] = {}
 
@@ -56,10 +57,11 @@ def _build_with_workers(device: Device, sources: Sequence[str]) -> dict[str, cl.
     least = len(sources) - 1 if len(sources) >= _LEAST_FOR_NEW_WORKERS else 0
     # An exception, such as Ctrl-C, kills the workers before the pool waits for its threads.
     with ThreadPoolExecutor(os.cpu_count()) as pool, borrowed_workers(device, least) as workers:
-        if workers:
+        if workers and pending:
+            longest = pending.popleft()  # the workers may still be opening the device
             firsts = list(zip(workers, remaining(), strict=False))
             delegated = [pool.submit(delegate, *first) for first in firsts]
-            for source in remaining():
+            for source in chain([longest], remaining()):
                 programs[source] = from_source(device, source)
             for future in delegated:
                 future.result()
