@@ -1,6 +1,7 @@
 """Each script runs on LiteRT's Interpreter and on ours, and must see the same."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -239,3 +240,21 @@ def test_an_input_starts_as_its_buffer(rows):
         invoke,
         output,
     )
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental_preserve_all_tensors")
+def test_every_tensor_of_a_network_is_preserved_on_its_backend(backend):
+    demo = Path(__file__).parents[1] / "test_models/demo"
+    options = {"model_path": str(demo / "digits.tflite"), "experimental_preserve_all_tensors": True}
+    ours = tflrun.Interpreter(**options, backend=backend, strict=True)
+    theirs = litert.Interpreter(**options)
+    for each in (ours, theirs):
+        each.allocate_tensors()
+        for image in (np.zeros((1, 8, 8, 1), "float32"), np.load(demo / "seven.npy")):
+            each.set_tensor(0, image)
+            each.invoke()
+    assert len(ours.get_output_details()) == 1
+    for detail in ours.get_tensor_details():
+        actual, expected = (each.get_tensor(detail["index"]) for each in (ours, theirs))
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+    assert {placement.backend for placement in ours._main.inspector.placements} == {backend}

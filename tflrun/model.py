@@ -85,6 +85,8 @@ class Model:
         """Return a model for another signature of the file, with the same options and state."""
         with self._session.lock:
             if name not in self._by_signature:
+                if self._executor.cache.unsaved:  # or a signature that never runs is never stored
+                    self._executor.cache.save()
                 reload = partial(_reloaded_signature, self._reload, name)
                 self._by_signature[name] = Model(self._session, name, reload)
             return self._by_signature[name]

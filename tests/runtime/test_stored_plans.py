@@ -69,6 +69,14 @@ def test_a_warm_process_imports_neither_the_loader_nor_the_compiler(backend):
         assert processes.run(script) == (0, f"[12. 24.] [24. 48.]\n{imports}\n", "")
 
 
+def test_a_first_signature_that_never_runs_is_stored_too(passes):
+    for _ in range(2):
+        passes.clear()
+        model = tflrun.load(programs.running_total(), "cpu").signature("scaled")
+        assert model.run([2, 2])[0].tolist() == [20, 40]
+    assert passes == []
+
+
 def test_a_stored_plan_gains_a_new_shape_and_keeps_the_old(passes):
     tflrun.load(layer(), "cpu").run(X)
     assert_allclose(tflrun.load(layer(), "cpu").run(X.repeat(2, 0))[0][1], X[0, :48], atol=1e-5)

@@ -57,8 +57,6 @@ class Interpreter:
         options = {key: v for key, v in options.items() if not key.startswith("experimental_")}
         if experimental_op_resolver_type.name == "BUILTIN_REF":
             options.setdefault("backend", "reference")
-        if experimental_preserve_all_tensors:  # fused operators leave nothing to keep
-            options.update(backend="reference", op_backends=None)
         if experimental_delegates:
             warn("delegates are ignored: choose with backend=")
         with _raising(ValueError):
@@ -66,7 +64,7 @@ class Interpreter:
                 raise InputError("give either model_path or model_content")
             main = _load_main(source, {"threads": num_threads, **options})
             self._module = main.module
-        self._main = Workspace(main, keeps_all=experimental_preserve_all_tensors)
+            self._main = Workspace(main, keeps_all=experimental_preserve_all_tensors)
         self._workspaces = {main.subgraph: self._main}
 
     def allocate_tensors(self) -> None:

@@ -14,16 +14,19 @@ from tflrun.ir.types import STRING, Array, Shape
 from tflrun.limits import check_tensor
 from tflrun.ops import operation_of
 from tflrun.runtime.inspector import Inspector
-from tflrun.runtime.tracing import TracedStep
 
 
 class Workspace:
-    """Holds a subgraph's arrays. With `keeps_all`, a traced run also keeps every intermediate."""
+    """Holds a subgraph's arrays. With `keeps_all`, every intermediate is an output too."""
 
     def __init__(self, inspector: Inspector, keeps_all: bool = False) -> None:
-        self.inspector = inspector.traced(self._record) if keeps_all else inspector
-        self.subgraph, self.graph = inspector.subgraph, inspector.graph
-        self._own_tensors = set(self.graph.tensors if keeps_all else ())
+        self.inspector, self.subgraph, self.graph = inspector, inspector.subgraph, inspector.graph
+        self._intermediates: list[Tensor] = []
+        if keeps_all and self.graph.refusal is None:
+            computed = {tensor for node in self.graph.nodes for tensor in node.outputs}
+            computed -= set(self.graph.outputs)
+            self._intermediates = [tensor for tensor in self.graph.tensors if tensor in computed]
+            inspector.replan(also_returning=self._intermediates)
         self._input_shapes = {tensor.index: tensor.shape for tensor in self.graph.inputs}
         self._variables = {s.before.index: s for s in self.graph.state if s.key is s.before}
         self._arrays: dict[int, Array] = {}  # by tensor index
@@ -107,9 +110,6 @@ class Workspace:
         for slot in self._variables.values():
             self.inspector.state.pop(slot.stored_key, None)
 
-    def _record(self, step: TracedStep) -> None:
-        self._arrays.update({t.index: x for t, x in step.outputs.items() if t in self._own_tensors})
-
     def _require_allocation(self) -> None:
         if not self._allocated:
             raise InputError("the tensors are not allocated: call allocate_tensors() first")
@@ -129,7 +129,7 @@ class Workspace:
     def _compute(self) -> None:
         arrays, graph = self._arrays, self.graph
         results = self.inspector.execute([arrays[tensor.index] for tensor in graph.inputs])
-        for tensor, result in zip(graph.outputs, results, strict=True):
+        for tensor, result in zip([*graph.outputs, *self._intermediates], results, strict=True):
             arrays[tensor.index] = result
 
 

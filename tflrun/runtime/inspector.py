@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tflrun.backends.base import Backend, Settings
@@ -17,7 +18,7 @@ from tflrun.runtime.plan_cache import PlanCache
 from tflrun.runtime.session import Session
 
 if TYPE_CHECKING:
-    from tflrun.ir.graph import Graph, Module
+    from tflrun.ir.graph import Graph, Module, Tensor
     from tflrun.ir.kernel import Segment
     from tflrun.runtime.tracing import TracedStep
 
@@ -96,9 +97,15 @@ class Inspector:
             cache.plan_declared_shapes()
         return Inspector(Executor(cache))
 
-    def replan(self) -> None:
-        """Plan again from `module`, which a tool may have changed, and keep the IR of each step."""
-        cache = PlanCache(self._session, self._executor.cache.signature, keeps_ir=True)
+    def replan(self, also_returning: Sequence[Tensor] = ()) -> None:
+        """Plan again from `module`, which a tool may have changed, and keep the IR of each step.
+
+        From now on, `execute` gives the tensors `also_returning` after the outputs.
+        """
+        graphs = list(self.module.graphs)
+        graphs[self.subgraph] = replace(self.graph, outputs=(*self.graph.outputs, *also_returning))
+        module = replace(self.module, graphs=graphs)
+        cache = PlanCache(self._session, self._executor.cache.signature, module)
         cache.plan_declared_shapes()
         self._executor.switch_to(cache)
 
@@ -116,10 +123,8 @@ class Inspector:
         """
         from tflrun.runtime.tracing import TracingExecutor
 
-        session, table = (
-            Session(self._session.file, self._session.options, self.module),
-            self._session.table,
-        )
+        session = Session(self._session.file, self._session.options, self.module)
+        table = self._session.table
         session.table = BackendTable(
             backend or table.preferred,
             {} if backend else table.overrides,
@@ -130,5 +135,5 @@ class Inspector:
         )
         if not backend:
             session.table.opened = {n: b for n, b in table.opened.items() if isinstance(b, str)}
-        cache = PlanCache(session, self._executor.cache.signature, keeps_ir=True)
+        cache = PlanCache(session, self._executor.cache.signature, self.module)
         return Inspector(TracingExecutor(cache, observer))

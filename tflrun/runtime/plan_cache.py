@@ -21,23 +21,29 @@ from tflrun.runtime.plan_store import PlanStore
 from tflrun.runtime.session import Session
 
 if TYPE_CHECKING:
+    from tflrun.ir.graph import Module
     from tflrun.runtime.planner import Planner
 
 
 class PlanCache:
-    """`signature` None is the first subgraph. With `keeps_ir`, nothing is read from or written to
-    the store, and a step keeps its partition after it is compiled."""
+    """`signature` None is the first subgraph.
+
+    A tool may give its own version of the session's module to `plan_from`. Then nothing is read
+    from or written to the store, and a step keeps its IR after it is compiled.
+    """
 
     @postponing_forks()
-    def __init__(self, session: Session, signature: str | None, keeps_ir: bool = False) -> None:
+    def __init__(
+        self, session: Session, signature: str | None, plan_from: Module | None = None
+    ) -> None:
         self.session, self.signature = session, signature
         self.plans: dict[int, Plan] = {}
         self.forecast: list[Step] = []  # the steps of a run with the declared shapes
         self.unsaved = False
-        self._keeps_ir = keeps_ir
+        self._plan_from = plan_from
         self._planner: Planner | None = None
         self._store: PlanStore | None = None
-        if not keeps_ir and session.options.backend != REFERENCE:
+        if plan_from is None and session.options.backend != REFERENCE:
             self._store = PlanStore(session.file, session.options, signature)
 
         stored = self._store.read() if self._store else None
@@ -60,6 +66,7 @@ class PlanCache:
             self.session.open_table(self.interface)
             self._announce_compilation()
             self.forecast = self.planner.forecast(self.interface.subgraph, self.plans)
+            self.unsaved = True
 
     def _announce_compilation(self) -> None:
         """Let a GPU's compiler start while the model is lowered."""
@@ -74,7 +81,7 @@ class PlanCache:
         if self._planner is None:
             from tflrun.runtime.planner import Planner
 
-            self._planner = Planner(self.session.module, self.session.table)
+            self._planner = Planner(self._plan_from or self.session.module, self.session.table)
         return self._planner
 
     def plan(self, subgraph: int) -> Plan:
@@ -115,7 +122,7 @@ class PlanCache:
                 step.program = backend.compile(segment, backend_passes(backend), weights, variant)
                 if not variant:  # whatever made a run retry may be absent from the next process
                     step.executable, self.unsaved = step.program.executable, True
-                step.partition = step.partition if self._keeps_ir else None
+                step.partition = step.partition if self._plan_from else None
             elif step.executable is not None:
                 with suppress(StaleExecutable):
                     step.program = backend.load(step.executable, weights)
