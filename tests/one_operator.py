@@ -57,6 +57,13 @@ class One:
     def matches_litert(self, atol=0):
         self.gives(*litert(self.model, *self.inputs), atol=atol)
 
+    def matches_litert_on_cpu(self, atol=0):
+        """For sizes that the NumPy interpreter would take too long over. Nothing may fall back."""
+        results = tflrun.load(self.model, "cpu", strict=True).run(*self.inputs)
+        for actual, wanted in zip(results, litert(self.model, *self.inputs), strict=True):
+            assert actual.shape == wanted.shape
+            np.testing.assert_allclose(actual, wanted, 0, atol)
+
     def fails(self, error, message):
         for backend in ("reference", "lowered"):
             with pytest.raises(error, match=message):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.one_operator import One
-from tflrun import ModelError
+from tflrun import InputError, ModelError
 
 DETECTION = "TFLite_Detection_PostProcess"
 OPTIONS = {
@@ -68,3 +68,65 @@ def test_suppression_breaks_ties_as_litert_does(rng, sigma):
 def test_a_box_without_area_is_chosen_once():
     boxes, scores = np.float32([[0, 0, 1, 1], [2, 2, 2, 2]]), np.float32([0.5, 0.9])
     One("NON_MAX_SUPPRESSION_V4", boxes, scores, 3, 0.5, 0.0, out=["int32"] * 2).gives([1, 0, 0], 2)
+
+
+@pytest.mark.parametrize("regular", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_detector_of_real_size(rng, regular, tied):
+    scores = tied_scores(rng, 1, 8400, 91) if tied else rng.random((1, 8400, 91), "float32") ** 9
+    options = {"num_classes": 90, "max_detections": 100, "nms_iou_threshold": 0.5}
+    detector(rng, scores, use_regular_nms=regular, **options).matches_litert_on_cpu(1e-6)
+
+
+@pytest.mark.parametrize("regular", [False, True])
+@pytest.mark.parametrize(
+    ("anchors", "options"),
+    [
+        (1, {}),
+        (16, {"nms_score_threshold": 0.0, "nms_iou_threshold": 1.0}),
+        (300, {"max_detections": 1}),
+        (300, {"detections_per_class": 1}),
+        (300, {"max_classes_per_detection": 5}),
+        (3000, {"max_detections": 2000, "detections_per_class": 2000}),
+    ],
+)
+def test_spare_rows_and_odd_scores_are_as_in_the_reference(rng, regular, anchors, options):
+    scores = tied_scores(rng, 1, anchors, 4)
+    scores.flat[5::7] = rng.choice([np.nan, np.inf, -np.inf, -0.0], scores.flat[5::7].size)
+    one = detector(rng, scores, use_regular_nms=regular, **options)
+    for actual, expected in zip(one.run("cpu"), one.run("reference"), strict=True):
+        np.testing.assert_allclose(actual, expected, 0, 1e-6)
+
+
+def scattered_boxes(rng, count):
+    """Boxes of every size, with their corners in any order."""
+    corners = rng.uniform(0, 640, (count, 2))
+    return np.hstack([corners, corners + rng.uniform(-150, 150, (count, 2))]).astype("float32")
+
+
+@pytest.mark.parametrize("sigma", [0.0, 0.3, np.array(0, "float32"), np.array(0.3, "float32")])
+@pytest.mark.parametrize(("count", "limit"), [(8400, 100), (8400, 8400), (1, 3), (17, 16)])
+@pytest.mark.parametrize("tied", [False, True])
+def test_suppression_of_real_size(rng, sigma, count, limit, tied):
+    scores = tied_scores(rng, count) if tied else rng.random(count, "float32")
+    operands = scattered_boxes(rng, count), scores, limit, 0.45, 0.25, sigma
+    one = One("NON_MAX_SUPPRESSION_V5", *operands, out=["int32", "float32", "int32"])
+    one.matches_litert_on_cpu(1e-6)
+
+
+def test_the_limit_and_the_thresholds_may_be_inputs(rng):
+    given = np.array(20, "int32"), np.array(0.3, "float32"), np.array(-np.inf, "float32")
+    operands = scattered_boxes(rng, 50), tied_scores(rng, 50) - 0.5, *given
+    One("NON_MAX_SUPPRESSION_V4", *operands, out=["int32"] * 2).matches_litert_on_cpu()
+
+
+@pytest.mark.parametrize(("count", "limit", "floor"), [(0, 2, 0.0), (5, 0, 0.0), (5, 2, 2.0)])
+def test_suppression_may_choose_nothing(rng, count, limit, floor):
+    operands = scattered_boxes(rng, count), tied_scores(rng, count), limit, 0.5, floor
+    One("NON_MAX_SUPPRESSION_V4", *operands, out=["int32"] * 2).gives([0] * limit, 0)
+
+
+def test_a_negative_sigma_fails_the_run(rng):
+    operands = scattered_boxes(rng, 5), tied_scores(rng, 5), 3, 0.5, 0.0, np.array(-1, "float32")
+    one = One("NON_MAX_SUPPRESSION_V5", *operands, out=["int32", "float32", "int32"])
+    one.fails(InputError, "may not be negative")

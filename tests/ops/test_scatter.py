@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 
 import tflrun
 from tests.one_operator import One, ints, numbered
@@ -31,9 +32,20 @@ def test_a_nan_stays_in_its_own_segment():
     One("UNSORTED_SEGMENT_SUM", np.float32([np.nan, 1]), ints(0, 1), 2).gives([np.nan, 1])
 
 
-def test_a_large_scatter_goes_to_the_reference_and_says_why():
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int64", "bool"])
+@pytest.mark.parametrize("row", [(), (3,), (16,), (5, 7)])
+def test_a_large_scatter_adds_repeated_rows_in_litert_s_order(rng, dtype, row):
+    places = rng.integers(0, (70, 50), (9000, 2), "int32")
+    updates = rng.uniform(-9, 9, (9000, *row))
+    updates = updates > 5 if dtype == "bool" else updates.astype(dtype)
+    One("SCATTER_ND", places, updates, [70, 50, *row], out=[dtype]).matches_litert_on_cpu()
+
+
+@pytest.mark.opencl
+def test_a_gpu_leaves_a_large_scatter_to_the_cpu_and_says_why():
     places = np.arange(5000, dtype="int32")[::-1, None]
     one = One("SCATTER_ND", places, numbered(5000), [5000], out=FLOAT)
-    model = tflrun.load(one.model, backend="cpu")
+    model = tflrun.load(one.model, backend="acl_cl")
     assert np.array_equal(model.run(*one.inputs)[0], numbered(5000)[::-1])
-    assert "25,000,000 steps for 10,000 elements" in model.placement[0].reason
+    assert model.placement[0].backend == "cpu"
+    assert "sequential" in model.placement[0].reason

@@ -37,3 +37,12 @@ def test_top_k_of_a_long_row_stays_on_its_backend(backend, rng):
     one = One("TOPK_V2", x, 140, out=["float32", "int32"])
     _, order = tflrun.load(one.model, backend, strict=True).run(x)
     assert order.tolist() == np.argsort(-x, kind="stable")[:140].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int32", "float32"])
+@pytest.mark.parametrize(
+    ("shape", "count"), [((17,), 17), ((3, 256), 256), ((2, 2, 4097), 300), ((756_000,), 1000)]
+)
+def test_top_k_at_every_depth_of_the_tournament(rng, dtype, shape, count):
+    x = rng.integers(-128, 128, shape).astype(dtype)
+    One("TOPK_V2", x, count, out=[dtype, "int32"]).matches_litert_on_cpu()

@@ -5,6 +5,8 @@ Fusion only moves expressions. Every rounding stays, so results do not change. I
 - Epilogue fusion: a map that reads each element of its producer's result once joins the producer.
 - Inlining: a map or a reduce with a single reader is computed there. A norm becomes one kernel.
 - Row fusion: a kernel that visits the rows of a reduce computes it too, and stores it for others.
+
+A sequential kernel has no `stores`, and is never fused.
 """
 
 from __future__ import annotations
@@ -67,8 +69,8 @@ def _without_duplicates(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list
     for kernel in kernels:
         if same and not same.keys().isdisjoint(kernel.reads):
             kernel = kernel.with_buffers(same)
-        store, *others = kernel.stores
-        if not (kernel.core or others or writers[store.buffer] > 1 or store.buffer in outputs):
+        store = kernel.stores[0] if len(kernel.stores) == 1 and not kernel.core else None
+        if store and writers[store.buffer] == 1 and store.buffer not in outputs:
             work = (kernel.shape, store.buffer.size, store.address, store.value, store.mask)
             if first.setdefault(work, store.buffer) is not store.buffer:
                 same[store.buffer] = first[work]
@@ -85,7 +87,7 @@ def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:
         # At any earlier producer, some of the kernel's operands would not be ready.
         place = max((finished_by.get(buffer, -1) for buffer in kernel.reads), default=-1)
         joined = None
-        if place >= 0 and kernel.core is None:
+        if place >= 0 and kernel.core is None and kernel.stores:
             producer = fused[place]
             shared = set(producer.writes).intersection(kernel.reads)
             if all(writers[buffer] == 1 for buffer in shared):
@@ -168,7 +170,7 @@ def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> lis
     readers: dict[Buffer, set[int]] = defaultdict(set)
     fused: list[Kernel] = []
     for kernel in reversed(kernels):
-        buffer = kernel.stores[0].buffer
+        buffer = kernel.writes[0]
         inlined = None
         if len(readers[buffer]) == 1 and writers[buffer] == 1 and buffer not in outputs:
             (place,) = readers[buffer]
@@ -189,7 +191,7 @@ def _inline(producer: Kernel, reader: Kernel) -> Kernel | None:
     in_order = store.address is ravel(coordinates(producer.shape), producer.shape)
     if producer.core or len(producer.stores) > 1 or store.mask is not TRUE or not in_order:
         return None
-    if any(view.buffer is store.buffer for view in reader.operands):
+    if not reader.stores or any(view.buffer is store.buffer for view in reader.operands):
         return None
     loads = [read for read in reader.loads if read.payload is store.buffer]
     if store.value.reduces and (reader.core or not all(_same_rows(producer, x) for x in loads)):

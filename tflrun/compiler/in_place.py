@@ -32,6 +32,8 @@ def update_in_place(segment: Segment) -> Segment:
     writers = Counter(buffer for kernel in segment.kernels for buffer in kernel.writes)
     inputs, kernels = list(segment.inputs), list(segment.kernels)
     for position, kernel in enumerate(kernels):
+        if not kernel.stores:  # a sequential kernel
+            continue
         store = kernel.stores[0]
         suits = store.buffer in segment.resident and store.buffer.nbytes >= _LEAST_BYTES
         source = _copied_buffer(kernel) if suits and writers[store.buffer] == 1 else None

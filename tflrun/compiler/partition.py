@@ -185,7 +185,7 @@ class Partition:
         """Return the first backend that takes the operator, the refusals, and the lowering."""
         if candidates[0] == REFERENCE or operation_of(node).steers:
             return None, None, None, []
-        build = Builder(node, self.guards.read_on_host, self._borders)
+        build = Builder(node, self.guards.read_on_host, self._borders, candidates[0] == "acl_cl")
         try:
             results = self._lower(build)
         except Unstable:

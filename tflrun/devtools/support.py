@@ -41,7 +41,7 @@ class Support:
 
 def supported() -> list[Support]:
     listed = sorted(operations().values(), key=lambda op: (op.custom, op.name))
-    return [Support(op.name, BACKENDS if op.lowering else (REFERENCE,), _note(op)) for op in listed]
+    return [Support(op.name, _backends(op), _note(op)) for op in listed]
 
 
 def unsupported() -> list[str]:
@@ -65,6 +65,12 @@ def as_markdown() -> str:
         rows="\n".join(f"| {' | '.join(row)} |" for row in rows),
         missing=", ".join(f"`{name}`" for name in unsupported()),
     )
+
+
+def _backends(operation: Operation) -> tuple[str, ...]:
+    if operation.lowering is None:
+        return (REFERENCE,)
+    return ("cpu", REFERENCE) if operation.cpu_only else BACKENDS
 
 
 def _note(operation: Operation) -> str:

@@ -60,6 +60,7 @@ class Builder:
     node: Node
     read_on_host: Callable[[View], Array]
     borders: dict[View, Border] = field(default_factory=dict)  # shared by a whole segment
+    for_gpu: bool = False  # a GPU is the preferred backend, and would refuse a sequential kernel
     kernels: list[Kernel] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
 

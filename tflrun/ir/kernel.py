@@ -3,7 +3,7 @@
 A kernel visits every position of its `shape` and performs its stores there. Their expressions are
 in `coordinates(shape)`, and in `accumulator(...)` if the kernel has a core: a contraction or a
 window, whose hot loop each backend designs by hand. Without a core it is a map, or, if its
-expressions hold reductions, a reduce.
+expressions hold reductions, a reduce. `sequential.py` has the one kernel that is no loop nest.
 """
 
 from __future__ import annotations
@@ -126,7 +126,7 @@ class Kernel:
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
     @property
-    def kind(self) -> Literal["contract", "window", "reduce", "permute", "map"]:
+    def kind(self) -> Literal["contract", "window", "reduce", "permute", "map", "sequential"]:
         if self.core is not None:
             return "contract" if isinstance(self.core, Contract) else "window"
         if any(expr.reduces for expr in self.expressions):
@@ -158,11 +158,16 @@ class Kernel:
         """The bytes of every buffer that it touches."""
         return sum(buffer.nbytes for buffer in (*self.reads, *self.writes))
 
+    @property
+    def outline(self) -> list[object]:
+        """Its control flow, for a fingerprint. Only a sequential kernel has any."""
+        return []
+
     def tagged(self, label: str, origin: int) -> Kernel:
         """Return it with another label and origin. Unlike `replace`, this keeps cached analyses."""
         if (label, origin) == (self.label, self.origin):
             return self
-        kernel = object.__new__(Kernel)
+        kernel = object.__new__(type(self))
         vars(kernel).update(vars(self), label=label, origin=origin)
         return kernel
 
@@ -222,4 +227,7 @@ def without_dead_stores(kernels: Sequence[Kernel], outputs: Iterable[Buffer]) ->
             whole = len(stores) == len(kernel.stores)
             kept.append(kernel if whole else replace(kernel, stores=stores))
             needed.update(kept[-1].reads)
+        elif not needed.isdisjoint(kernel.writes):  # a sequential kernel, which stays whole
+            kept.append(kernel)
+            needed.update(kernel.reads)
     return kept[::-1]

@@ -16,6 +16,16 @@ from tflrun.ir.graph import Graph, Module, Node, Tensor
 from tflrun.ir.index import Index
 from tflrun.ir.kernel import ACCUMULATOR, Kernel, Segment
 from tflrun.ir.reduction import STEP, Reduction
+from tflrun.ir.sequential import (
+    POSITION,
+    Assign,
+    Block,
+    If,
+    Loop,
+    SequentialKernel,
+    Write,
+    operands,
+)
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import STRING, DType
 from tflrun.ir.view import Load, View
@@ -129,6 +139,7 @@ class _SegmentPrinter:
         self._buffers |= {buffer: f"in{n}" for n, buffer in enumerate(segment.inputs)}
         self._counts: Counter[str] = Counter()
         self._texts: dict[Expr, _Text] = {}
+        self._named = 0  # subexpressions, in the current kernel
 
     def lines(self, title: str) -> Iterator[str]:
         segment = self._segment
@@ -150,20 +161,47 @@ class _SegmentPrinter:
         if core := kernel.core:
             parts = (self._core_field(f.name, getattr(core, f.name)) for f in fields(core))
             yield f"acc = {kernel.kind}({', '.join(filter(None, parts))})"
-        self._texts, named = {}, 0
-        order = list(walk(kernel.expressions))
-        uses = Counter([*kernel.expressions, *(arg for expr in order for arg in _operands(expr))])
-        for expr in (expr for expr in order if uses[expr]):
-            text = self._expression(expr)
-            shared = uses[expr] > 1 and expr.args and not isinstance(expr, Index)
-            if shared or isinstance(expr, Reduction) or len(text.text) > _LONGEST_INLINED:
-                yield f"v{named} = {text}"
-                text, named = _Text(f"v{named}"), named + 1
-            self._texts[expr] = text
+        self._named = 0
+        if isinstance(kernel, SequentialKernel):
+            yield from self._statements(kernel.body)
+            return
+        yield from self._definitions(kernel.expressions)
         for store in kernel.stores:
             place = f"{self._buffer(store.buffer)}[{self._texts[store.address]}]"
             mask = "" if store.mask is TRUE else f" if {self._texts[store.mask]}"
             yield f"{place} = {self._texts[store.value]}{mask}"
+
+    def _statements(self, block: Block) -> Iterator[str]:
+        for statement in block:
+            definitions = list(self._definitions(operands(statement)))
+            text = self._texts[operands(statement)[-1]]
+            match statement:
+                case Assign(name, _):
+                    yield from [*definitions, f"{name} = {text}"]
+                case Write(buffer, address, _, extent):
+                    lines = [
+                        *definitions,
+                        f"{self._buffer(buffer)}[{self._texts[address]}] = {text}",
+                    ]
+                    yield from _nested(f"for {POSITION} < {extent}", lines) if extent > 1 else lines
+                case If(_, body):
+                    yield from [*definitions, *_nested(f"if {text}", self._statements(body))]
+                case Loop(counter, limit, _, condition, body):
+                    test = [] if condition is TRUE else [*definitions, f"break unless {text}"]
+                    yield from _nested(f"for {counter} < {limit}", [*test, *self._statements(body)])
+
+    def _definitions(self, roots: Sequence[Expr]) -> Iterator[str]:
+        """Put the text of each root in `_texts`, and yield the lines that name its parts."""
+        self._texts = {}
+        order = list(walk(roots))
+        uses = Counter([*roots, *(arg for expr in order for arg in _operands(expr))])
+        for expr in (expr for expr in order if uses[expr]):
+            text = self._expression(expr)
+            shared = uses[expr] > 1 and expr.args and not isinstance(expr, Index)
+            if shared or isinstance(expr, Reduction) or len(text.text) > _LONGEST_INLINED:
+                yield f"v{self._named} = {text}"
+                text, self._named = _Text(f"v{self._named}"), self._named + 1
+            self._texts[expr] = text
 
     def _core_field(self, name: str, value: object) -> str:
         if isinstance(value, View):
@@ -217,6 +255,10 @@ class _SegmentPrinter:
             self._buffers[buffer] = f"{stem}{self._counts[stem]}"
             self._counts[stem] += 1
         return self._buffers[buffer]
+
+
+def _nested(header: str, lines: Iterable[str]) -> list[str]:
+    return [f"{header}:", *(f"  {line}" for line in lines)]
 
 
 def _is_bounds_check(expr: Expr) -> bool:

@@ -78,6 +78,12 @@ def _verify_segment(segment: Segment) -> None:
 
 
 def _verify_kernel(kernel: Kernel) -> None:
+    if kernel.kind == "sequential":
+        from tflrun.ir.sequential_verifier import broken_rules
+
+        for problem in broken_rules(kernel):
+            raise InvalidIR(problem)
+        return
     _require(kernel.stores and kernel.size, "it does nothing")
     if core := kernel.core:
         fits = kernel.shape[-3:-1] == tuple(core.sliding.output)

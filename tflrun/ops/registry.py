@@ -28,10 +28,11 @@ FAMILIES = (
     "elementwise.activations", "elementwise.conversion", "movement.reshape", "movement.pad",
     "movement.concatenation", "reduce", "softmax", "resize", "layers.transpose_conv",
     "elementwise.unary", "movement.slicing", "movement.shapes", "indexing.gather",
-    "elementwise.logic", "control_flow", "resources", "detection", "movement.blocks",
+    "elementwise.logic", "control_flow", "resources", "movement.blocks",
     "layers.attention", "layers.mediapipe", "layers.convolution_3d", "normalization", "cumsum",
     "recurrent.lstm", "recurrent.rnn", "recurrent.svdf", "indexing.search", "indexing.scatter",
-    "indexing.windows", "spectrum", "audio", "random", "text", "elementwise.numeric_verify",
+    "indexing.windows", "random", "text", "elementwise.numeric_verify", "spectrum", "audio",
+    "detection.postprocess", "detection.suppression",
 )  # fmt: skip
 
 # What NumPy and the builder raise when operands or options make no sense together.
@@ -77,6 +78,8 @@ class Operation:
     steers: bool = False
     # Operands from this position on are only passed to a subgraph, and stay on their devices.
     forwards: int | None = None
+    # `acl_cl` refuses every use of its lowering. Only the table of operators needs to be told.
+    cpu_only: bool = False
 
     def updated(self, node: Node) -> tuple[int, ...]:
         return self.updates(node) if callable(self.updates) else self.updates

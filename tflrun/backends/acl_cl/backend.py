@@ -33,6 +33,8 @@ class OpenCL(Backend):
         self.identity = repr((device.identity, device.traits, self.tuning.digest))
 
     def refusal(self, kernel: Kernel) -> str | None:
+        if kernel.kind == "sequential":
+            return "it is sequential work"
         buffers = (*kernel.reads, *kernel.writes)
         if max(buffer.nbytes for buffer in buffers) > self.device.handle.max_mem_alloc_size:
             return "a tensor is larger than the device allows"

@@ -44,6 +44,7 @@ def fingerprint(segment: Segment) -> tuple[str, list[Buffer]]:
             expressions[expr] = len(expressions)
         parts.append((kernel.shape, [expressions[root] for root in kernel.expressions]))
         parts.append([described(store.buffer) for store in kernel.stores])
+        parts += map(described, kernel.outline)
         if core := kernel.core:
             parts.append((kernel.kind, [described(getattr(core, f.name)) for f in fields(core)]))
     parts += [(buffer.size, buffer.dtype.char, buffer.data is None) for buffer in buffers]

@@ -7,11 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from tflrun.backends.base import Backend, Program, Timing
+from tflrun.backends.reference.sequential import run_sequential
 from tflrun.backends.values import Value, on_host
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.cores import evaluate_core
 from tflrun.ir.evaluate import evaluate, position_grid
 from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Window
+from tflrun.ir.sequential import SequentialKernel
 from tflrun.ir.types import FLOAT64, Array
 from tflrun.ir.view import View
 
@@ -53,6 +55,9 @@ class _Interpreted(Program):
 @np.errstate(all="ignore")
 def run_kernel(kernel: Kernel, memory: Memory) -> None:
     """Perform a kernel's stores, allocating their buffers in `memory` on first use."""
+    if isinstance(kernel, SequentialKernel):
+        run_sequential(kernel, memory)
+        return
     shape = (*kernel.shape, 1)  # the last axis is for the steps of reductions
     variables = position_grid(kernel.shape)
     if kernel.core is not None:

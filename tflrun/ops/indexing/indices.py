@@ -12,7 +12,7 @@ import numpy as np
 
 from tflrun.errors import InputError, ModelError
 from tflrun.ir.builder import Builder, Position, Refused
-from tflrun.ir.expr import Expr
+from tflrun.ir.expr import Expr, binary
 from tflrun.ir.functions import equal, where
 from tflrun.ir.index import Index, clamped, ravel
 from tflrun.ir.reduction import Combine, reduce
@@ -21,15 +21,19 @@ from tflrun.ir.types import INT32, INT64, Shape
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 
-# There is no scatter or sort primitive, so kernels compare all pairs instead. That is faster than
-# a trip to the host while the pairs are few, or not many more than the elements.
+# A GPU has no sequential kernels, so it scatters and sorts by comparing all pairs. That is faster
+# than a trip to the host while the pairs are few, or not many more than the elements.
 _FEW_PAIRS = 2**22
 _PAIRS_PER_ELEMENT = 32
 
 
+def is_quadratic(pairs: int, elements: int) -> bool:
+    """Return whether an all-pairs kernel would be slower than the host."""
+    return pairs > max(_FEW_PAIRS, _PAIRS_PER_ELEMENT * elements)
+
+
 def refuse_if_quadratic(pairs: int, elements: int) -> None:
-    """Refuse to lower an all-pairs kernel that would be slower than the host."""
-    if pairs > max(_FEW_PAIRS, _PAIRS_PER_ELEMENT * elements):
+    if is_quadratic(pairs, elements):
         raise Refused(f"a kernel would take {pairs:,} steps for {elements:,} elements")
 
 
@@ -105,7 +109,9 @@ def scatter_combine(
         ufunc: Any = NUMPY[combine]
         ufunc.at(result, places[kept], values[kept])
         return View.of(result)
-    refuse_if_quadratic(count * updates.size, count * math.prod(row) + updates.size)
+    pairs, elements = count * updates.size, count * math.prod(row) + updates.size
+    if pairs and (not build.for_gpu or is_quadratic(pairs, elements)):
+        return _scatter_in_order(build, combine, targets, updates, count, neutral)
 
     def contribution(at: Position) -> Callable[[Index], Expr]:
         return lambda r: where(equal(targets[r], at[0]), updates[(r, *at[1:])], neutral)
@@ -113,6 +119,27 @@ def scatter_combine(
     return build.map(
         (count, *row), updates.dtype, lambda at: reduce(combine, targets.size, contribution(at))
     )
+
+
+def _scatter_in_order(
+    build: Builder, combine: Combine, targets: View, updates: View, count: int, neutral: Any
+) -> View:
+    """Emit `scatter_combine` as a sequential kernel, which applies one row after another."""
+    from tflrun.ir.sequential_builder import index, sequential
+
+    rows = build.reshape(updates, (targets.size, updates.size // targets.size))
+    with sequential(build) as code:
+        result = code.filled((count, rows.shape[1]), updates.dtype, neutral)
+        with code.loop(targets.size) as number:
+            target = code.let(targets[number])
+
+            def combined(column: Index) -> tuple[Expr, Expr]:
+                element = result[index(target, count), column]
+                return element, binary(combine, element, rows[number, column])
+
+            with code.when((target >= 0) & (target < count)):
+                code.set_each(rows.shape[1], combined)
+    return build.reshape(result, (count, *updates.shape[1:]))
 
 
 def scatter_replace(build: Builder, targets: View, updates: View, x: View) -> View:

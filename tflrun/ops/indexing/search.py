@@ -14,16 +14,17 @@ from tflrun.ir.index import Index, clamped
 from tflrun.ir.reduction import reduce
 from tflrun.ir.types import INT32, INT64, Array, ceil_div
 from tflrun.ir.view import View
-from tflrun.ops.indexing.indices import refuse_if_quadratic, take
+from tflrun.ops.indexing.indices import is_quadratic, refuse_if_quadratic, take
 from tflrun.ops.operands import mismatch_error
 from tflrun.ops.quant.fixed_point import INT32_MAX
 from tflrun.ops.registry import lowering, operation
 
 _GROUP = 4
 _SHORT_ROW = 64
+_SHORT_ROW_ON_CPU = 16  # for a longer one, a tournament is faster than comparing all pairs
 
 
-def _sort_key(x: Expr) -> Expr:
+def sort_key(x: Expr) -> Expr:
     """Return an integer that sorts x in descending order, with NaN before every number."""
     if x.dtype.kind != "f":
         return ~x
@@ -40,7 +41,7 @@ def _count(node: Node, x: Array | View, k: Array) -> int:
 
 @operation("TOPK_V2")
 def top_k(node: Node, x: Array, k: Array) -> list[Array]:
-    count, keys = _count(node, x, k), apply(_sort_key, x)
+    count, keys = _count(node, x, k), apply(sort_key, x)
     if count and keys.itemsize <= 4:  # appending its position makes each key unique
         keys = np.partition(keys.astype(INT64) << 31 | np.arange(x.shape[-1]), count - 1)
         order = np.sort(keys[..., :count]) & INT32_MAX
@@ -52,9 +53,16 @@ def top_k(node: Node, x: Array, k: Array) -> list[Array]:
 @lowering("TOPK_V2")
 def lower_top_k(build: Builder, node: Node, x: View, k: View) -> list[View]:
     count = _count(node, x, build.value(k))
-    ranked = min(x.shape[-1], _longest_ranked(count))
-    refuse_if_quadratic(math.prod(x.shape[:-1]) * ranked**2, x.size)
-    order = _least(build, build.apply(_sort_key, x), count)
+    keys, length = build.apply(sort_key, x), x.shape[-1]
+    pairs = math.prod(x.shape[:-1]) * min(length, _longest_ranked(count)) ** 2
+    parallel = not is_quadratic(pairs, x.size) if build.for_gpu else length <= _SHORT_ROW_ON_CPU
+    if parallel or keys.dtype.itemsize > 4:  # a tournament has no room for a 64-bit key
+        refuse_if_quadratic(pairs, x.size)
+        order = _least(build, keys, count)
+    else:
+        from tflrun.ops.indexing.tournament import least_positions
+
+        order = least_positions(build, keys, count)
     values = take(build, x, order, x.ndim - 1, x.ndim - 1)
     return [values, build.apply(lambda index: index.cast(node.outputs[1].dtype), order)]
 

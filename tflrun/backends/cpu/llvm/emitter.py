@@ -143,6 +143,8 @@ class Emitter:
         if isinstance(expr, Load):
             loaded = self._load(expr)
             return self.code.binary("icmp ne", loaded, 0) if expr.dtype.kind == "b" else loaded
+        if expr.op == "variable":  # of a sequential kernel
+            return self.code.materialize(self.bound[expr.payload])
         assert isinstance(expr, Reduction), f"{expr} has no value here"
         return self._reduce(expr)
 

@@ -54,6 +54,10 @@ def _reuse(candidates: Iterable[tuple[Kernel, Routine]], kernel: Kernel) -> Rout
 
 
 def _write(kernel: Kernel, target: Target) -> Routine:
+    if kernel.kind == "sequential":
+        from tflrun.backends.cpu.microkernels.sequential import write_sequential
+
+        return write_sequential(kernel, target, kernel.kind)
     core = kernel.core
     if isinstance(core, Product):
         write = write_amx if core.tile.strip else write_contract

@@ -70,6 +70,7 @@ class Rewriter:
             copy = View.new((buffer.size,), recode.dtype)
             # An input that is updated in place has writers, but they store only a part of it.
             writers = [] if buffer in self._inputs else self._writers[buffer]
+            writers = [n for n in writers if self.kernels[n].kind != "sequential"]
             self._writers[copy.buffer] = list(writers)
             for number in writers:
                 kernel = self.kernels[number]

@@ -1,0 +1,1 @@
+"""Non-maximum suppression, and the post-processing of single-shot detectors."""
