@@ -18,4 +18,4 @@ def prepare_opencl(words: Sequence[str]) -> None:
     if backend in (["acl_cl"], ["gpu"], ["opencl"]):
         from tflrun.backends.acl_cl.runtime.early_start import start_drivers
 
-        start_drivers(open_gpu="--device" not in parts)
+        start_drivers(open_gpu="--device" not in parts, defer=True)

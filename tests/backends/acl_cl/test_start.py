@@ -75,7 +75,7 @@ def test_programs_are_built_here_if_workers_fail(executable, gpu, built_here, mo
 def test_a_source_that_a_worker_cannot_build_gets_the_compilers_message(gpu):
     workers.start_workers(gpu)
     with pytest.raises(tflrun.BackendError, match="no_such_name"):
-        binaries.build_programs(gpu, [SOURCES[0].ljust(99), "kernel void k() { no_such_name; }"])
+        binaries.build_programs(gpu, [SOURCES[0], "kernel void k() { no_such_name; }"])
 
 
 def test_a_worker_ends_when_it_is_idle_and_when_its_parent_is_gone(gpu):
@@ -115,14 +115,40 @@ import sys
 from tflrun.backends.acl_cl.runtime import c_api, early_start
 c_api.GPUS = c_api.ALL_DEVICES
 early_start.start_drivers(open_gpu=True)
-early_start.wait_for_drivers()
-(handle,) = early_start._contexts
+early_start._starter.join()
+handle = early_start._starter.context
 print("numpy" in sys.modules)
 import pyopencl
 from tflrun.backends.acl_cl.runtime.devices import discover, open_device
 index = discover().index(pyopencl.Context.from_int_ptr(handle).devices[0])
 print(open_device(index).context.int_ptr == handle, early_start.take_context())"""
     assert python(program) == "False\nTrue None\n"
+
+
+@pytest.mark.parametrize("opens", [True, False])
+def test_a_command_plans_while_the_gpu_opens_and_still_reports_a_failure(opens, tmp_path):
+    net = Net()
+    (tmp_path / "m.tflite").write_bytes(net.model(net.op("NEG", net.input((8,)))))
+    program = f"""
+import sys, threading, pyopencl
+from tflrun.backends.acl_cl.runtime import c_api, devices
+from tflrun.backends.acl_cl.compilation import Compilation
+from tflrun.cli import main
+generated = threading.Event()
+create_context, program, Context = c_api.CApi.create_context, Compilation.program, pyopencl.Context
+def create_late(api, device):
+    assert generated.wait(60)
+    return create_context(api, device) if {opens} else None
+Compilation.program = lambda self: generated.set() or program(self)
+c_api.CApi.create_context, c_api.GPUS = create_late, c_api.ALL_DEVICES
+if not {opens}:
+    pyopencl.Context = lambda _: Context(dev_type=pyopencl.device_type.CUSTOM)
+sys.exit(main())"""
+    command = [sys.executable, "-c", program, tmp_path / "m.tflite", "-b", "acl_cl", "--random"]
+    env = os.environ | {"TFLRUN_CACHE_DIR": str(tmp_path / "cache")}
+    ended = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert ended.returncode == (0 if opens else 4)
+    assert ended.stderr == "" if opens else "OpenCL failed while opening" in ended.stderr
 
 
 def test_a_child_that_is_forked_while_the_drivers_start_is_refused():
@@ -161,7 +187,9 @@ def test_only_a_run_that_names_opencl_starts_the_drivers_before_parsing(
 ):
     calls = []
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(early_start, "start_drivers", lambda open_gpu: calls.append(open_gpu))
+    monkeypatch.setattr(
+        early_start, "start_drivers", lambda open_gpu, defer: calls.append(open_gpu)
+    )
     prepare_opencl(line.split())
     assert calls == opens_gpu
 

@@ -28,7 +28,7 @@ class OpenCL(Backend):
 
     def __init__(self, device: Device, precision: Precision = "float32") -> None:
         self.device, self.precision = device, precision
-        self.device_name, self.address_space = device.name, device.context
+        self.device_name, self.address_space = device.name, device.handle
         self.tuning = TuningStore(device.name)
         self.identity = repr((device.identity, device.traits, self.tuning.digest))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -49,10 +50,10 @@ class Compilation:
         self.sources = [sources.program_source(batch, traits) for batch in self._batches]
 
     def program(self) -> DeviceProgram:
-        device, blocks = self._device, list(self._shared)
-        if self._missing:
-            layout = self._layouts[-1]
-            blocks.append(self._weights.block(layout, partial(self._pack, layout), device.upload))
+        device = self._device
+        with ThreadPoolExecutor(1) as packer:
+            blocks = packer.submit(self._blocks)
+            programs = build_programs(device, self.sources)
         numbers = {launch.name: n for n, batch in enumerate(self._batches) for launch in batch}
         executable = Executable(
             tuple(binary_key(device, source) for source in self.sources),
@@ -60,9 +61,16 @@ class Compilation:
             self._memory.arena,
             tuple(self._layouts),
         )
-        program = DeviceProgram(device, executable, build_programs(device, self.sources), blocks)
+        program = DeviceProgram(device, executable, programs, blocks.result())
         program.executable = records.encode(executable)
         return program
+
+    def _blocks(self) -> list[Block]:
+        """Return the blocks of weights, after packing and uploading the new one."""
+        if not self._missing:
+            return self._shared
+        layout, upload = self._layouts[-1], self._device.upload
+        return [*self._shared, self._weights.block(layout, partial(self._pack, layout), upload)]
 
     def _place_constants(self) -> dict[Buffer, tuple[int, int]]:
         """Return each constant's block and offset. Those that no block has yet make a new one.

@@ -1,14 +1,15 @@
 """A process that builds OpenCL programs for its parent. `workers.py` starts it.
 
-Its arguments are the ICD loader's path, a platform's index, a device's index on that platform, and
-the build options. It reads pickled sources from standard input, and answers each with a pickled
-binary. Any failure ends it.
+Its arguments are the ICD loader's path, a platform's index, and a device's index on that platform.
+It reads pickled pairs of a source and its options from standard input, and answers each with a
+pickled binary. Any failure ends it.
 """
 
 import faulthandler
 import os
 import pickle
 import sys
+import time
 
 from tflrun.backends.acl_cl.runtime.c_api import ALL_DEVICES, CApi
 
@@ -16,7 +17,7 @@ _IDLE_SECONDS = 5
 _BUILD_SECONDS = 300
 
 
-def serve(loader: str, platform: int, device: int, options: bytes) -> None:
+def serve(loader: str, platform: int, device: int) -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a driver may print
     _exit_after(_BUILD_SECONDS)
@@ -26,7 +27,7 @@ def serve(loader: str, platform: int, device: int, options: bytes) -> None:
     context = api.create_context(api.devices(api.platforms()[platform], ALL_DEVICES)[device])
     while True:
         _exit_after(_IDLE_SECONDS)
-        source = pickle.load(sys.stdin.buffer)
+        source, options = pickle.load(sys.stdin.buffer)
         _exit_after(_BUILD_SECONDS)
         pickle.dump(api.build(context, source, options), answers)
         answers.flush()
@@ -39,6 +40,9 @@ def _exit_after(seconds: float) -> None:
 
 if __name__ == "__main__":
     try:
-        serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), os.fsencode(sys.argv[4]))
+        serve(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    except EOFError:
+        # The parent is exiting. The last process on a GPU waits for its shutdown, so be the last.
+        time.sleep(0.3)
     finally:
         os._exit(0)  # the driver's exit handlers would only take time

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ from functools import cache, cached_property
 import pyopencl as cl
 
 from tflrun.backends.acl_cl import INSTALL_ADVICE
-from tflrun.backends.acl_cl.runtime.early_start import take_context, wait_for_drivers
+from tflrun.backends.acl_cl.runtime.early_start import is_deferred, take_context, wait_for_drivers
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.traits import Traits
-from tflrun.errors import BackendError, InputError
+from tflrun.errors import BackendError, Error, InputError
 from tflrun.ir.types import Array
 
 _KINDS = {
@@ -21,6 +22,15 @@ _KINDS = {
     cl.device_type.ACCELERATOR: "accelerator",
     cl.device_type.CPU: "CPU",
 }
+
+_connections: dict[cl.Device, tuple[cl.Context, cl.CommandQueue]] = {}
+_connecting = threading.Lock()
+
+
+class DeferredOpenError(Error):
+    """A requested device failed to open after planning. A BackendError would cause a fallback."""
+
+    exit_status = BackendError.exit_status
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,15 @@ class Device:
     """An open device. All models share its one queue, so their launches never compete for it."""
 
     handle: cl.Device
-    context: cl.Context
-    queue: cl.CommandQueue
     traits: Traits
+
+    @cached_property
+    def context(self) -> cl.Context:
+        return _connect(self.handle)[0]
+
+    @cached_property
+    def queue(self) -> cl.CommandQueue:
+        return _connect(self.handle)[1]
 
     @property
     def name(self) -> str:
@@ -134,10 +150,26 @@ def open_device(wanted: int | str | None) -> Device:
 
 
 @cache
-def _opened(device: cl.Device) -> Device:
-    with driver_errors(f"opening {device.name}"):
-        context = _early_context(device) or cl.Context([device])
-        return leak_after_fork(Device(device, context, cl.CommandQueue(context), _traits(device)))
+def _opened(handle: cl.Device) -> Device:
+    with driver_errors(f"opening {handle.name}"):
+        device = leak_after_fork(Device(handle, _traits(handle)))
+    if not is_deferred(handle.int_ptr):
+        _ = device.context, device.queue
+    return device
+
+
+def _connect(device: cl.Device) -> tuple[cl.Context, cl.CommandQueue]:
+    """Return the device's one context and queue."""
+    try:
+        with driver_errors(f"opening {device.name}"), _connecting:
+            if device not in _connections:
+                context = _early_context(device) or cl.Context([device])
+                _connections[device] = context, cl.CommandQueue(context)
+            return _connections[device]
+    except BackendError as error:
+        if is_deferred(device.int_ptr):
+            raise DeferredOpenError(str(error)) from error
+        raise
 
 
 def _early_context(device: cl.Device) -> cl.Context | None:

@@ -11,34 +11,58 @@ from tflrun.backends.acl_cl.runtime.c_api import CApi, loader_path
 from tflrun.backends.acl_cl.runtime.fork_guard import claim_driver
 from tflrun.forking import postponing_forks
 
-_threads: list[threading.Thread] = []
-_contexts: list[int] = []
+
+class _Starter(threading.Thread):
+    def __init__(self, open_gpu: bool, defer: bool) -> None:
+        super().__init__(name="tflrun-opencl")
+        self._api, self._open_gpu, self.defer = CApi(loader_path()), open_gpu, defer
+        self.drivers_loaded = threading.Event()
+        self.gpu: int | None = None
+        self.context: int | None = None
+
+    def run(self) -> None:
+        with postponing_forks(), suppress(OSError, AttributeError):
+            try:
+                gpu = self._api.largest_gpu()
+                self.gpu = gpu if self._open_gpu else None
+            finally:
+                self.drivers_loaded.set()
+            if self.gpu:
+                self.context = self._api.create_context(self.gpu)
 
 
-def start_drivers(open_gpu: bool) -> None:
-    """Load the drivers, unless that has begun. `open_gpu` also opens the largest GPU."""
+_starter: _Starter | None = None
+
+
+def start_drivers(open_gpu: bool, defer: bool = False) -> None:
+    """Load the drivers, unless that has begun. `open_gpu` also opens the largest GPU.
+
+    With `defer`, a model is planned without waiting for that GPU, so a failure to open it is raised
+    by the first run. That suits a caller who would report it in the same way from either.
+    """
+    global _starter
     if claim_driver():
         with suppress(OSError, RuntimeError, ValueError):
-            thread = threading.Thread(target=_start, args=(CApi(loader_path()), open_gpu))
-            thread.start()
-            _threads.append(thread)
+            starter = _Starter(open_gpu, defer)
+            starter.start()
+            _starter = starter
 
 
 def wait_for_drivers() -> None:
-    """Wait for the thread, since not every driver can be initialized by two threads at once."""
-    for thread in _threads:
-        thread.join()
+    """Wait until the drivers are loaded, since not every one can be loaded by two threads."""
+    if _starter:
+        _starter.drivers_loaded.wait()
+
+
+def is_deferred(device: int) -> bool:
+    """Whether the thread opens this device, and planning should not wait for it."""
+    return bool(_starter and _starter.defer and _starter.gpu == device)
 
 
 def take_context() -> int | None:
     """Return the handle of the context that the thread created, once. The caller then owns it."""
-    wait_for_drivers()
-    with suppress(IndexError):
-        return _contexts.pop()
-    return None
-
-
-def _start(api: CApi, open_gpu: bool) -> None:
-    with postponing_forks(), suppress(OSError, AttributeError):
-        if (gpu := api.largest_gpu()) and open_gpu:
-            _contexts.append(api.create_context(gpu))
+    if not _starter:
+        return None
+    _starter.join()
+    context, _starter.context = _starter.context, None
+    return context

@@ -38,8 +38,12 @@ def build_all(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
 
 
 def _build_with_workers(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
-    """Give each process one of the longest sources. The rest go to whichever is free first."""
-    pending = deque(sorted(sources, key=len, reverse=True))
+    """Give each process one source, and the rest to whichever is free first.
+
+    This process takes the first, since the workers may still be opening the device. A network's
+    first layers have the largest tiles, which take longest to compile.
+    """
+    pending = deque(sources)
     programs: dict[str, cl.Program] = {}
 
     def remaining() -> Iterator[str]:
@@ -58,10 +62,10 @@ def _build_with_workers(device: Device, sources: Sequence[str]) -> dict[str, cl.
     # An exception, such as Ctrl-C, kills the workers before the pool waits for its threads.
     with ThreadPoolExecutor(os.cpu_count()) as pool, borrowed_workers(device, least) as workers:
         if workers and pending:
-            longest = pending.popleft()  # the workers may still be opening the device
+            own = pending.popleft()
             firsts = list(zip(workers, remaining(), strict=False))
             delegated = [pool.submit(delegate, *first) for first in firsts]
-            for source in chain([longest], remaining()):
+            for source in chain([own], remaining()):
                 programs[source] = from_source(device, source)
             for future in delegated:
                 future.result()

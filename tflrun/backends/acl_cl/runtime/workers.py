@@ -29,25 +29,26 @@ class Worker:
     def __init__(self, device: Device) -> None:
         platform = device.handle.platform
         place = (cl.get_platforms().index(platform), platform.get_devices().index(device.handle))
-        # With pyopencl's additions, since a driver's own cache may be keyed by the options.
-        options, _ = cl.Program._process_build_options(device.context, build_options(device))
         command = [sys.executable, "-S", "-m", f"{__package__}.build_worker", loader_path()]
         self.process = subprocess.Popen(
-            [*command, *map(str, place), os.fsdecode(options)],
+            [*command, *map(str, place)],
             cwd=Path(__file__).parents[4],  # `-m` imports from the folder that it starts in
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
         )
-        self._pipes_in_use = threading.Lock()
+        self._device, self._pipes_in_use = device, threading.Lock()
         threading.Thread(target=self._reap, daemon=True).start()
 
     def build(self, source: str) -> bytes | None:
         """Return the program's binary, or None if the worker has ended."""
         assert self.process.stdin
         assert self.process.stdout
+        # With pyopencl's additions, since a driver's own cache may be keyed by the options.
+        ours = build_options(self._device)
+        options, _ = cl.Program._process_build_options(self._device.context, ours)
         with self._pipes_in_use, suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
-            pickle.dump(source.encode(), self.process.stdin)
+            pickle.dump((source.encode(), options), self.process.stdin)
             self.process.stdin.flush()
             return bytes(pickle.load(self.process.stdout))
         return None
