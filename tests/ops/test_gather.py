@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import tflrun
 from tests.models import constant
 from tests.one_operator import One, ints, numbered
 from tflrun import InputError
@@ -48,3 +49,23 @@ def test_an_empty_bag_of_embeddings_is_zero():
     operands = ints(0, 1), ints([2, 0], [2, 1]), [3, 2], np.float32([1, 3]), numbered(2, 2)
     one = One("EMBEDDING_LOOKUP_SPARSE", *operands, out=["float32"], combiner=1)
     one.gives([[0, 0], [0, 0], [2.5, 3.5]])
+
+
+@pytest.mark.parametrize(
+    ("indices", "options", "expected"),
+    [
+        (ints(1), {"axis": 0}, [[b"c\0", b""]]),
+        (np.array(1), {"axis": 1}, [b"b", b""]),
+        (ints([1], [0]), {"axis": 1, "batch_dims": 1}, [[b"b"], [b"c\0"]]),
+    ],
+)
+def test_strings_are_gathered_whole(indices, options, expected):
+    model = tflrun.load(One("GATHER", np.empty((2, 2), "S1"), indices, **options).model, "cpu")
+    words = [[b"a", b"b"], [b"c\0", b""]]
+    for given in (words, np.array(words, object), [["a", "b"], ["c\0", ""]]):
+        assert model.run(given, indices)[0].tolist() == expected
+
+
+def test_a_scalar_index_gives_a_string_tensor():
+    (picked,) = One("GATHER", np.array([b"a", b"bc"]), np.array(1), axis=0).run("cpu")
+    assert (picked.shape, picked.dtype, picked.item()) == ((), object, b"bc")

@@ -19,7 +19,13 @@ def as_strings(value: Any) -> Array:
     if array.dtype.kind not in "OSUT":
         return array
     whole = array.dtype.kind == "S" and not array.ndim
-    items = [array.tobytes()] if whole else [_as_bytes(item) for item in array.ravel().tolist()]
+    if array.dtype.kind == "S" and not whole:
+        return array.astype(STRING)
+    items = [array.tobytes()] if whole else array.ravel().tolist()
+    if set(map(type, items)) != {bytes}:
+        items = [_as_bytes(item) for item in items]
+    elif not whole:
+        return array
     return np.array(items, STRING).reshape(array.shape)
 
 

@@ -41,11 +41,9 @@ class Port:
     def accept(self, value: Any) -> Array:
         """Return the value as an array for this input. An array is never reshaped or cast."""
         try:
-            array = np.asarray(value)
+            array = as_strings(value) if self.dtype.hasobject else np.asarray(value)
         except (TypeError, ValueError) as error:
             raise InputError(f"input {self.name!r} is not an array: {error}") from error
-        if self.dtype.hasobject:
-            array = as_strings(value)
         if array.dtype != self.dtype:
             array = self._converted(array, typed=isinstance(value, np.ndarray | np.generic))
         if self.has_rank and array.shape != self.shape and not self._fits(array.shape):

@@ -8,21 +8,45 @@ from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import equal, minimum, sqrt, where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import clamped
-from tflrun.ir.types import FLOAT32, INT8, INT32, STRING, UINT8
+from tflrun.ir.types import FLOAT32, INT8, INT32, STRING, UINT8, Array
 from tflrun.ir.view import View
-from tflrun.ops.indexing.indices import flat_positions, require_within, scatter_combine, take
+from tflrun.limits import check_tensor
+from tflrun.ops.indexing.indices import (
+    check_within,
+    flat_positions,
+    require_within,
+    scatter_combine,
+    take,
+    take_values,
+)
 from tflrun.ops.operands import axis_of
 from tflrun.ops.primitives import in_primitives
+from tflrun.ops.registry import lowering, operation
 
 _SUM, _MEAN, _ROOT_OF_SQUARES = range(3)  # the schema's CombinerType
 
 
-@in_primitives("GATHER")
-def gather(build: Builder, node: Node, x: View, indices: View) -> View:
+def _gather_axes(node: Node, x: Array | View, indices: Array | View) -> tuple[int, int]:
+    """Return the axis that is indexed, and the number of batch axes."""
     axis, shared = axis_of(node.options["axis"], x.ndim), node.options["batch_dims"]
     shared += indices.ndim if shared < 0 else 0
     if not 0 <= shared <= axis or x.shape[:shared] != indices.shape[:shared]:
         raise ModelError(f"{list(x.shape)} and {list(indices.shape)} share no {shared} batch axes")
+    return axis, shared
+
+
+@operation("GATHER")
+def gather(node: Node, x: Array, indices: Array) -> Array:
+    """Gather without building expressions, which would take far longer than a few strings do."""
+    axis, shared = _gather_axes(node, x, indices)
+    check_within(indices, x.shape[axis])
+    check_tensor((*x.shape[:axis], *indices.shape[shared:], *x.shape[axis + 1 :]), x.itemsize)
+    return take_values(x, indices, axis, shared)
+
+
+@lowering("GATHER")
+def lower_gather(build: Builder, node: Node, x: View, indices: View) -> View:
+    axis, shared = _gather_axes(node, x, indices)
     require_within(build, indices, x.shape[axis])
     return take(build, x, indices, axis, shared)
 

@@ -17,7 +17,7 @@ from tflrun.ir.functions import equal, where
 from tflrun.ir.index import Index, clamped, ravel
 from tflrun.ir.reduction import Combine, reduce
 from tflrun.ir.scalar_ops import NUMPY
-from tflrun.ir.types import INT32, INT64, Shape
+from tflrun.ir.types import INT32, INT64, Array, Shape
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 
@@ -39,11 +39,8 @@ def refuse_if_quadratic(pairs: int, elements: int) -> None:
 
 def require_within(build: Builder, indices: View, extents: int | Shape) -> None:
     """Fail the run if an index is out of range. `extents` broadcasts along the last axis."""
-    if indices.dtype.kind not in "iu":
-        raise ModelError(f"indices must be integers, not {indices.dtype}")
-    dtype = INT32 if np.can_cast(indices.dtype, INT32) else INT64
-    bounds = f"0 to {extents - 1}" if isinstance(extents, int) else f"the shape {list(extents)}"
-    message = f"an index is outside {bounds}"
+    _check_integers(indices)
+    dtype, message = INT32 if np.can_cast(indices.dtype, INT32) else INT64, _outside(extents)
     if indices.size and not np.all(extents):
         raise InputError(message)
 
@@ -51,6 +48,24 @@ def require_within(build: Builder, indices: View, extents: int | Shape) -> None:
         return (index.cast(dtype) >= 0) & (index.cast(dtype) < extent)
 
     build.require(build.apply(inside, indices, np.asarray(extents, dtype)), message)
+
+
+def check_within(indices: Array, extent: int) -> None:
+    """Do as `require_within`, for an array."""
+    _check_integers(indices)
+    unsigned = indices.astype(np.uint64)  # a negative index becomes huge
+    if indices.size and unsigned.item(unsigned.argmax()) >= extent:
+        raise InputError(_outside(extent))
+
+
+def _check_integers(indices: Array | View) -> None:
+    if indices.dtype.kind not in "iu":
+        raise ModelError(f"indices must be integers, not {indices.dtype}")
+
+
+def _outside(extents: int | Shape) -> str:
+    bounds = f"0 to {extents - 1}" if isinstance(extents, int) else f"the shape {list(extents)}"
+    return f"an index is outside {bounds}"
 
 
 def flat_positions(build: Builder, positions: View, shape: Shape) -> View:
@@ -73,10 +88,7 @@ def take(build: Builder, x: View, indices: View, axis: int = 0, batch_rank: int 
     check_tensor(shape, x.dtype.itemsize)
     table, chosen = x.data, indices.data
     if table is not None and chosen is not None:  # this also covers strings and 64-bit addresses
-        batch = math.prod(before[:batch_rank])
-        table = table.reshape(batch, math.prod(before[batch_rank:]), last + 1, math.prod(after))
-        chosen = chosen.astype(np.intp).clip(0, last).reshape(batch, 1, math.prod(picked), 1)
-        return View.of(np.take_along_axis(table, chosen, 2).reshape(shape))
+        return View.of(take_values(table, chosen, axis, batch_rank))
     end = axis + len(picked)
 
     def element(at: Position) -> Expr:
@@ -84,6 +96,18 @@ def take(build: Builder, x: View, indices: View, axis: int = 0, batch_rank: int 
         return x[(*at[:axis], index, *at[end:])]
 
     return build.map(shape, x.dtype, element)
+
+
+def take_values(x: Array, indices: Array, axis: int, batch_rank: int) -> Array:
+    """Do as `take`, for arrays."""
+    chosen = indices.astype(np.intp, copy=False)
+    if not batch_rank and chosen.ndim:  # for a scalar index, NumPy would return a bare string
+        return x.take(chosen, axis, mode="clip")
+    before, picked, after = x.shape[:axis], indices.shape[batch_rank:], x.shape[axis + 1 :]
+    batch, extent = math.prod(before[:batch_rank]), x.shape[axis]
+    table = x.reshape(batch, math.prod(before[batch_rank:]), extent, math.prod(after))
+    chosen = chosen.clip(0, extent - 1).reshape(batch, 1, math.prod(picked), 1)
+    return np.take_along_axis(table, chosen, 2).reshape((*before, *picked, *after))
 
 
 def scatter_combine(
