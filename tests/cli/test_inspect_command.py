@@ -45,10 +45,10 @@ def test_transfers_appear_only_where_the_backend_changes(shell):
 def test_permutes_and_reasons_are_shown(shell):
     net = Net()
     turned = net.op("TRANSPOSE", net.input((2, 3)), [1, 0], out=(3, 2))
-    model = net.model(turned, net.op("REAL", net.input((2,), "complex64"), out=tensor((2,))))
+    model = net.model(turned, net.op("CAST", net.input((2,), "complex64"), out=tensor((2,))))
     rows = shell("inspect m.tflite -b cpu", model).rows
     assert "cpu permute 3x2 TRANSPOSE 0" in rows
-    assert any(row.startswith("1 REAL reference (1)") for row in rows)
+    assert any(row.startswith("1 CAST reference (1)") for row in rows)
     assert any(row.startswith("(1) fell back: ") for row in rows)
 
 

@@ -188,7 +188,7 @@ def test_a_plugin_supplies_an_operator(shell, monkeypatch):
 def test_errors_have_their_status_and_no_traceback(line, status, message, shell):
     net = Net()
     ending = shell(
-        f"{line} --json", net.model(net.op("REAL", net.input((2,), "complex64"), out=tensor((2,))))
+        f"{line} --json", net.model(net.op("CAST", net.input((2,), "complex64"), out=tensor((2,))))
     )
     assert (ending.status, ending.out) == (status, "")
     assert message in ending.err

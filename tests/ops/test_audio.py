@@ -15,9 +15,10 @@ MFCC = {
 
 def assert_matches_litert(one):
     (expected,) = litert(one.model, *one.inputs)
-    (actual,) = one.run("reference")
-    assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-9)
+    for backend in ("reference", "lowered", "cpu"):
+        (actual,) = one.run(backend)
+        assert actual.shape == expected.shape
+        np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-9, err_msg=backend)
 
 
 @pytest.mark.parametrize("squared", [False, True])
@@ -29,6 +30,15 @@ def test_spectrogram(rng, samples, channels, size, stride, squared):
     sound = rng.uniform(-1, 1, (samples, channels)).astype("float32")
     options = {"window_size": size, "stride": stride, "magnitude_squared": squared}
     assert_matches_litert(One("AudioSpectrogram", sound, **options))
+
+
+@pytest.mark.opencl
+def test_speech_features_run_on_a_gpu(rng):
+    sound, power = rng.random((900, 2), "float32"), rng.random((2, 3, 129), "float32")
+    spectrogram = One("AudioSpectrogram", sound, window_size=200, stride=80)
+    for one in (spectrogram, One("Mfcc", power, constant(8000), **MFCC)):
+        (expected,) = litert(one.model, *one.inputs)
+        np.testing.assert_allclose(one.run("acl_cl")[0], expected, rtol=1e-6, atol=1e-9)
 
 
 def test_a_sound_shorter_than_the_window_has_no_frames():

@@ -22,7 +22,7 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.builder import Border, Builder, Check, Refused
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.kernel import Kernel, Segment
-from tflrun.ir.types import Array
+from tflrun.ir.types import COMPLEX64, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_limit, limit
 from tflrun.ops import operation_of
@@ -197,6 +197,8 @@ class Partition:
             backend = self._analysis.table.open(name)
             if isinstance(backend, str):
                 reasons.append(f"{name}: {backend}")
+            elif name == "acl_cl" and _has_complex(node):
+                reasons.append(f"{name}: complex64 tensors have no kernels")
             elif reason := next(filter(None, map(backend.refusal, build.kernels)), None):
                 reasons.append(f"{name}: {reason}")
             else:
@@ -208,7 +210,8 @@ class Partition:
         operands: list[View | None] = []
         if operation.lowering is not None:
             for tensor in (*filter(None, node.inputs), *node.outputs):
-                if tensor.dtype.kind not in "biuf":
+                is_moved = operation.takes_complex and tensor.dtype == COMPLEX64
+                if tensor.dtype.kind not in "biuf" and not is_moved:
                     raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
             operands = [self.guards.view(tensor) if tensor else None for tensor in node.inputs]
         results = operation.lower(build, operands)
@@ -243,6 +246,10 @@ class Partition:
         used = {buffer: source for buffer, source in pairs if buffer in touched}
         self.inputs = list(used.values())
         return replace(segment, inputs=list(used))
+
+
+def _has_complex(node: Node) -> bool:
+    return any(t.dtype == COMPLEX64 for t in (*filter(None, node.inputs), *node.outputs))
 
 
 def _check_memory(segment: Segment) -> None:

@@ -17,8 +17,8 @@ _PAGE = """\
 <!-- Written by `tflrun ops --markdown > docs/operators.md`. -->
 
 Every operator here has a NumPy reference. Those marked for `acl_cl` and `cpu` also lower to
-kernels. One that cannot be lowered, as on strings or complex numbers, falls back to the next
-backend with a warning. `tflrun inspect MODEL` gives each operator's backend and the reason.
+kernels. One that cannot be lowered, as on strings, falls back to the next backend with a warning.
+`tflrun inspect MODEL` gives each operator's backend and the reason.
 
 | Operator | {backends} | Note |
 |---|---|---|---|---|

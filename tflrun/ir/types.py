@@ -17,6 +17,7 @@ INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
 # Arrays of `bytes` objects: NumPy's own byte strings would drop trailing zeros.
 STRING: DType = np.dtype(object)
 

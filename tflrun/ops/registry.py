@@ -78,6 +78,8 @@ class Operation:
     steers: bool = False
     # Operands from this position on are only passed to a subgraph, and stay on their devices.
     forwards: int | None = None
+    # Its lowering takes complex64 tensors too, which only `cpu` can move.
+    takes_complex: bool = False
     # `acl_cl` refuses every use of its lowering. Only the table of operators needs to be told.
     cpu_only: bool = False
 

@@ -26,7 +26,7 @@ class KernelInterpreter(Backend):
 
     def refusal(self, kernel: Kernel) -> str | None:
         types = {buffer.dtype for buffer in (*kernel.reads, *kernel.writes)}
-        return next((f"no kernels for {t}" for t in types if t.kind not in "biuf"), None)
+        return next((f"no kernels for {t}" for t in types if t.kind not in "biufc"), None)
 
     def compile(self, segment: Segment, *unused: object) -> Program:
         return _Interpreted(segment)

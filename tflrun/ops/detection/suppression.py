@@ -104,7 +104,7 @@ def lower_non_max_suppression(
 
     The order of equal scores depends on every push and pop, so these are the same as LiteRT's.
     """
-    _check_operands(node, boxes, scores, build.value(limit), sigma and sigma.data)
+    _check_operands(node, boxes, scores, build.value(limit), sigma.data if sigma else None)
     (length,), softness = build.integers(limit), None
     if sigma and (sigma.data is None or sigma.data > 0):
         build.require(build.apply(lambda x: ~(x < 0), sigma), "operand 5 may not be negative")

@@ -17,7 +17,6 @@ from tflrun.ops.quant.fixed_point import (
 )
 from tflrun.ops.quant.fixed_point_math import inverse_sqrt
 from tflrun.ops.quant.tables import libm_function, sampled
-from tflrun.ops.registry import operation
 
 formula("SIN")(lambda node, x: functions.sin(x))
 formula("COS")(lambda node, x: functions.cos(x))
@@ -27,10 +26,6 @@ formula("ROUND")(lambda node, x: functions.round_to_even(x))
 formula("SQUARE")(lambda node, x: x * x)
 formula("SIGN", kinds="fi")(lambda node, x: where(x > 0, 1, where(x < 0, -1, abs(x))))
 formula("NEG", kinds="fi")(lambda node, x: -x)
-
-operation("REAL")(lambda node, x: x.real)
-operation("IMAG")(lambda node, x: x.imag)
-operation("COMPLEX_ABS")(lambda node, x: np.abs(x))
 
 
 @formula("ABS", kinds="fi")

@@ -52,7 +52,7 @@ class Tournament:
                 code.set(level[parent], _least_child(entry, parent))
             entry, parents = level.__getitem__, ceil_div(parents, _FANOUT)
         self._levels.append((entry, 1))
-        self._current = code.let(_least_child(entry, 0))
+        self._current: Expr = code.let(_least_child(entry, 0))
 
     @property
     def key(self) -> Expr:

@@ -32,7 +32,7 @@ def _target(node: Node, x: Array | View, given: Array | None) -> list[int]:
     return shape
 
 
-@operation("RESHAPE")
+@operation("RESHAPE", takes_complex=True)
 def reshape(node: Node, x: Array, shape: Array | None = None) -> Array:
     return x.reshape(_target(node, x, shape))
 
@@ -42,7 +42,7 @@ def lower_reshape(build: Builder, node: Node, x: View, shape: View | None = None
     return build.reshape(x, _target(node, x, build.value(shape) if shape else None))
 
 
-@in_primitives("SQUEEZE")
+@in_primitives("SQUEEZE", takes_complex=True)
 def squeeze(build: Builder, node: Node, x: View) -> View:
     ones = {axis for axis, extent in enumerate(x.shape) if extent == 1}
     dropped = {axis_of(axis, x.ndim) for axis in node.options["squeeze_dims"] or ones}
@@ -51,12 +51,12 @@ def squeeze(build: Builder, node: Node, x: View) -> View:
     return build.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in dropped])
 
 
-@in_primitives("EXPAND_DIMS")
+@in_primitives("EXPAND_DIMS", takes_complex=True)
 def expand_dims(build: Builder, node: Node, x: View, axis: View) -> View:
     return x.expand(axis_of(build.value(axis).item(), x.ndim + 1))
 
 
-@in_primitives("TRANSPOSE")
+@in_primitives("TRANSPOSE", takes_complex=True)
 def transpose(build: Builder, node: Node, x: View, order: View) -> View:
     return x.transpose(build.integers(order))
 
