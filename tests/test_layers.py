@@ -10,8 +10,9 @@ import pytest
 import tflrun
 
 PACKAGE = Path(tflrun.__file__).parent
-LAYERS = """errors log limits atomic forking plugins ir cache records model_file ops loader backends
-    compiler runtime model compat interpreter io postprocess streaming devtools cli""".split()
+LAYERS = """errors log limits atomic forking collector plugins ir cache records model_file ops
+    loader backends compiler runtime model compat interpreter io postprocess streaming devtools
+    cli""".split()
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",

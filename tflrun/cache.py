@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 _SUFFIX = ".code"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _CHUNK_BYTES = 1 << 19  # an array is read and summed in parts that stay in the processor's cache
+# Linux backs a larger write with large pages, which are far slower to get in a virtual machine.
+_WRITE_BYTES = 1 << 16
 _DRAFT_SECONDS = 600  # a younger draft may be one that another process is about to rename
 # A link could lead to any file of this user's, and opening a pipe would block.
 _OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -128,7 +130,8 @@ class DiskCache:
             Path(self._folder).mkdir(mode=0o700, parents=True, exist_ok=True)
             with whole_file(Path(self._path(key)), 0o600) as file:
                 file.write(checksum())
-                file.write(content)
+                for start in range(0, content.nbytes, _WRITE_BYTES):
+                    file.write(content[start : start + _WRITE_BYTES])
             _room[self._root] = _room.get(self._root, 0) - size
             if _room[self._root] < 0:
                 _trim(self._root)

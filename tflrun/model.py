@@ -118,7 +118,9 @@ def load(
     options.check()
     file = ModelFile(path)
     source = os.path.abspath(path) if isinstance(path, str | os.PathLike) else bytes(path)
-    return Model(Session(file, options), signature, partial(load, source, **options._asdict()))
+    session = Session(file, options)
+    with session.loading():
+        return Model(session, signature, partial(load, source, **options._asdict()))
 
 
 def introspect(model: Model) -> Inspector:

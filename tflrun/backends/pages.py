@@ -1,15 +1,17 @@
 """Gets memory from the operating system, and gives it back."""
 
 import mmap
+import threading
 from contextlib import suppress
 
 import numpy as np
 
 from tflrun.errors import BackendError
-from tflrun.ir.types import Array
+from tflrun.ir.types import Array, round_up
 
 ALIGNMENT = 64
 _HUGE_PAGE = 1 << 21
+_PREFAULT_STEP = 8 * _HUGE_PAGE  # between two steps, the thread must wait for the GIL
 
 
 def allocate(size: int) -> Array:
@@ -17,15 +19,67 @@ def allocate(size: int) -> Array:
     alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else ALIGNMENT
     try:
         if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            mapping = mmap.mmap(-1, size + 3 * alignment, mmap.MAP_PRIVATE)
-            with suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-            block = np.frombuffer(mapping, np.uint8)
+            block = np.frombuffer(_map_huge_pages(size), np.uint8)
         else:
             block = np.zeros(size + alignment + ALIGNMENT, np.uint8)
     except (MemoryError, OSError, OverflowError) as error:
         raise BackendError(f"there is not enough memory for {size:,} bytes") from error
     return block[-block.ctypes.data % alignment :][:size]
+
+
+def _map_huge_pages(size: int) -> mmap.mmap:
+    mapping = mmap.mmap(-1, size + 3 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
+
+
+class Prefaulted:
+    """Memory for one later allocation of about `expected` bytes, and at most `capacity`.
+
+    A background thread touches its pages in the meantime. In a virtual machine, the first touch of
+    a page can take ten times as long as filling it.
+    """
+
+    def __init__(self, expected: int, capacity: int) -> None:
+        self._mapping = _map_huge_pages(capacity)
+        whole = np.frombuffer(self._mapping, np.uint8)
+        self._start = -whole.ctypes.data % _HUGE_PAGE
+        self._bytes = whole[self._start :][:capacity]
+        self._end = expected
+        self._thread = threading.Thread(target=self._touch, name="tflrun-prefault", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def start(cls, expected: int, capacity: int) -> "Prefaulted | None":
+        """Return None if that is too little to be worth a thread, or the system cannot do it."""
+        if expected >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+            with suppress(OSError, RuntimeError):
+                return cls(expected, capacity)
+        return None
+
+    def allocate(self, size: int) -> Array:
+        """Do as the function `allocate` does, and give the pages that are left over back."""
+        self.stop()
+        self._thread.join()
+        if not _HUGE_PAGE // 2 <= size <= self._bytes.size:
+            self._discard(0)
+            return allocate(size)
+        self._discard(self._start + round_up(size, _HUGE_PAGE))
+        return self._bytes[:size]
+
+    def stop(self) -> None:
+        self._end = 0
+
+    def _discard(self, start: int) -> None:
+        with suppress(OSError):  # the process may have locked its memory
+            self._mapping.madvise(mmap.MADV_DONTNEED, start)
+
+    def _touch(self) -> None:
+        done = 0
+        while done < (end := self._end):
+            self._bytes[done : min(done + _PREFAULT_STEP, end) : mmap.PAGESIZE] = 0
+            done += _PREFAULT_STEP
 
 
 def aligned_copy(array: Array) -> Array:

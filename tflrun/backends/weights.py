@@ -10,17 +10,19 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from tflrun.backends.base import StaleExecutable
-from tflrun.backends.pages import allocate
+from tflrun.backends.pages import Prefaulted, allocate
 from tflrun.cache import DiskCache, cache_key, installation_key
 from tflrun.ir.types import Array, round_up
 from tflrun.model_file import ModelFile
 
 _ALIGNMENT = 128  # two weights never share a cache line, on any device
+_MOST_PREFAULTED_BYTES = 1 << 29
+_MOST_GROWTH = 4  # of weights when they are packed, which is that of Winograd's transform
 
 
 class BlockLayout(NamedTuple):
@@ -49,6 +51,20 @@ class Block:
 
 # For the whole process, by address space, file and key, so that loads of one file share too.
 _blocks: WeakValueDictionary[tuple[Hashable, str, str], Block] = WeakValueDictionary()
+_prefaulted: WeakKeyDictionary[ModelFile, Prefaulted] = WeakKeyDictionary()
+
+
+def prefault_first_block(file: ModelFile) -> None:
+    """Start faulting in the memory for a file's first block, which is about as large as it."""
+    expected = min(len(file.content), _MOST_PREFAULTED_BYTES)
+    if memory := Prefaulted.start(expected, _MOST_GROWTH * expected + (1 << 24)):
+        _prefaulted[file] = memory
+
+
+def cancel_prefault(file: ModelFile) -> None:
+    """Free the memory of `prefault_first_block`, unless a block has taken it."""
+    if memory := _prefaulted.pop(file, None):
+        memory.stop()
 
 
 def content_key(constant: Array) -> str:
@@ -88,7 +104,8 @@ class WeightCache:
         key = cache_key(self.file.identity, installation_key(), repr(layout))
         if block := self.find(key):
             return block
-        content = allocate(layout.size)
+        memory = _prefaulted.pop(self.file, None)
+        content = memory.allocate(layout.size) if memory else allocate(layout.size)
         if not self._disk.get_array(key, content):
             if pack is None:
                 raise StaleExecutable

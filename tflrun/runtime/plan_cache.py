@@ -47,6 +47,8 @@ class PlanCache:
             self._store = PlanStore(session.file, session.options, signature)
 
         stored = self._store.read() if self._store else None
+        if not stored:
+            session.warm_up(session.options.backend)
         self.interface = stored.interface if stored else session.describe(signature)
         self.restored = False
         if stored:
@@ -69,8 +71,9 @@ class PlanCache:
             self.unsaved = True
 
     def _announce_compilation(self) -> None:
-        """Let a GPU's compiler start while the model is lowered."""
+        """Let a backend's compiler start while the model is lowered."""
         table = self.session.table
+        self.session.warm_up(table.preferred)
         if self._store and table.preferred == "acl_cl":
             backend = table.open(table.preferred)
             if isinstance(backend, Backend):

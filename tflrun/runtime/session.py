@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from tflrun.backends.base import Backend
 from tflrun.backends.table import BackendTable
 from tflrun.backends.values import Value
 from tflrun.backends.weights import WeightCache
+from tflrun.collector import collector_paused
 from tflrun.forking import postponing_forks, run_lock
 from tflrun.model_file import ModelFile
 from tflrun.runtime.interface import Interface, describe
@@ -28,6 +30,23 @@ class Session:
         self.resources: dict[Hashable, Any] = {}  # what operators on the host keep
         self._module = module
         self._operator_types: list[list[str]] = []
+        self._may_warm_up, self._after_loading = False, ExitStack()
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Enclose the opening of the first signature, which may call `warm_up`."""
+        with postponing_forks(), collector_paused(), self._after_loading:
+            self._may_warm_up = True
+            yield
+            self._may_warm_up = False
+
+    def warm_up(self, backend: str) -> None:
+        """Use an idle core while the model is planned, if `backend` is the CPU's."""
+        if self._may_warm_up and backend == "cpu":
+            from tflrun.backends.cpu.warm_up import warm_up
+
+            self._may_warm_up = False
+            self._after_loading.callback(warm_up(self.file, self.options.threads))
 
     @property
     def module(self) -> Module:

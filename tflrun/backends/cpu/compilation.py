@@ -25,7 +25,7 @@ from tflrun.backends.cpu.executable import (
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
 from tflrun.backends.cpu.runtime.program import LoadedBinary
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.weights import Block, BlockLayout, WeightCache
+from tflrun.backends.weights import Block, BlockLayout, WeightCache, cancel_prefault
 from tflrun.cache import DiskCache, cache_key
 from tflrun.ir.kernel import Segment
 from tflrun.ir.types import Array
@@ -58,6 +58,7 @@ class Compilation:
             bindings.append(
                 (cell, blocks.setdefault(block, len(blocks)) if block else IN_FILE, offset)
             )
+        cancel_prefault(self._weights.file)
         segment, cells = self._segment, self._cells
         executable = Executable(
             binary,

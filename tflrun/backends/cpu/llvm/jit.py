@@ -1,6 +1,5 @@
 """Compiles LLVM IR to object files, and links them into the form that `Library` loads."""
 
-import gc
 import importlib
 import sys
 import threading
@@ -13,6 +12,7 @@ import llvmlite
 from tflrun.backends.cpu.llvm.elf import link_image
 from tflrun.backends.cpu.runtime.library import pack_objects
 from tflrun.backends.cpu.target import Target
+from tflrun.collector import collector_paused
 from tflrun.errors import BackendError
 
 _KNOWN_VERSIONS = tuple(f"0.{minor}." for minor in range(45, 51))  # whose C API c_api.py declares
@@ -46,7 +46,7 @@ def compiling() -> Iterator[None]:
     - LLVM skips the passes in `_OPTIONS`. Its options are global, and others may use llvmlite too.
     - The GIL changes hands quickly. A background thread needs it between any two calls into LLVM,
       and would wait 5 ms each time.
-    - The garbage collector is off. Compiling makes many objects and hardly any cycles.
+    - The garbage collector is off.
     """
     with _settings_lock:
         if not _compilations:
@@ -55,9 +55,7 @@ def compiling() -> Iterator[None]:
                 _api.set_option(f"{option}=true")
             _restore.callback(sys.setswitchinterval, sys.getswitchinterval())
             sys.setswitchinterval(_SWITCH_SECONDS)
-            if gc.isenabled():
-                _restore.callback(gc.enable)
-                gc.disable()
+            _restore.enter_context(collector_paused())
         _compilations.append(None)
     try:
         yield
