@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import tflrun
+from tests.models import Net, litert, tensor
 from tests.one_operator import One
 from tflrun import InputError, ModelError
 
@@ -42,6 +44,17 @@ def test_a_detection_may_have_several_classes(rng):
 def test_finding_nothing_gives_zeros(rng, regular):
     one = detector(rng, np.zeros((1, 5, 3), "float32"), use_regular_nms=regular)
     one.gives(np.zeros((1, 40, 4)), np.zeros((1, 40)), np.zeros((1, 40)), [0])
+
+
+def test_counts_may_be_stored_as_floats(rng):
+    options = {"max_detections": 20.5, "max_classes_per_detection": 2.0, "num_classes": 3.0}
+    detector(rng, rng.random((1, 300, 3), "float32"), **options).matches_litert(1e-6)
+
+
+@pytest.mark.parametrize(("encoding", "anchor"), [(3, 4), (4, 5)])
+def test_a_box_has_four_numbers(encoding, anchor):
+    operands = (np.ones(shape, "float32") for shape in ((1, 9, encoding), (1, 9, 3), (9, anchor)))
+    One(DETECTION, *operands, out=["float32"] * 4, **OPTIONS).fails(ModelError, "do not describe")
 
 
 def test_suppression_refuses_integer_scores():
@@ -112,6 +125,22 @@ def test_suppression_of_real_size(rng, sigma, count, limit, tied):
     operands = scattered_boxes(rng, count), scores, limit, 0.45, 0.25, sigma
     one = One("NON_MAX_SUPPRESSION_V5", *operands, out=["int32", "float32", "int32"])
     one.matches_litert_on_cpu(1e-6)
+
+
+def test_each_class_may_have_a_suppression_of_its_own(rng):
+    """The kernels differ only in their buffers, so they share one routine."""
+    net = Net()
+    boxes, results = net.input((500, 4)), []
+    for _ in range(3):
+        out = [tensor((20,), "int32"), tensor((), "int32")]
+        scores = net.op("NEG", net.input((500,)))
+        chosen, count = net.op("NON_MAX_SUPPRESSION_V4", boxes, scores, 20, 0.2, 0.1, out=out)
+        results += [net.op("GATHER", boxes, chosen, out=tensor((20, 4)), axis=0), count]
+    file = net.model(*results)
+    inputs = [scattered_boxes(rng, 500), *(-tied_scores(rng, 500) for _ in range(3))]
+    model = tflrun.load(file, "cpu", strict=True)
+    for actual, expected in zip(model.run(*inputs), litert(file, *inputs), strict=True):
+        np.testing.assert_array_equal(actual, expected)
 
 
 def test_the_limit_and_the_thresholds_may_be_inputs(rng):

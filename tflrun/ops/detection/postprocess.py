@@ -4,7 +4,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Any
+from typing import Any, get_type_hints
 
 import numpy as np
 
@@ -47,17 +47,20 @@ class _Options:
 
 
 def _read_options(stored: Mapping[str, Any]) -> _Options:
+    """Read options as LiteRT does: a float that stands for a count is truncated."""
     required = [field.name for field in fields(_Options) if field.default is MISSING]
     if lacking := [name for name in required if name not in stored]:
         raise ModelError(f"its options lack {', '.join(lacking)}")
-    return _Options(**{f.name: stored[f.name] for f in fields(_Options) if f.name in stored})
+    types = get_type_hints(_Options)
+    return _Options(**{name: types[name](stored[name]) for name in types if name in stored})
 
 
 def _background_classes(options: _Options, *operands: Array | View) -> int:
     """Check the operands' shapes, and return how many leading classes to skip: 0 or 1."""
     encodings, predictions, anchors = (x.shape for x in operands)
     background: int = predictions[-1] - options.num_classes
-    if len({encodings[:-1], predictions[:-1], (1, *anchors[:-1])}) > 1 or background not in (0, 1):
+    same_anchors = encodings[:-1] == predictions[:-1] == (1, *anchors[:-1])
+    if not same_anchors or anchors[1:] != (4,) or encodings[-1] < 4 or background not in (0, 1):
         shapes = ", ".join(str(list(x.shape)) for x in operands)
         raise ModelError(f"{shapes} do not describe one picture of {options.num_classes} classes")
     return background
@@ -247,6 +250,7 @@ def _lower_suppress(
 ) -> tuple[View, View, View]:
     """Emit `_suppress`, and return the classes and anchors, padded with zeros, and their count."""
     (classes, count), length = scores.shape, options.max_detections
+    most_per_class = min(max(most_per_class, 0), length)
     most = max(min(length, scores.size, most_per_class * classes), 1)
 
     def key(score: Expr) -> Expr:

@@ -61,7 +61,7 @@ class Tournament:
 
     @property
     def position(self) -> Expr:
-        return (self._current & (2**_POSITION_BITS - 1)).cast(INT32)
+        return (self._current & ((1 << _POSITION_BITS) - 1)).cast(INT32)
 
     def advance(self) -> None:
         """Move to the next entry, by replaying the nodes above the current one."""
