@@ -35,6 +35,7 @@ def main(argv: "Sequence[str] | None" = None) -> int:
 
             # What imports create lives until exit, so the garbage collector need not scan it.
             gc.freeze()
+            gc.set_threshold(50_000)  # a compilation's objects would be scanned several times
             status = dispatch(sys.argv[1:])
             gc.freeze()
             return status

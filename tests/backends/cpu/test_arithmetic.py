@@ -9,6 +9,7 @@ import pytest
 from tests.backends.cpu.sketches import requantized
 from tests.segments import Sketch
 from tflrun.backends.cpu.backend import CpuBackend
+from tflrun.backends.cpu.fingerprint import value_range
 from tflrun.ir import functions
 from tflrun.ir.kernel import Window
 from tflrun.ir.reduction import reduce
@@ -93,3 +94,19 @@ def test_a_long_sum_keeps_its_digits(target):
     x = sketch.given(np.full(count, 0.1, np.float32))
     sketch.returning(sketch.map((), FLOAT32, lambda _: reduce("add", count, lambda r: x[r])))
     assert results(target, sketch)[0] == pytest.approx(0.1 * count, rel=3e-6)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32", "int64"])
+def test_the_rounded_range_of_a_constant_holds_its_values(dtype):
+    limits = np.iinfo(dtype)
+    edges = [sign * 2**bits + by for sign in (1, -1) for bits in range(33) for by in (-1, 0, 1)]
+    edges = sorted({edge for edge in edges if limits.min <= edge <= limits.max})
+    for at, least in enumerate(edges):
+        for most in edges[at:]:
+            low, high = value_range(np.array([least, most], dtype))
+            assert limits.min <= low <= least <= most <= high <= limits.max
+
+
+def test_similar_constants_have_one_range_but_shift_counts_keep_theirs():
+    assert value_range(np.array([-900, 5000])) == value_range(np.array([-7000, 300]))
+    assert value_range(np.array([33, 41])) == (33, 41)

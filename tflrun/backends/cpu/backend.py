@@ -10,6 +10,7 @@ from tflrun.backends.cpu.executable import RECORD_TYPES, Variant
 from tflrun.backends.cpu.runtime.program import CpuProgram, Scratch
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.weights import WeightCache
+from tflrun.collector import collector_paused
 from tflrun.ir.types import FLOAT16
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class CpuBackend(Backend):
                 return "this processor has no float16 conversions"
         return None
 
+    @collector_paused()
     def compile(
         self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""
     ) -> Program:

@@ -39,9 +39,11 @@ def generate(
     target = context.target
     with ModuleBuilder(target, threads) as module:
         setup, kernels = _split_off_setup(run_passes(segment, context))
-        packed = _packed_weights(setup, kernels, cells, target)
         everything = [*setup, *kernels]
-        routines = list(routines_for(everything, target, module))
+        # The setup gives LLVM the least to do, so it comes while LLVM is busy with the rest.
+        routines = list(routines_for(kernels, target, module))
+        routines[:0] = routines_for(setup, target, module)
+        packed = _packed_weights(setup, kernels, cells, target)
         origins = {routine: k.origin for routine, k in zip(routines, everything, strict=True)}
         ports = [*segment.inputs, *(view.buffer for view in segment.outputs)]
         bound = {b: cells[b] for b in cells if b.data is not None} | {b: cells[b] for b in ports}

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ import numpy as np
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr, walk
 from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.types import Array
 from tflrun.ir.view import View
 
 _MOST_STUDIED_BYTES = 1 << 16
@@ -23,8 +25,27 @@ def may_study(buffer: Buffer) -> bool:
     return buffer.data is not None and buffer.dtype.kind in "iu" and small
 
 
-def fingerprint(segment: Segment) -> tuple[str, list[Buffer]]:
-    """Return a digest, and the segment's buffers in an order that the digest fixes."""
+def value_range(data: Array) -> tuple[int, int]:
+    """Return bounds on a constant that `may_study` accepts. A routine knows no more of it.
+
+    Bounds of middling size grow to a power of two, so that more layers share a routine. Shift
+    counts and fixed-point multipliers keep theirs, since the rewrites of integers depend on those.
+    """
+    low, high = (int(data.min()), int(data.max())) if data.size else (0, 0)
+    if 64 < (reach := max(-low, high)) < 1 << 20:
+        limit = 1 << reach.bit_length()
+        limits = np.iinfo(data.dtype)
+        return max(-limit, int(limits.min)) if low < 0 else 0, min(limit - 1, int(limits.max))
+    return low, high
+
+
+def fingerprint(
+    segment: Segment, studied: Callable[[Array], bytes] = np.ndarray.tobytes
+) -> tuple[str, list[Buffer]]:
+    """Return a digest, and the segment's buffers in an order that the digest fixes.
+
+    `studied` returns what the digest takes of each constant that `may_study` accepts.
+    """
     buffers = {buffer: number for number, buffer in enumerate(segment.inputs)}
     expressions: dict[Expr, int] = {}
     parts: list[object] = [len(segment.inputs), len(segment.outputs)]
@@ -51,13 +72,15 @@ def fingerprint(segment: Segment) -> tuple[str, list[Buffer]]:
     digest = hashlib.sha256(repr(parts).encode())
     for buffer in buffers:
         if buffer.data is not None and may_study(buffer):
-            digest.update(buffer.data.tobytes())
+            digest.update(studied(buffer.data))
     return digest.hexdigest(), list(buffers)
 
 
 def kernel_fingerprint(kernel: Kernel) -> tuple[str, list[Buffer]]:
+    """Identify a kernel by all that its routine depends on."""
     if kernel not in _of_kernels:
-        _of_kernels[kernel] = fingerprint(Segment((), (), [kernel]))
+        alone = Segment((), (), [kernel])
+        _of_kernels[kernel] = fingerprint(alone, lambda data: repr(value_range(data)).encode())
     return _of_kernels[kernel]
 
 

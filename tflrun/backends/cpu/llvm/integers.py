@@ -10,7 +10,7 @@ from itertools import product
 
 import numpy as np
 
-from tflrun.backends.cpu.fingerprint import may_study
+from tflrun.backends.cpu.fingerprint import may_study, value_range
 from tflrun.backends.cpu.llvm.native import wide_product
 from tflrun.ir.expr import TRUE, Expr, constant, operate, rewrite
 from tflrun.ir.types import INT32, INT64, DType
@@ -60,7 +60,7 @@ def _unwrapped_bounds(expr: Expr, depth: int) -> Bounds | None:
     if expr.is_constant:
         return int(expr.payload), int(expr.payload)
     if isinstance(expr, Load) and may_study(expr.payload):
-        low, high = int(expr.payload.data.min()), int(expr.payload.data.max())
+        low, high = value_range(expr.payload.data)
         return (low, high) if expr.mask is TRUE else (min(low, 0), max(high, 0))
     if not depth or expr.op not in _MONOTONIC or expr.args[0].dtype.kind not in "iu":
         return None

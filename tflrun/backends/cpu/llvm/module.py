@@ -61,7 +61,8 @@ class ModuleBuilder:
         if body not in self._numbers:
             self._numbers[body] = self._batch[body] = len(self._numbers)
             self._declarations.update(dict.fromkeys(declarations))
-            if sum(map(len, self._batch)) >= _BATCH_CHARACTERS:
+            # The first batches are small, so that LLVM has work at once.
+            if sum(map(len, self._batch)) >= _BATCH_CHARACTERS * min(len(self._objects), 4) // 4:
                 self._in_background(self._close_batch())
         return self._numbers[body]
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from tflrun.backends.cpu.cost_model import choose_tile
 from tflrun.backends.cpu.executable import Variant
+from tflrun.backends.cpu.llvm.native import fma
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
 from tflrun.backends.cpu.target import CACHE_LINE, Target
@@ -29,7 +30,7 @@ from tflrun.backends.cpu.transforms.winograd_outliers import add_outlier_check, 
 from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr
-from tflrun.ir.index import as_index, coordinates, ravel
+from tflrun.ir.index import Index, as_index, coordinates, ravel
 from tflrun.ir.kernel import Contract, Kernel, Store, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.sliding import Sliding
@@ -137,17 +138,28 @@ def _winograd(kernel: Kernel, schemes: Schemes, out: Rewriter) -> Kernel:
 
 
 def _evaluated_filter(core: Contract, schemes: Schemes, dtype: DType, out: Rewriter) -> View:
-    shape = (core.w.shape[0], core.w.shape[3])
-    output, channel = coordinates(shape)
+    """Evaluate the filter at each point. Integer weights are doubled, to keep the factors whole.
+
+    This runs only once, so it loops over a table of factors. Unrolled, it would take longer to
+    compile than to run.
+    """
     recode = Recode(FLOAT64 if dtype == FLOAT32 else INT16, -core.w_zero)
-    taps = [recode(core.w[(output, *tap, channel)]) for tap in np.ndindex(core.sliding.size)]
-    values = _along_both(Scheme.evaluate_filter, schemes, taps, schemes[1].taps)
-    w = View.new((len(values), *shape), dtype)
-    stores = [
-        Store(w.buffer, w.layout.address((as_index(point), output, channel)), value.cast(dtype))
-        for point, value in enumerate(values)
-    ]
-    out.add("evaluate weights", Kernel(shape, tuple(stores)))
+    matrices = [np.array(s.filter_matrix(1 if dtype == FLOAT32 else 2)) for s in schemes]
+    factors = View.of(np.kron(*matrices).astype(recode.dtype))
+    w = View.new((factors.shape[0], core.w.shape[0], core.w.shape[3]), dtype)
+
+    def element(at: Sequence[Index]) -> Expr:
+        output, channel, point = at
+        first, *others = (
+            (recode(core.w[(output, *tap, channel)]), factors[point, number])
+            for number, tap in enumerate(np.ndindex(core.sliding.size))
+        )
+        total = first[0] * first[1]
+        for weight, factor in others:
+            total = fma(weight, factor, total) if dtype == FLOAT32 else total + weight * factor
+        return total.cast(dtype)
+
+    out.fill("evaluate weights", w.transpose((1, 2, 0)), element)
     return w
 
 

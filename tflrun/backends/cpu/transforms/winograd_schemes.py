@@ -39,18 +39,17 @@ class Scheme(NamedTuple):
             values += [_plus(even, point, odd), _plus(even, -point, odd)]
         return [*values, *vanishing(x[1:], pairs)]
 
-    def evaluate_filter(self, w: Sequence[Expr]) -> list[Expr]:
-        """Evaluate the filter at each point. Integer weights are doubled, to keep factors whole."""
-        pairs, scale = _PAIRS[self.points], 1 if w[0].dtype.kind == "f" else 2
-        values = [_times(w[0], scale / math.prod(-point * point for point in pairs))]
+    def filter_matrix(self, scale: int) -> list[list[float]]:
+        """Return, for each point, the factor of each tap in the filter's value there."""
+        if self.taps == 1:
+            return [[1]]
+        pairs, zeros = _PAIRS[self.points], [0.0] * (self.taps - 1)
+        rows = [[scale / math.prod(-point * point for point in pairs), *zeros]]
         for point in pairs:
             weight = 2 * point**2 * math.prod(point**2 - p**2 for p in pairs if p != point)
             for signed in (point, -point):
-                total = w[0]
-                for tap in range(1, self.taps):
-                    total = _plus(total, signed**tap, w[tap])
-                values.append(_times(total, scale / weight))
-        return [*values, _times(w[-1], scale)]
+                rows.append([signed**tap * scale / weight for tap in range(self.taps)])
+        return [*rows, [*zeros, scale]]
 
     def combine(self, products: Sequence[Expr]) -> list[Expr]:
         """Return the results: result n sums each product times its point to the power of n."""
