@@ -224,6 +224,7 @@ def test_ctrl_c_stops_an_endless_loop(backend):
 
         def turning(frame):
             return frame and (frame.f_code.co_name == "loop" and frame.f_locals.get("count", 0) > 1
+                              or frame.f_code.co_name == "_run_with_pauses"
                               or turning(frame.f_back))
 
         def announce():

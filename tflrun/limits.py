@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import os
 from collections.abc import Iterable, Sequence
@@ -45,6 +46,7 @@ PYTHON_STEP = 2_000_000
 _LEAST_BYTES = 32 << 10  # a smaller model may ask for as much work as one of this size
 
 _LOOP_DISCOUNT = 256
+CYCLE_CHECK_INTERVAL = 1024  # iterations
 
 
 def set_limits(**limits: int | None) -> None:
@@ -94,7 +96,7 @@ def check_bytes(size: int) -> None:
 class Budget:
     """Bounds work in proportion to `size` bytes and `inputs`. `spend` charges it within `with`."""
 
-    __slots__ = ("_most", "_size", "_tokens", "inputs", "spent")
+    __slots__ = ("_most", "_size", "_tokens", "inputs", "iterations", "spent")
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -102,7 +104,7 @@ class Budget:
         self.restart(())
 
     def restart(self, inputs: Sequence[Any]) -> None:
-        self.inputs, self.spent = inputs, 0
+        self.inputs, self.spent, self.iterations = inputs, 0, 0
         # The inputs' bytes are added up only when this is not enough, which is seldom.
         self._most = max(self._size, _LEAST_BYTES) * limit("work_per_byte")
 
@@ -113,6 +115,12 @@ class Budget:
             self._most = size * limit("work_per_byte")
             what = "it asks for at least {} steps of work for each byte of the model and its inputs"
             check_limit("work_per_byte", -(-self.spent // size), what)
+
+    def iterate(self, count: int, work: int = 0) -> None:
+        """Count iterations of a loop, each of which has done this much work."""
+        self.iterations += count
+        check_limit("loop_turns", self.iterations, "the run has made {} loop iterations")
+        self.charge(count * work // _LOOP_DISCOUNT)
 
     def discount_iteration(self, spent_before: int) -> int:
         """Reduce the charge for a loop's iteration that has ended, and return the new total.
@@ -130,6 +138,28 @@ class Budget:
 
 
 _budget: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+class CycleDetector:
+    """Proves a loop endless: the values that decide its condition have come back unchanged.
+
+    If every k-th iteration is checked, a cycle of n iterations shows within n * k. A loop whose
+    values never repeat is left to the limit on iterations.
+    """
+
+    def __init__(self) -> None:
+        self._seen: set[bytes] = set()
+
+    def check(self, values: Iterable[bytes]) -> None:
+        digest = hashlib.sha256(b"".join(values)).digest()
+        if digest in self._seen:
+            raise ModelError("the loop never ends: the values that its condition depends on repeat")
+        self._seen.add(digest)
+
+
+def budget_in_force() -> Budget:
+    """Return the budget of the enclosing `with`, or else that of the smallest model."""
+    return _budget.get() or Budget(0)
 
 
 def spend(work: int) -> None:

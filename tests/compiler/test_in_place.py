@@ -20,6 +20,8 @@ def in_place():
     def observe(step, ir):
         if step.name == "update-in-place":
             shapes.extend(k.shape for k in ir.kernels if set(k.writes) & set(ir.inputs))
+        elif step.name == "carry-in-place" and ir.jumps:
+            shapes.extend(k.shape for k in ir.kernels if 1 < k.size < k.writes[0].size)
 
     with pipeline.observing(observe):
         yield shapes
@@ -107,4 +109,5 @@ def test_a_loop_fills_a_tensor_and_leaves_its_inputs_alone(backend, iteration, i
     for count, actual in results:
         assert_array_equal(actual, list(tflrun.load(content, "reference").run(count, *arrays)))
     assert_array_equal(arrays, originals)
-    assert bool(in_place) == (backend != "reference")
+    # A compiled loop must copy a tensor that changes places anyway.
+    assert bool(in_place) == (backend == "acl_cl" or (backend, iteration) == ("cpu", fill))

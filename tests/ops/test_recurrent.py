@@ -5,8 +5,10 @@ import tflrun
 from tests.layers import Layer, fed, weights
 from tests.models import litert, tensor
 from tflrun import ModelError
+from tflrun.compiler import pipeline
 
 BATCH, STEPS, DEPTH, CELLS = 3, 6, 5, 8
+RNN = "UNIDIRECTIONAL_SEQUENCE_RNN"
 TANH = {"fused_activation_function": "TANH"}
 
 
@@ -20,7 +22,7 @@ def float_lstm(rng, depth=DEPTH, recurrent=(CELLS, CELLS)):
     return [shape and weights(rng, shape) for shape in shapes]
 
 
-def integer_lstm(rng, features, cell_scale=2**-11, intermediates=5):
+def integer_lstm(rng, features, cell_scale=2**-11, intermediates=5, steps=3):
     def each(count, shape, dtype, scale, most=None, wanted=True):
         made = [
             weights(rng, shape, dtype, most, scale=scale * rng.uniform(1, 2)) for _ in range(count)
@@ -35,7 +37,7 @@ def integer_lstm(rng, features, cell_scale=2**-11, intermediates=5):
     gates = [tensor((0,), "int16", scale=rng.uniform(2e-4, 4e-4)) for _ in range(intermediates - 1)]
     return Layer(
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        fed(rng, (40, 3, DEPTH), "int8", scale=0.013, zero_point=-5),
+        fed(rng, (40, steps, DEPTH), "int8", scale=0.013, zero_point=-5),
         *each(4, (CELLS, DEPTH), "int8", 0.004),
         *each(4, (CELLS, CELLS), "int8", 0.004),
         *each(3, (CELLS,), "int16", 2e-5, wanted="peephole" in features),
@@ -129,12 +131,44 @@ def test_the_basic_lstm_keeps_variables_between_runs(rng):
 def rnn(rng, steps, batch=BATCH):
     parameters = [weights(rng, shape) for shape in ((1, DEPTH), (1, 1), (1,))]
     x = fed(rng, (batch, steps, DEPTH))
-    return Layer("UNIDIRECTIONAL_SEQUENCE_RNN", x, *parameters, state(1), **TANH)
+    return Layer(RNN, x, *parameters, state(1), **TANH)
 
 
-def test_a_long_sequence_falls_back_and_says_why(rng, caplog):
-    rnn(rng, 300).matches_litert(atol=1e-4)
-    assert "more than 256 steps" in caplog.text
+@pytest.mark.parametrize("steps", [4, 5, 300])
+def test_a_sequence_of_any_length_is_compiled(rng, steps, caplog):
+    rnn(rng, steps).matches_litert(atol=1e-4)
+    assert not caplog.text
+
+
+def test_a_longer_sequence_needs_no_more_code(rng):
+    def kernels(steps):
+        found = []
+        with pipeline.observing(lambda step, ir: step.name == "fuse" and found.extend(ir.kernels)):
+            model = tflrun.load((layer := rnn(rng, steps)).model, "cpu", strict=True)
+            model.run(*layer.inputs)
+        assert [(p.op, p.backend) for p in model.placement] == [(RNN, "cpu")]
+        return len(found)
+
+    assert 0 < kernels(100) == kernels(10_000)
+
+
+@pytest.mark.opencl
+@pytest.mark.parametrize(("steps", "home"), [(20, "acl_cl"), (300, "cpu")])
+def test_the_gpu_leaves_a_long_sequence_to_the_cpu(rng, steps, home):
+    layer = rnn(rng, steps)
+    model = tflrun.load(layer.model, "acl_cl")
+    (expected,) = litert(layer.model, *layer.inputs)
+    np.testing.assert_allclose(model.run(*layer.inputs)[0], expected, atol=1e-4)
+    assert [(p.backend, bool(p.reason)) for p in model.placement] == [(home, home == "cpu")]
+
+
+@pytest.mark.parametrize("features", ["", "cifg peephole projection norm clip"])
+def test_a_long_integer_lstm_is_exact_from_run_to_run(rng, features):
+    layer = integer_lstm(rng, features, steps=40)
+    layer.matches_litert()
+    models = [tflrun.load(layer.model, name, strict=True) for name in ("cpu", "reference")]
+    for _ in range(3):
+        np.testing.assert_array_equal(*(model.run(*layer.inputs)[0] for model in models))
 
 
 def test_an_empty_sequence(rng):

@@ -50,6 +50,7 @@ class DeviceProgram(Program):
 
 class Device(KernelInterpreter):
     address_space = "device"
+    runs_jumps = False
 
     def __init__(self, name):
         self.name, self.downloads, self.compiled, self.fails = name, 0, 0, None

@@ -77,6 +77,7 @@ class Backend(ABC):
     identity: str = ""  # differs whenever this backend would compile a segment differently
     address_space: Hashable = "host"  # backends with the same one can share packed weights
     source_suffix: str = ".txt"
+    runs_jumps: bool = False  # whether a segment may have loops and branches
 
     @property
     def shares_host_memory(self) -> bool:

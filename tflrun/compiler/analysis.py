@@ -16,9 +16,15 @@ class GraphAnalysis:
     """A graph that is `in_loop` is a condition or a body. A `loop_body` reruns on its outputs."""
 
     def __init__(
-        self, graph: Graph, table: BackendTable, in_loop: bool = False, loop_body: bool = False
+        self,
+        graph: Graph,
+        table: BackendTable,
+        in_loop: bool = False,
+        loop_body: bool = False,
+        callees: Sequence[Graph] = (),
     ) -> None:
         self.graph, self.table = graph, table
+        self.callees = callees  # by index; without them, the executor runs every loop and branch
         self.shape_arithmetic = shape_arithmetic(graph)
         self.last_read: dict[Tensor, int] = {}  # the position of the last node that needs each
         # The ids of tensors whose shape or value has changed too often to compile for each. An

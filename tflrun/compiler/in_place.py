@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
+from tflrun.ir.blocks import loops
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, substitute
 from tflrun.ir.index import Index, as_index, coordinates, positioned
@@ -31,7 +32,8 @@ def update_in_place(segment: Segment) -> Segment:
     readers = Counter(buffer for kernel in segment.kernels for buffer in kernel.reads)
     writers = Counter(buffer for kernel in segment.kernels for buffer in kernel.writes)
     inputs, kernels = list(segment.inputs), list(segment.kernels)
-    for position, kernel in enumerate(kernels):
+    last_block = segment.jumps[-1].position if segment.jumps else 0  # it runs exactly once
+    for position, kernel in enumerate(kernels[last_block:], last_block):
         if not kernel.stores:  # a sequential kernel
             continue
         store = kernel.stores[0]
@@ -43,10 +45,35 @@ def update_in_place(segment: Segment) -> Segment:
     return replace(segment, inputs=inputs, kernels=kernels)
 
 
+def carry_in_place(segment: Segment) -> Segment:
+    """Update a loop's variable in place, where an iteration overwrites only a window of it.
+
+    The kernel then writes the variable itself, and the jump no longer has to move it.
+    """
+    if not segment.jumps:
+        return segment
+    kernels, shortened = list(segment.kernels), {}
+    in_jumps = Counter(buffer for jump in segment.jumps for buffer in jump.buffers)
+    for jump, body in loops(segment):
+        moves = list(jump.moves)
+        for old, new in jump.moves:
+            users = [at for at in body if old in kernels[at].reads or new in kernels[at].writes]
+            if len(users) == 1 and in_jumps[new] == 1 and _copied_buffer(kernels[users[0]]) is old:
+                kernels[users[0]] = _overwritten_window(kernels[users[0]])
+                for at in body:
+                    if new in (*kernels[at].reads, *kernels[at].writes):
+                        kernels[at] = kernels[at].with_buffers({new: old})
+                moves.remove((old, new))
+        shortened[jump] = replace(jump, moves=tuple(moves))
+    return replace(segment, kernels=kernels, jumps=[shortened.get(j, j) for j in segment.jumps])
+
+
 def _copied_buffer(kernel: Kernel) -> Buffer | None:
     """Return `old` if the kernel is `new[i] = where(c, v, old[i])`, and reads no more of `old`."""
+    if kernel.kind != "map":
+        return None
     store, *others = kernel.stores
-    if others or kernel.kind != "map" or store.mask is not TRUE or store.value.op != "where":
+    if others or store.mask is not TRUE or store.value.op != "where":
         return None
     condition, update, kept = store.value.args
     if not (isinstance(kept, Load) and kept.address is store.address and kept.mask is TRUE):
@@ -61,7 +88,8 @@ def _overwritten_window(kernel: Kernel) -> Kernel:
     (store,) = kernel.stores
     condition, update, _ = store.value.args
     axes = zip(coordinates(kernel.shape), kernel.shape, strict=True)
-    starts, shape = zip(*(_window(condition, *axis) for axis in axes), strict=True)
+    windows = [_window(condition, *axis) for axis in axes]
+    starts, shape = [start for start, _ in windows], tuple(length for _, length in windows)
     moved = positioned([start + at for start, at in zip(starts, coordinates(shape), strict=True)])
     masked = replace(kernel, stores=(Store(store.buffer, store.address, update, condition),))
     return replace(masked.with_expressions(lambda parts: substitute(parts, moved)), shape=shape)

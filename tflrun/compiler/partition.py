@@ -6,7 +6,7 @@ a partition by itself, and the next one is made during the run, for whatever tha
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tflrun.backends.base import Backend
@@ -15,13 +15,14 @@ from tflrun.backends.placement import Placement, placed
 from tflrun.backends.table import REFERENCE
 from tflrun.backends.values import Order, Value, placeholder
 from tflrun.compiler.analysis import GraphAnalysis
+from tflrun.compiler.control_flow import ControlFlowLowering, is_loop_or_branch
 from tflrun.compiler.guards import GuardRecorder, Unstable, ValueNeeded
 from tflrun.compiler.pipeline import run_kernel_passes
-from tflrun.errors import BackendError
+from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.builder import Border, Builder, Check, Refused
 from tflrun.ir.graph import Node, Tensor
-from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.kernel import Jump, Kernel, Segment
 from tflrun.ir.types import COMPLEX64, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_limit, limit
@@ -69,12 +70,18 @@ class Partition:
 
         self._analysis, self._on_host = analysis, on_host
         self._kernels: list[Kernel] = []
+        self._jumps: list[Jump] = []
         self._borders: dict[View, Border] = {}
         self._exported: set[Buffer] = set()
 
     @property
     def end(self) -> int:
         return self.start + len(self.nodes)
+
+    @property
+    def has_open_loops(self) -> bool:
+        """Whether it has a loop that may never end, and that a limit may therefore stop."""
+        return any(jump.watch for jump in self._jumps)
 
     def extend(self, stop: int) -> None:
         for node in self._analysis.graph.nodes[self.start : stop]:
@@ -105,7 +112,7 @@ class Partition:
                     else:
                         self.constants[tensor] = data
                         data.flags.writeable = False
-        if self.backend is not None and (results or self.checks):
+        if self.backend is not None and (results or self.checks or self.has_open_loops):
             self.results = list(results)
             self.segment = self._optimized(self.backend, results)
 
@@ -114,6 +121,8 @@ class Partition:
         candidates, mark = self._analysis.candidates(node, self._on_host), self.guards.mark()
         try:
             if candidates[0] != REFERENCE and self._fold(node):
+                return True
+            if is_loop_or_branch(node) and self._add_control_flow(node, candidates[0]):
                 return True
             backend, reason, build, results = self._choose(node, candidates)
         except Unstable as refusal:
@@ -136,10 +145,51 @@ class Partition:
         if backend is None or build is None:
             self.runs_in_numpy = True
             return False
+        self._append(backend, build, results)
+        return True
+
+    def _append(self, backend: Backend, build: Builder, results: Sequence[View]) -> None:
         self.backend = backend
+        self._jumps += [jump.shifted(len(self._kernels)) for jump in build.jumps]
         self._kernels += build.kernels
         self.checks += build.checks
-        self.guards.views.update(zip(node.outputs, results, strict=True))
+        self.guards.views.update(zip(build.node.outputs, results, strict=True))
+
+    def _add_control_flow(self, node: Node, preferred: str) -> bool:
+        """Lower a loop or a branch with its subgraphs if possible, and return whether it was."""
+        analysis = self._analysis
+        backend = preferred if preferred == REFERENCE else analysis.table.open(preferred)
+        if isinstance(backend, str) or not (backend.runs_jumps and analysis.callees):
+            return False
+        if self.backend not in (None, backend):
+            return False
+
+        def lower(build: Builder, operands: Sequence[View | None]) -> list[View]:
+            if analysis.candidates(build.node, self._on_host)[0] != preferred:
+                raise Refused("an operator in its subgraph belongs on another backend")
+            results = _lower(build, operands)
+            if reason := _refusal(backend, build):
+                raise Refused(reason)
+            return results
+
+        def read_on_host(view: View) -> Array:
+            # A later step can know an operand's values, but never those that a subgraph computes.
+            if view.data is None and not any(view.buffer is x.buffer for x in operands if x):
+                raise Refused("a shape depends on a value that its subgraph computes")
+            return self.guards.read_on_host(view)
+
+        mark, borders = self.guards.mark(), dict(self._borders)
+        lowering = ControlFlowLowering(analysis.callees, preferred, lower, self.checks)
+        build = Builder(node, read_on_host, borders)
+        try:
+            operands = [self.guards.view(tensor) if tensor else None for tensor in node.inputs]
+            results = lowering.lower(build, operands)
+        except (Refused, InputError, ModelError):  # a fault counts only if a run reaches it
+            self.guards.retract(mark)
+            return False
+        self._place(node, preferred)
+        self.placements += dict.fromkeys(lowering.placements)
+        self._append(backend, build, results)
         return True
 
     def _place(self, node: Node, backend: str | None, reason: str | None = None) -> None:
@@ -187,7 +237,7 @@ class Partition:
             return None, None, None, []
         build = Builder(node, self.guards.read_on_host, self._borders, candidates[0] == "acl_cl")
         try:
-            results = self._lower(build)
+            results = _lower(build, (self.guards.view(t) if t else None for t in node.inputs))
         except Unstable:
             raise
         except Refused as refusal:
@@ -199,26 +249,11 @@ class Partition:
                 reasons.append(f"{name}: {backend}")
             elif name == "acl_cl" and _has_complex(node):
                 reasons.append(f"{name}: complex64 tensors have no kernels")
-            elif reason := next(filter(None, map(backend.refusal, build.kernels)), None):
+            elif reason := _refusal(backend, build):
                 reasons.append(f"{name}: {reason}")
             else:
                 return backend, "; ".join(reasons) or None, build, results
         return None, "; ".join(reasons), None, []
-
-    def _lower(self, build: Builder) -> list[View]:
-        node, operation = build.node, operation_of(build.node)
-        operands: list[View | None] = []
-        if operation.lowering is not None:
-            for tensor in (*filter(None, node.inputs), *node.outputs):
-                is_moved = operation.takes_complex and tensor.dtype == COMPLEX64
-                if tensor.dtype.kind not in "biuf" and not is_moved:
-                    raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
-            operands = [self.guards.view(tensor) if tensor else None for tensor in node.inputs]
-        results = operation.lower(build, operands)
-        sizes = [b.size for kernel in build.kernels for b in (*kernel.reads, *kernel.writes)]
-        if max([0, *sizes, *(view.size for view in results)]) > _LARGEST_BUFFER:
-            raise Refused("a tensor has over 2^31 elements")
-        return results
 
     def _export(self, view: View, node: Node) -> View:
         """Give a result a dense buffer of its own. Fusion hands a copy to its producer."""
@@ -233,12 +268,13 @@ class Partition:
 
     def _optimized(self, backend: Backend, results: dict[Tensor, View]) -> Segment:
         outputs = [*results.values(), *(check.passed for check in self.checks)]
+        may_fail = bool(self.checks) or self.has_open_loops
         resident = frozenset(
             view.buffer
             for tensor, view in results.items()
-            if self._analysis.may_be_resident(tensor, self.end, may_fail=bool(self.checks))
+            if self._analysis.may_be_resident(tensor, self.end, may_fail)
         )
-        segment = Segment(list(self.guards.inputs), outputs, self._kernels, resident)
+        segment = Segment(list(self.guards.inputs), outputs, self._kernels, resident, self._jumps)
         segment, self._kernels = run_kernel_passes(segment, backend), []
         _check_memory(segment)
         touched = {b for kernel in segment.kernels for b in (*kernel.reads, *kernel.writes)}
@@ -246,6 +282,28 @@ class Partition:
         used = {buffer: source for buffer, source in pairs if buffer in touched}
         self.inputs = list(used.values())
         return replace(segment, inputs=list(used))
+
+
+def _lower(build: Builder, operands: Iterable[View | None]) -> list[View]:
+    """Lower `build.node`. Viewing an operand adds a guard, so `operands` is read lazily."""
+    node, operation = build.node, operation_of(build.node)
+    if operation.lowering is None:
+        return operation.lower(build, [])
+    for tensor in (*filter(None, node.inputs), *node.outputs):
+        is_moved = operation.takes_complex and tensor.dtype == COMPLEX64
+        if tensor.dtype.kind not in "biuf" and not is_moved:
+            raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
+    results = operation.lower(build, list(operands))
+    sizes = [b.size for kernel in build.kernels for b in (*kernel.reads, *kernel.writes)]
+    if max([0, *sizes, *(view.size for view in results)]) > _LARGEST_BUFFER:
+        raise Refused("a tensor has over 2^31 elements")
+    return results
+
+
+def _refusal(backend: Backend, build: Builder) -> str | None:
+    if build.jumps and not backend.runs_jumps:
+        return "its sequence is too long to unroll"
+    return next(filter(None, map(backend.refusal, build.kernels)), None)
 
 
 def _has_complex(node: Node) -> bool:

@@ -22,9 +22,11 @@ from tflrun.compiler.graph.refusals import check_operators, each_graph
 from tflrun.compiler.graph.regions import attach_regions
 from tflrun.compiler.graph.sensitivity import mark_noise_sensitive
 from tflrun.compiler.graph.state import expose_state
+from tflrun.compiler.graph.tensor_lists import rewrite_tensor_lists
 from tflrun.compiler.graph.variables import expose_variables
-from tflrun.compiler.in_place import update_in_place
+from tflrun.compiler.in_place import carry_in_place, update_in_place
 from tflrun.compiler.permutes import insert_permutes
+from tflrun.ir.blocks import each_block
 from tflrun.ir.graph import Module
 from tflrun.ir.kernel import Segment
 from tflrun.limits import Budget
@@ -46,17 +48,21 @@ GRAPH_PASSES = (
     Pass("expose-variables", expose_variables),
     Pass("hoist-counters", hoist_counters),
     Pass("mark-noise-sensitive", mark_noise_sensitive),
+    Pass("rewrite-tensor-lists", each_graph(rewrite_tensor_lists)),
     Pass("number-tensors", number_tensors),
 )
 
 KERNEL_PASSES = (
     Pass("lower", lambda segment, backend: segment),  # the partitioner has done it
-    Pass(
-        "insert-permutes", lambda segment, backend: insert_permutes(segment, backend.reads_in_place)
-    ),
-    Pass("fuse", lambda segment, backend: fuse(segment)),
+    Pass("insert-permutes", lambda segment, backend: each_block(segment, _permuter(backend))),
+    Pass("fuse", lambda segment, backend: each_block(segment, fuse)),
+    Pass("carry-in-place", lambda segment, backend: carry_in_place(segment)),
     Pass("update-in-place", lambda segment, backend: update_in_place(segment)),
 )
+
+
+def _permuter(backend: Backend) -> Callable[[Segment], Segment]:
+    return lambda segment: insert_permutes(segment, backend.reads_in_place)
 
 
 def _cpu_passes() -> Sequence[Pass]:

@@ -19,7 +19,7 @@ from tflrun.ir.evaluate import Formula, apply, evaluate, position_grid
 from tflrun.ir.expr import Expr, walk
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, as_index, coordinates, ravel, unravel
-from tflrun.ir.kernel import Contract, Kernel, Store, Window, accumulator
+from tflrun.ir.kernel import Contract, Jump, Kernel, Store, Window, accumulator
 from tflrun.ir.layout import Layout, common_shape
 from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sliding import Sliding
@@ -63,6 +63,7 @@ class Builder:
     for_gpu: bool = False  # a GPU is the preferred backend, and would refuse a sequential kernel
     kernels: list[Kernel] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    jumps: list[Jump] = field(default_factory=list)
 
     def value(self, operand: View) -> Array:
         """Return the values of an operand that determines a shape.

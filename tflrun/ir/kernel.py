@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, variable, walk
@@ -200,6 +200,38 @@ class Kernel:
         return replace(self, stores=tuple(stores))
 
 
+class Watch(NamedTuple):
+    """Marks a loop that may never end, and that the limits on iterations must therefore stop."""
+
+    operator: str  # for messages
+    deciding: tuple[Buffer, ...] | None  # the variables that decide when it ends, if they are known
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Jump:
+    """Ends a basic block, before the kernel at `position`. `control.py` emits these.
+
+    It first copies each of `moves`, a target and a source. Then it goes `distance` blocks on from
+    its own, so that 0 repeats that one; but if the bool in `condition` is false, to the next.
+    """
+
+    position: int
+    distance: int
+    condition: Buffer | None = None
+    moves: tuple[tuple[Buffer, Buffer], ...] = ()
+    repeats: int = 1  # the iterations of a counted loop
+    watch: Watch | None = None
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        moved = [buffer for move in self.moves for buffer in move]
+        watched = self.watch.deciding or () if self.watch else ()
+        return [*moved, *watched, *filter(None, [self.condition])]
+
+    def shifted(self, kernels: int) -> Jump:
+        return replace(self, position=self.position + kernels)
+
+
 @dataclass(frozen=True, eq=False)
 class Segment:
     """Kernels that one backend runs in order. Each output is a dense view of a whole buffer."""
@@ -208,6 +240,7 @@ class Segment:
     outputs: Sequence[View]
     kernels: Sequence[Kernel]
     resident: frozenset[Buffer] = frozenset()  # outputs that may stay in the program's memory
+    jumps: Sequence[Jump] = ()  # its loops and branches, by position
 
     @property
     def updates_in_place(self) -> bool:

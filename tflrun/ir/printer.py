@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from typing import NamedTuple
 
+from tflrun.ir.blocks import basic_blocks
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, walk
 from tflrun.ir.graph import Graph, Module, Node, Tensor
 from tflrun.ir.index import Index
-from tflrun.ir.kernel import ACCUMULATOR, Kernel, Segment
+from tflrun.ir.kernel import ACCUMULATOR, Jump, Kernel, Segment
 from tflrun.ir.reduction import STEP, Reduction
 from tflrun.ir.sequential import (
     POSITION,
@@ -146,7 +147,21 @@ class _SegmentPrinter:
         inputs = [f"{self._buffer(b)}: {_type(b.dtype, [b.size])}" for b in segment.inputs]
         outputs = [f"{self._buffer(v.buffer)}: {_type(v.dtype, v.shape)}" for v in segment.outputs]
         yield f"{title} ({', '.join(inputs)}) -> ({', '.join(outputs)}):"
-        for kernel in segment.kernels:
+        for number, block in enumerate(basic_blocks(segment)):
+            if number:
+                yield from self._jump(number - 1, segment.jumps[number - 1])
+                yield f"block {number}:"
+            yield from self._kernels(block.kernels)
+
+    def _jump(self, block: int, jump: Jump) -> Iterator[str]:
+        for target, source in jump.moves:
+            yield f"  {self._buffer(target)} = {self._buffer(source)}"
+        if jump.distance != 1:
+            condition = f" if {self._buffer(jump.condition)}" if jump.condition else ""
+            yield f"  go to block {block + jump.distance}{condition}"
+
+    def _kernels(self, kernels: Iterable[Kernel]) -> Iterator[str]:
+        for kernel in kernels:
             new = [b for b in (*kernel.reads, *kernel.writes) if b not in self._buffers]
             label = f' "{kernel.label}"' if kernel.label not in ("", kernel.kind) else ""
             operators = ", ".join(f"{ascii(n.op)[1:-1]} {n.index}" for n in kernel.nodes)

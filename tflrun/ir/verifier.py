@@ -1,6 +1,7 @@
 """The IR's rules, as checks. The tests and `inspect --ir` run them after every pass."""
 
 from tflrun.errors import Error
+from tflrun.ir.blocks import basic_blocks
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, walk
 from tflrun.ir.graph import Graph, Module, Tensor
@@ -20,7 +21,9 @@ class InvalidIR(Error):
 def verify(ir: Module | Segment, after: str) -> None:
     """Raise `InvalidIR`, naming the pass `after`, if the IR breaks a rule."""
     try:
-        if isinstance(ir, Segment):
+        if isinstance(ir, Segment) and ir.jumps:
+            _verify_blocks(ir)
+        elif isinstance(ir, Segment):
             _verify_segment(ir)
         else:
             for graph in ir.graphs:
@@ -49,6 +52,22 @@ def _verify_graph(graph: Graph) -> None:
     for tensor in (*graph.outputs, *(slot.after for slot in graph.state)):
         known = tensor in assigned or tensor.data is not None
         _require(known, f"tensor {tensor.index} is a result, but is never assigned")
+
+
+def _verify_blocks(segment: Segment) -> None:
+    """Each basic block is a valid segment, and reads only what an earlier one has written."""
+    blocks, written = basic_blocks(segment), set(segment.inputs)
+    for number, (block, jump) in enumerate(zip(blocks, (*segment.jumps, None), strict=True)):
+        _verify_segment(block)
+        written.update(buffer for kernel in block.kernels for buffer in kernel.writes)
+        needed = [*block.inputs, *(jump.buffers if jump else (v.buffer for v in segment.outputs))]
+        _require(written.issuperset(needed), f"block {number} needs a buffer that is not written")
+        if jump:
+            _require(0 <= number + jump.distance < len(blocks), f"jump {number} leads nowhere")
+            targets = {target for target, _ in jump.moves}
+            for target, source in jump.moves:
+                fits = (target.size, target.dtype) == (source.size, source.dtype)
+                _require(fits and source not in targets, f"jump {number} has an invalid move")
 
 
 def _verify_segment(segment: Segment) -> None:

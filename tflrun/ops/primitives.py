@@ -16,22 +16,28 @@ from tflrun.ir.kernel import Contract, Window
 from tflrun.ir.types import Array, DType, Shape
 from tflrun.ir.view import View
 from tflrun.limits import KERNEL_ELEMENT, PYTHON_STEP, check_tensor, spend
-from tflrun.ops.registry import F, lowering, operation
+from tflrun.ops.registry import F, Lowering, Reference, lowering, operation
 
 
 def in_primitives(*names: str, **traits: Any) -> Callable[[F], F]:
     """Declare operators by their lowering. `traits` are fields of `Operation`."""
 
     def declare(lower: F) -> F:
-        def reference(node: Node, *arrays: Array | None) -> list[Array]:
-            views = [None if array is None else View.of(array) for array in arrays]
-            results = lower(_EagerBuilder(node, _values), node, *views)
-            return [_values(view) for view in ([results] if isinstance(results, View) else results)]
-
-        operation(*names, **traits)(reference)
+        operation(*names, **traits)(reference_of(lower))
         return lowering(*names)(lower)
 
     return declare
+
+
+def reference_of(lower: Lowering) -> Reference:
+    """Return a reference implementation that evaluates a lowering in NumPy."""
+
+    def reference(node: Node, *arrays: Array | None) -> list[Array]:
+        views = [None if array is None else View.of(array) for array in arrays]
+        results = lower(_EagerBuilder(node, _values), node, *views)
+        return [_values(view) for view in ([results] if isinstance(results, View) else results)]
+
+    return reference
 
 
 class _EagerBuilder(Builder):

@@ -130,6 +130,24 @@ class Alias(Node):
         return Alias(node.op, (source,), (target,), index=node.index, subgraph=node.subgraph)
 
 
+@dataclass(eq=False, slots=True, kw_only=True)
+class Rewritten(Node):
+    """An operator that a pass has given other operands and an operation of tflrun's own."""
+
+    operation: Operation
+
+    @staticmethod
+    def of(node: Node, operation: Operation, inputs: tuple[Tensor, ...]) -> Rewritten:
+        return Rewritten(
+            node.op,
+            inputs,
+            node.outputs,
+            operation=operation,
+            index=node.index,
+            subgraph=node.subgraph,
+        )
+
+
 _ALIAS = Operation("", lambda node, x: x, lambda build, node, x: x)
 _operations: dict[str, Operation] = {}
 _importing = run_lock()  # so that no thread finds an operation whose lowering is yet to come
@@ -179,6 +197,8 @@ def lowering(*names: str) -> Callable[[F], F]:
 
 def operation_of(node: Node) -> Operation:
     """Return the operation for a node that `check_supported` has accepted."""
+    if type(node) is Rewritten:
+        return node.operation
     found = _ALIAS if type(node) is Alias else find_operation(node.op)
     assert found is not None
     return found

@@ -13,14 +13,12 @@ from tflrun.backends.placement import Placement
 from tflrun.backends.values import DeviceArray, Value, on_host
 from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.types import Array
-from tflrun.limits import Budget, check_limit, limit
+from tflrun.limits import CYCLE_CHECK_INTERVAL, Budget
 from tflrun.log import warn
 from tflrun.runtime.plan import Call, Plan, Step, Values
 from tflrun.runtime.plan_cache import PlanCache
 from tflrun.runtime.ports import bind
 from tflrun.runtime.replay import Replay
-
-_CYCLE_CHECK_INTERVAL = 1024  # iterations
 
 
 class TimedPhase(NamedTuple):
@@ -43,7 +41,6 @@ class Executor:
         self._lock, self._state = self.session.lock, self.session.state
         self._budget = Budget(self.interface.stored_bytes)
         self._replay: Replay | None = None  # of the last run
-        self._iterations = 0
         self._first_runs: list[Step] = []  # the steps that this run was the first to take
         self._noted: set[Placement] = set()
 
@@ -72,7 +69,7 @@ class Executor:
             replay = None if self.timeline is not None else self._replay
             if replay and (replayed := replay.run(inputs)) is not None:
                 return replayed
-            self.trace, self._iterations, self._replay = {}, 0, None
+            self.trace, self._replay = {}, None
             self._budget.restart(inputs)
             try:
                 plan = self.cache.plan(self.interface.subgraph)
@@ -88,7 +85,7 @@ class Executor:
                 self._after_first_runs()
             # A step that ran only as a retry is not the one to start the next run with.
             if self.may_replay and len(self.trace) == 1 and last and last is plan.steps[0][0]:
-                self._replay = Replay.of(plan, last, inputs, self._state)
+                self._replay = Replay.of(plan, last, inputs, self._state, self._budget)
             return outputs
 
     def run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[list[Array]]:
@@ -128,27 +125,26 @@ class Executor:
         return [on_host(values[tensor]) for tensor in plan.outputs]
 
     def loop(self, condition: int, body: int, inputs: Sequence[Value]) -> list[Array]:
-        """Run a WHILE. Its values stay on their devices from one iteration to the next."""
+        """Run a WHILE that no segment holds. Its values stay on their devices meanwhile."""
         from tflrun.ops.control_flow import truth
-        from tflrun.runtime.loops import CycleDetector
+        from tflrun.runtime.loops import LoopHistory
 
         test, plan = self._plan_taking(condition, inputs), self._plan_taking(body, inputs)
         if plan.output_types != plan.input_types:
             raise ModelError("its body gives other types than it takes")
         # A value that only changes places would not outlast the next iteration on its device.
         moved = [i for i, t in enumerate(plan.outputs) if t in plan.inputs and t != plan.inputs[i]]
-        count, most, spent, cycles = 0, limit("loop_turns"), self._budget.spent, None
+        count, spent, history = 0, self._budget.spent, None
         while True:
             values, _ = self._evaluate(test, inputs)
             if not truth(*[on_host(values[tensor]) for tensor in test.outputs]):
                 return [on_host(value) for value in inputs]
-            count, self._iterations = count + 1, self._iterations + 1
-            if self._iterations > most:
-                check_limit("loop_turns", self._iterations, "the run has made {} loop iterations")
-            if count % _CYCLE_CHECK_INTERVAL == 0:
+            count += 1
+            self._budget.iterate(1)
+            if count % CYCLE_CHECK_INTERVAL == 0:
                 graphs = self.session.module.graphs
-                cycles = cycles or CycleDetector(graphs[condition], graphs[body])
-                cycles.check(inputs)
+                history = history or LoopHistory(graphs[condition], graphs[body])
+                history.check(inputs)
             values, _ = self._evaluate(plan, inputs)
             inputs = [values[tensor] for tensor in plan.outputs]
             for position in moved:
@@ -192,11 +188,15 @@ class Executor:
         if (call := step.call) and (program := step.program):
             self._budget.charge(call.work)
             try:
-                if self.timeline is None:
+                if self.timeline is None and call.has_open_loops:
+                    with self._budget:
+                        results = program.run(_operands(call, values))
+                elif self.timeline is None:
                     results = program.run(_operands(call, values))
                 else:
                     start = time.perf_counter()
-                    results, timings = program.profile(_operands(call, values))
+                    with self._budget:
+                        results, timings = program.profile(_operands(call, values))
                     self.timeline += [
                         TimedPhase(step, t._replace(start=start + t.start)) for t in timings
                     ]

@@ -135,5 +135,6 @@ class Inspector:
         )
         if not backend:
             session.table.opened = {n: b for n, b in table.opened.items() if isinstance(b, str)}
-        cache = PlanCache(session, self._executor.cache.signature, self.module)
+        # The observer is to see each iteration of a loop, so the executor must run it.
+        cache = PlanCache(session, self._executor.cache.signature, self.module, lowers_calls=False)
         return Inspector(TracingExecutor(cache, observer))

@@ -64,6 +64,7 @@ class Call(NamedTuple):
     checks: tuple[str, ...]  # the message for each that fails
     kernels: tuple[KernelSummary, ...]
     work: int  # as `limits` counts it
+    has_open_loops: bool = False  # if so, the program charges the budget in force as they run
 
     def raise_failed_checks(self, returned: Sequence[Value]) -> None:
         for message, passed in zip(self.checks, returned[len(self.results) :], strict=True):

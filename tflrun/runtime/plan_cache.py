@@ -29,18 +29,23 @@ class PlanCache:
     """`signature` None is the first subgraph.
 
     A tool may give its own version of the session's module to `plan_from`. Then nothing is read
-    from or written to the store, and a step keeps its IR after it is compiled.
+    from or written to the store, and a step keeps its IR after it is compiled. `lowers_calls` is
+    passed on to the `Planner`.
     """
 
     @postponing_forks()
     def __init__(
-        self, session: Session, signature: str | None, plan_from: Module | None = None
+        self,
+        session: Session,
+        signature: str | None,
+        plan_from: Module | None = None,
+        lowers_calls: bool = True,
     ) -> None:
         self.session, self.signature = session, signature
         self.plans: dict[int, Plan] = {}
         self.forecast: list[Step] = []  # the steps of a run with the declared shapes
         self.unsaved = False
-        self._plan_from = plan_from
+        self._plan_from, self._lowers_calls = plan_from, lowers_calls
         self._planner: Planner | None = None
         self._store: PlanStore | None = None
         if plan_from is None and session.options.backend != REFERENCE:
@@ -84,7 +89,9 @@ class PlanCache:
         if self._planner is None:
             from tflrun.runtime.planner import Planner
 
-            self._planner = Planner(self._plan_from or self.session.module, self.session.table)
+            self._planner = Planner(
+                self._plan_from or self.session.module, self.session.table, self._lowers_calls
+            )
         return self._planner
 
     def plan(self, subgraph: int) -> Plan:

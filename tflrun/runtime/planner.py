@@ -12,6 +12,7 @@ from tflrun.compiler.graph.calls import callees, loop_parts
 from tflrun.compiler.guards import ValueNeeded
 from tflrun.compiler.partition import Partition, partition
 from tflrun.errors import InputError, ModelError
+from tflrun.ir.blocks import repeats
 from tflrun.ir.graph import Graph, Module
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.types import Shape
@@ -26,8 +27,11 @@ _MOST_DATA_VARIANTS = 4
 
 
 class Planner:
-    def __init__(self, module: Module, table: BackendTable) -> None:
+    """Unless it `lowers_calls`, every loop and branch is left to the executor."""
+
+    def __init__(self, module: Module, table: BackendTable, lowers_calls: bool = True) -> None:
         self._module, self._table = module, table
+        self._callees = module.graphs if lowers_calls else ()
         self._conditions, self._bodies = loop_parts(module)
         self._analyses: dict[int, GraphAnalysis] = {}
         self.has_given_up = False  # on compiling for each shape that data leads to
@@ -102,10 +106,15 @@ class Planner:
             subgraph = pending.pop()
             plans[subgraph] = self.new_plan(subgraph)
             with Budget(self._module.stored_bytes):
-                steps += self._forecast(plans[subgraph])
-            for node in self._module.graphs[subgraph].nodes:
-                if operation_of(node).forwards is not None:
-                    pending.update(index for index in callees(node) if index not in plans)
+                steps += (added := self._forecast(plans[subgraph]))
+            nodes = self._module.graphs[subgraph].nodes
+            for step in (step for step in added if step.in_numpy or step.deferred):
+                for node in nodes[step.start : step.end]:
+                    if operation_of(node).forwards is not None:
+                        pending.update(index for index in callees(node) if index not in plans)
+        # A subgraph that is lowered with its caller needs a plan only to list its folded operators.
+        lowered = {placement.subgraph for step in steps for placement in step.placements}
+        plans.update({index: self.new_plan(index) for index in lowered - plans.keys()})
         return steps
 
     def _forecast(self, plan: Plan) -> list[Step]:
@@ -147,8 +156,9 @@ class Planner:
         if subgraph not in self._analyses:
             condition, body = subgraph in self._conditions, subgraph in self._bodies
             graph = self._module.graphs[subgraph]
-            analysis = GraphAnalysis(graph, self._table, condition or body, body and not condition)
-            self._analyses[subgraph] = analysis
+            self._analyses[subgraph] = GraphAnalysis(
+                graph, self._table, condition or body, body and not condition, self._callees
+            )
         return self._analyses[subgraph]
 
     def _mark_unstable(self, step: Step, values: Values) -> None:
@@ -174,6 +184,8 @@ def _call(part: Partition) -> Call | None:
     if part.backend is None or (segment := part.segment) is None:
         return None
     results = dict(zip(part.results, segment.outputs, strict=False))
+    counted = list(zip(segment.kernels, repeats(segment), strict=True))
+    starts = 1 + sum(jump.repeats - 1 for jump in segment.jumps)  # an iteration counts as one
     return Call(
         part.backend.name,
         inputs=tuple((tensor.id, order) for tensor, order in part.inputs),
@@ -181,21 +193,22 @@ def _call(part: Partition) -> Call | None:
         result_shapes=tuple(view.shape for view in results.values()),
         resident=tuple(t.id for t, view in results.items() if view.buffer in segment.resident),
         checks=tuple(f"{check.node}: {check.message}" for check in part.checks),
-        kernels=_summaries(segment.kernels),
-        work=PROGRAM_START + sum(kernel.work for kernel in segment.kernels),
+        kernels=_summaries(counted),
+        work=PROGRAM_START * starts + sum(kernel.work * count for kernel, count in counted),
+        has_open_loops=part.has_open_loops,
     )
 
 
-def _summaries(kernels: Sequence[Kernel]) -> tuple[KernelSummary, ...]:
+def _summaries(counted: Sequence[tuple[Kernel, int]]) -> tuple[KernelSummary, ...]:
     return tuple(
         KernelSummary(
             kernel.kind,
             kernel.shape,
             tuple((node.subgraph, node.index, node.op) for node in kernel.nodes),
-            kernel.flops,
-            kernel.traffic,
+            kernel.flops * count,
+            kernel.traffic * count,
         )
-        for kernel in kernels
+        for kernel, count in counted
     )
 
 

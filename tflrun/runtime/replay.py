@@ -18,6 +18,7 @@ from tflrun.backends.base import Program, Retry
 from tflrun.backends.values import Value
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
+from tflrun.limits import Budget
 from tflrun.runtime.plan import Call, Plan, Step
 
 _UNUSUAL = (BackendError, MemoryError, Retry)
@@ -33,8 +34,9 @@ class Replay:
         program: Program,
         inputs: Sequence[Array],
         state: dict[Hashable, Value],
+        budget: Budget,
     ) -> None:
-        self.program, self._call, self._state = program, call, state
+        self.program, self._call, self._state, self._budget = program, call, state, budget
         self._expected = [(position, x.shape, x.dtype) for position, x in enumerate(inputs)]
         guarded = dict(step.guards.shapes)
         read = [slot for slot in plan.state if slot.before in guarded]
@@ -49,7 +51,11 @@ class Replay:
 
     @staticmethod
     def of(
-        plan: Plan, step: Step, inputs: Sequence[Array], state: dict[Hashable, Value]
+        plan: Plan,
+        step: Step,
+        inputs: Sequence[Array],
+        state: dict[Hashable, Value],
+        budget: Budget,
     ) -> Replay | None:
         """Return a replay of a run that was only this step, if its call gave all the results."""
         if not (step.gives_outputs and (call := step.call) and step.program):
@@ -58,7 +64,7 @@ class Replay:
         plain = not step.guards.values and not any(order for _, order in call.inputs)
         numbers = not any(x.dtype.hasobject for x in inputs)
         if computed and plain and numbers:
-            return Replay(plan, step, call, step.program, inputs, state)
+            return Replay(plan, step, call, step.program, inputs, state, budget)
         return None
 
     def run(self, inputs: Sequence[Any]) -> list[Any] | None:
@@ -66,7 +72,10 @@ class Replay:
         if (operands := self._operands_for(inputs)) is None:
             return None
         try:
-            results = self.program.run(operands)
+            if self._call.has_open_loops:
+                results = self._run_within_budget(inputs, operands)
+            else:
+                results = self.program.run(operands)
         except _UNUSUAL:
             return None
         if self._call.checks:
@@ -97,6 +106,16 @@ class Replay:
                 self._call.raise_failed_checks(results)
                 unfinished.popleft()
                 yield results if self._outputs is None else [results[at] for at in self._outputs]
+
+    def _run_within_budget(self, inputs: Sequence[Any], operands: Sequence[Value]) -> list[Value]:
+        budget = self._budget
+        budget.restart(inputs)
+        budget.spent = self._call.work
+        try:
+            with budget:
+                return self.program.run(operands)
+        finally:
+            budget.inputs = ()
 
     def _operands_for(self, inputs: Sequence[Any]) -> Sequence[Value] | None:
         """Return the program's inputs, if these arrays and the state are like the first run's."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     name = "cpu"
     source_suffix = ".ll"
+    runs_jumps = True
 
     def __init__(self, target: Target, threads: int, winograd: bool = True) -> None:
         self.target, self.threads = target, threads

@@ -8,12 +8,14 @@
 Kernels that depend only on constants are the *setup*. They run once, to pack the weights.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from tflrun.backends.base import RunPasses
 from tflrun.backends.cpu.cascades import arrange
-from tflrun.backends.cpu.executable import FIRST_BUFFER, Binary, PackedWeight
+from tflrun.backends.cpu.executable import FIRST_BUFFER, Binary, OpenLoop, PackedWeight
 from tflrun.backends.cpu.fingerprint import kernel_fingerprint
 from tflrun.backends.cpu.link import Linker
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
@@ -24,6 +26,7 @@ from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.backends.weights import content_key
 from tflrun.cache import cache_key
+from tflrun.ir.blocks import basic_blocks, loops, repeats
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 
@@ -38,7 +41,8 @@ def generate(
     """Return the binary and its LLVM IR. `cells` are those of the segment's own buffers."""
     target = context.target
     with ModuleBuilder(target, threads) as module:
-        setup, kernels = _split_off_setup(run_passes(segment, context))
+        setup, blocks = _optimized_blocks(segment, run_passes, context)
+        kernels = [kernel for block in blocks for kernel in block.kernels]
         everything = [*setup, *kernels]
         # The setup gives LLVM the least to do, so it comes while LLVM is busy with the rest.
         routines = list(routines_for(kernels, target, module))
@@ -50,9 +54,15 @@ def generate(
         bound |= {buffer: weight.cell for buffer, weight in packed.items()}
         first_routine = FIRST_BUFFER + len(cells) + len(packed)
         linker = Linker(bound, first_routine, origins, target, threads, module)
-        setup_phases, setup_bytes = linker.link([alone(r, threads) for r in routines[: len(setup)]])
-        kept = [*(view.buffer for view in segment.outputs), *packed]
-        phases, arena_bytes = linker.link(arrange(routines[len(setup) :], kept, target, threads))
+        setup_phases, setup_bytes = linker.link(
+            [[alone(r, threads) for r in routines[: len(setup)]]]
+        )
+        remaining, arranged = iter(routines[len(setup) :]), []
+        for block in blocks:
+            own = list(islice(remaining, len(block.kernels)))
+            kept = [*(view.buffer for view in block.outputs), *block.inputs, *packed]
+            arranged.append(arrange(own, kept, target, threads))
+        phases, arena_bytes = linker.link(arranged, segment.jumps)
         binary = Binary(
             module.finish(),
             first_routine,
@@ -65,8 +75,33 @@ def generate(
             setup_phases,
             tuple(packed.values()),
             {cells[buffer]: packings for buffer, packings in context.packings.items()},
+            tuple(_open_loops(segment, linker)),
         )
         return binary, module.source
+
+
+def _optimized_blocks(
+    segment: Segment, run_passes: RunPasses, context: Context
+) -> tuple[list[Kernel], list[Segment]]:
+    """Run the passes on each basic block. Return the setup, and the blocks without it."""
+    setup, blocks, first = [], [], 0
+    for block in basic_blocks(segment):
+        # A copy that one block has recoded may be stale, or never made, when another one runs.
+        passed = run_passes(block, replace(context, recoded={}, duplicates={}))
+        numbered = [kernel.tagged(kernel.label, first + kernel.origin) for kernel in passed.kernels]
+        constant, rest = _split_off_setup(replace(passed, kernels=numbered))
+        setup += constant
+        blocks.append(replace(passed, kernels=rest))
+        first += len(block.kernels)
+    return setup, blocks
+
+
+def _open_loops(segment: Segment, linker: Linker) -> Iterator[OpenLoop]:
+    counts = repeats(segment)
+    for jump, body in loops(segment):
+        if jump.watch:
+            work = sum(segment.kernels[at].work * counts[at] for at in body)
+            yield linker.open_loop(jump, jump.watch, work)
 
 
 def _split_off_setup(segment: Segment) -> tuple[list[Kernel], list[Kernel]]:

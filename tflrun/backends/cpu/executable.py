@@ -11,6 +11,13 @@ Native code finds everything through *cells*, a program's table of addresses:
     call: word count, routine's cell, first row, end row, first column, end column,
           and then the routine's pointers
     pointer: cell, byte offset, and the stride between the threads' private copies
+
+A jump takes the place of a phase, and has no tasks:
+
+    jump: 0, word count, distance to its target in words, its condition's cell and offset,
+          how often it has been reached, how often it was not taken, the count at which it pauses,
+          and then its moves
+    move: the target's cell and offset, the source's cell and offset, byte count
 """
 
 from __future__ import annotations
@@ -26,6 +33,10 @@ WORD = 8
 
 # The int32 words at FLAGS. A run sets one to have itself repeated by another variant.
 NEEDS_DIRECT, NEEDS_CHECKS = range(2)
+
+
+# Words of a jump. Native code updates the counts in the program's own copy of the table.
+DISTANCE, REACHED, NOT_TAKEN, PAUSE_AT = 2, 5, 6, 7
 
 
 class Variant(Enum):
@@ -52,6 +63,15 @@ class PhaseEntry(NamedTuple):
     constants: tuple[int, ...]  # the cells of the constants that it reads
 
 
+class OpenLoop(NamedTuple):
+    """A loop that may never end."""
+
+    operator: str  # for messages
+    jump: int  # the word of the table at which its backward jump starts
+    work: int  # of one iteration, as `limits` counts it
+    deciding: tuple[tuple[int, int, int], ...] | None  # each variable's cell, offset and bytes
+
+
 class PackedWeight(NamedTuple):
     """A buffer that the setup phases compute from constants, and that runs only read."""
 
@@ -76,6 +96,7 @@ class Binary(NamedTuple):
     setup: tuple[PhaseEntry, ...]  # first in the table; they run once, to pack weights
     packed: tuple[PackedWeight, ...]
     packings: dict[int, dict[str, Packing]]  # by a constant's cell, and then by its use
+    loops: tuple[OpenLoop, ...] = ()
 
 
 class Port(NamedTuple):
@@ -96,7 +117,7 @@ class Executable(NamedTuple):
 
 
 IN_FILE = -1
-RECORD_TYPES = (Packing, PhaseEntry, PackedWeight, Binary, Port, Executable, BlockLayout)
+RECORD_TYPES = (Packing, PhaseEntry, OpenLoop, PackedWeight, Binary, Port, Executable, BlockLayout)
 
 
 def routine_name(number: int) -> str:

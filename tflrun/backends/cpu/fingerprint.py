@@ -68,6 +68,10 @@ def fingerprint(
         parts += map(described, kernel.outline)
         if core := kernel.core:
             parts.append((kernel.kind, [described(getattr(core, f.name)) for f in fields(core)]))
+    for jump in segment.jumps:
+        watch = jump.watch and (jump.watch.operator, jump.watch.deciding is None)
+        shape = (jump.position, jump.distance, jump.repeats, len(jump.moves), watch)
+        parts.append((shape, list(map(described, jump.buffers))))
     parts += [(buffer.size, buffer.dtype.char, buffer.data is None) for buffer in buffers]
     digest = hashlib.sha256(repr(parts).encode())
     for buffer in buffers:

@@ -8,8 +8,10 @@ import numpy as np
 
 from tflrun.backends.cpu.executable import (
     ARENA,
+    DISTANCE,
     FLAGS,
     LITERALS,
+    OpenLoop,
     PhaseEntry,
 )
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
@@ -21,9 +23,13 @@ from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.memory import assign_offsets, lifetimes
 from tflrun.backends.pages import ALIGNMENT
 from tflrun.ir.buffer import Buffer
+from tflrun.ir.kernel import Jump, Watch
 from tflrun.ir.types import UINT8, round_up
+from tflrun.ir.view import View
 
 _Place = tuple[int, int, int]  # a pointer, as the table has it
+_ALWAYS = View.of(True).buffer
+_NEVER = 2**63 - 1
 
 
 class Linker:
@@ -50,6 +56,7 @@ class Linker:
         self._places[FLAG_WORDS] = (FLAGS, 0, 0)
         self._literals: dict[bytes, int] = {}
         self._table: list[int] = []
+        self._jumps: dict[Jump, int] = {}  # the word at which each starts
 
     @property
     def table(self) -> bytes:
@@ -59,12 +66,29 @@ class Linker:
     def literals(self) -> bytes:
         return b"".join(self._literals)
 
-    def link(self, phases: Sequence[Phase]) -> tuple[tuple[PhaseEntry, ...], int]:
-        """Append phases to the table, and return their entries and the size of their arena."""
-        arena_bytes = self._place_in_arena(phases)
-        return tuple(map(self._append, phases)), arena_bytes
+    def link(
+        self, blocks: Sequence[Sequence[Phase]], jumps: Sequence[Jump] = ()
+    ) -> tuple[tuple[PhaseEntry, ...], int]:
+        """Append basic blocks, and the jumps between them, to the table.
 
-    def _place_in_arena(self, phases: Sequence[Phase]) -> int:
+        Return their entries and the size of their arena.
+        """
+        phases, targets = _laid_out(blocks, jumps)
+        arena_bytes = self._place_in_arena(phases, targets)
+        first = len(self._table)
+        entries = [self._jump(p) if isinstance(p, Jump) else self._append(p) for p in phases]
+        starts = [first, *(entry.end for entry in entries)]
+        for source, target in targets.items():
+            self._table[starts[source] + DISTANCE] = starts[target] - starts[source]
+        return tuple(entries), arena_bytes
+
+    def open_loop(self, jump: Jump, watch: Watch, work: int) -> OpenLoop:
+        """Describe a loop that has been linked."""
+        places = tuple((*self._place(buffer)[:2], buffer.nbytes) for buffer in watch.deciding or ())
+        deciding = None if watch.deciding is None else places
+        return OpenLoop(watch.operator, self._jumps[jump], work, deciding)
+
+    def _place_in_arena(self, phases: Sequence[Phase | Jump], targets: Mapping[int, int]) -> int:
         touched = [
             [b for b in _touched(phase) if b.data is None and b not in self._places]
             for phase in phases
@@ -72,9 +96,15 @@ class Linker:
         each = {
             buffer: round_up(count * buffer.dtype.itemsize + ALIGNMENT, ALIGNMENT)
             for phase in phases
+            if isinstance(phase, Phase)
             for buffer, count in phase.held.items()
         }
         spans = lifetimes(touched)
+        # A value that enters a loop or leaves it must last through all its iterations.
+        for end, head in ((source, to) for source, to in targets.items() if to <= source):
+            for buffer, (first, last) in spans.items():
+                if first < head <= last or first <= end < last:
+                    spans[buffer] = min(first, head), max(last, end)
         sizes = {b: each[b] * self._threads if b in each else b.nbytes for b in spans}
         offsets, size = assign_offsets(sizes, spans, ALIGNMENT)
         self._places |= {b: (ARENA, offset, each.get(b, 0)) for b, offset in offsets.items()}
@@ -92,6 +122,17 @@ class Linker:
             tuple(sorted({self._constants[b] for b in _touched(phase) if b in self._constants})),
         )
 
+    def _jump(self, jump: Jump) -> PhaseEntry:
+        self._jumps[jump] = len(self._table)
+        words = [0, *self._place(jump.condition or _ALWAYS)[:2], 0, 0, _NEVER]
+        for target, source in jump.moves:
+            words += [*self._place(target)[:2], *self._place(source)[:2], target.nbytes]
+        self._table += [0, len(words) + 2, *words]
+        return PhaseEntry("jump", len(self._table), (), ())
+
+    def _place(self, buffer: Buffer) -> _Place:
+        return self._places.get(buffer) or self._place_literal(buffer)
+
     def _call(self, call: Call | Slide) -> list[int]:
         if isinstance(call, Slide):
             size = call.buffer.dtype.itemsize
@@ -108,7 +149,7 @@ class Linker:
             ]
         words = [cell, *ranges]
         for buffer, offset in pointers:
-            cell, start, stride = self._places.get(buffer) or self._place_literal(buffer)
+            cell, start, stride = self._place(buffer)
             words += [cell, start + offset, stride]
         return [len(words) + 1, *words]
 
@@ -123,7 +164,24 @@ class Linker:
         return self._places.setdefault(buffer, (LITERALS, start, 0))
 
 
-def _touched(phase: Phase) -> list[Buffer]:
+def _laid_out(
+    blocks: Sequence[Sequence[Phase]], jumps: Sequence[Jump]
+) -> tuple[list[Phase | Jump], dict[int, int]]:
+    """Return the phases and jumps in order, and from the position of each jump, its target's."""
+    phases: list[Phase | Jump] = []
+    starts, to_block = [], {}
+    for number, (block, jump) in enumerate(zip(blocks, (*jumps, None), strict=True)):
+        starts.append(len(phases))
+        phases += block
+        if jump and (jump.distance != 1 or jump.moves):
+            to_block[len(phases)] = number + jump.distance
+            phases.append(jump)
+    return phases, {position: starts[block] for position, block in to_block.items()}
+
+
+def _touched(phase: Phase | Jump) -> list[Buffer]:
+    if isinstance(phase, Jump):
+        return phase.buffers
     return [buffer for routine in phase.routines for buffer, _ in routine.pointers]
 
 

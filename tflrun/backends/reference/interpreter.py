@@ -16,6 +16,7 @@ from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Window
 from tflrun.ir.sequential import SequentialKernel
 from tflrun.ir.types import FLOAT64, Array
 from tflrun.ir.view import View
+from tflrun.limits import budget_in_force
 
 Memory = dict[Buffer, Array]
 
@@ -23,6 +24,7 @@ Memory = dict[Buffer, Array]
 class KernelInterpreter(Backend):
     name = "interpreter"
     device_name = "NumPy"
+    runs_jumps = True
 
     def refusal(self, kernel: Kernel) -> str | None:
         types = {buffer.dtype for buffer in (*kernel.reads, *kernel.writes)}
@@ -43,13 +45,27 @@ class _Interpreted(Program):
         arrays = [on_host(value).flatten() for value in inputs]
         memory = dict(zip(self._segment.inputs, arrays, strict=True))
         timings, began = [], time.perf_counter()
-        for number, kernel in enumerate(self._segment.kernels):
+        for number in _kernel_order(self._segment, memory):
+            kernel = self._segment.kernels[number]
             start = time.perf_counter()
             run_kernel(kernel, memory)
             timings.append(
                 Timing(kernel.kind, start - began, time.perf_counter() - start, (number,))
             )
         return [view.over(memory[view.buffer]) for view in self._segment.outputs], timings
+
+
+def _kernel_order(segment: Segment, memory: Memory) -> Iterator[int]:
+    """Yield the position of each kernel to run, and follow the jumps as the results decide."""
+    starts, block = [0, *(jump.position for jump in segment.jumps)], 0
+    while block < len(segment.jumps):
+        jump = segment.jumps[block]
+        yield from range(starts[block], jump.position)
+        memory.update({target: memory[source].copy() for target, source in jump.moves})
+        if jump.watch:
+            budget_in_force().iterate(1)
+        block += jump.distance if jump.condition is None or memory[jump.condition][0] else 1
+    yield from range(starts[-1], len(segment.kernels))
 
 
 @np.errstate(all="ignore")

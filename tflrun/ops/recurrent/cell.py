@@ -8,7 +8,7 @@ from enum import IntEnum
 from tflrun.ir.builder import Builder
 from tflrun.ir.view import View
 from tflrun.ops.movement.parts import split
-from tflrun.ops.recurrent.sequence import Operand, Operands, State, unroll
+from tflrun.ops.recurrent.sequence import Operand, Operands, State, scan
 
 
 class Gate(IntEnum):
@@ -56,7 +56,7 @@ class Cell(ABC):
 
     def run(self, backward: bool = False) -> list[View]:
         state = [self.output_state.view, self.cell_state.view]
-        return unroll(self.build, self._step, self.project_inputs(), state, backward)
+        return scan(self.build, self._step, self.project_inputs(), state, backward)
 
     def _step(self, projected: View, state: State) -> State:
         output, cell = state

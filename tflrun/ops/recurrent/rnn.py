@@ -12,7 +12,7 @@ from tflrun.ops.recurrent.sequence import (
     State,
     Weights,
     bidirectional,
-    unroll,
+    scan,
 )
 
 
@@ -52,4 +52,4 @@ def _one_way(
             )
         ]
 
-    return unroll(build, step, projected, [operands[first + 3].view], backward)
+    return scan(build, step, projected, [operands[first + 3].view], backward)

@@ -10,18 +10,22 @@ from typing import NamedTuple
 import numpy as np
 
 from tflrun.errors import ModelError
-from tflrun.ir.builder import Builder, Refused
+from tflrun.ir.builder import Builder
+from tflrun.ir.control import counted_loop, write_slice
 from tflrun.ir.graph import Node, Tensor
+from tflrun.ir.index import Index
 from tflrun.ir.types import FLOAT32, INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops.movement.parts import join, part
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 
-# Steps are unrolled, and beyond this many they take longer to compile than they save.
-_MAX_STEPS = 256
+# Steps are unrolled up to these counts. The GPU runs no loops, and leaves more to the CPU.
+_MOST_UNROLLED = 4
+_MOST_UNROLLED_ON_GPU = 256
 
 State = list[View]  # the first view is also the step's output
+Step = Callable[[View, State], State]
 
 
 class Operand(NamedTuple):
@@ -105,14 +109,14 @@ def rowwise(build: Builder, compute: Callable[[View], View], x: View) -> View:
     return build.reshape(result, (*x.shape[:-1], result.shape[-1]))
 
 
-def unroll(
+def scan(
     build: Builder,
-    step: Callable[[View, State], State],
+    step: Step,
     projected: View,
     state: State,
     backward: bool = False,
 ) -> list[View]:
-    """Unroll `step` over time. Return the outputs of all steps, then the final state.
+    """Repeat `step` over time. Return the outputs of all steps, then the final state.
 
     `projected` is the part of the sums that does not depend on the state, computed for the whole
     sequence at once. It is [batch, width] for a single step, or also has a time axis where
@@ -123,23 +127,47 @@ def unroll(
     sequence = projected if projected.ndim == 3 else projected.expand(0)
     time = 1 if projected.ndim == 3 and not build.node.options.get("time_major", True) else 0
     steps, batch = sequence.shape[time], sequence.shape[1 - time]
-    if steps > _MAX_STEPS and projected.data is None:
-        raise Refused(f"its sequence has more than {_MAX_STEPS} steps")
-    spend(steps * 5 * PYTHON_STEP)
     shapes = [view.shape for view in state]
     if any(len(shape) == 2 and shape[0] != batch for shape in shapes):
         raise ModelError(f"its state {list(shapes[0])} is not for a batch of {batch}")
     state = [build.reshape(view, (batch, view.size // batch)) for view in state]
+    most = _MOST_UNROLLED_ON_GPU if build.for_gpu else _MOST_UNROLLED
+    repeat = _looped if steps > most and projected.data is None else _unrolled
+    output, state = repeat(build, step, sequence, time, state, backward)
+    output = build.reshape(output, (*projected.shape[:-1], state[0].shape[1]))
+    return [output, *map(build.reshape, state, shapes)]
+
+
+def _unrolled(
+    build: Builder, step: Step, sequence: View, time: int, state: State, backward: bool
+) -> tuple[View, State]:
+    steps, shape = sequence.shape[time], (sequence.shape[1 - time], sequence.shape[2])
+    spend(steps * 5 * PYTHON_STEP)
     outputs = []
     for t in reversed(range(steps)) if backward else range(steps):
-        state = step(build.reshape(part(sequence, time, t, 1), (batch, projected.shape[-1])), state)
+        state = step(build.reshape(part(sequence, time, t, 1), shape), state)
         outputs.append(state[0].expand(time))
-    shape = (*projected.shape[:-1], state[0].shape[1])
-    if steps:
-        output = build.reshape(join(build, outputs[::-1] if backward else outputs, time), shape)
-    else:
-        output = View.new(shape, state[0].dtype)
-    return [output, *map(build.reshape, state, shapes)]
+    if not steps:
+        return View.new((0,), state[0].dtype), state
+    return join(build, outputs[::-1] if backward else outputs, time), state
+
+
+def _looped(
+    build: Builder, step: Step, sequence: View, time: int, state: State, backward: bool
+) -> tuple[View, State]:
+    steps, shape = sequence.shape[time], (sequence.shape[1 - time], sequence.shape[2])
+    output = View.new((*sequence.shape[:2], state[0].shape[1]), state[0].dtype)
+
+    def iterate(count: Index, state: State) -> State:
+        t = steps - 1 - count if backward else count
+        now = build.map(shape, sequence.dtype, lambda at: sequence[(*at[:time], t, *at[time:])])
+        updated = step(now, state)
+        if [(x.shape, x.dtype) for x in updated] != [(x.shape, x.dtype) for x in state]:
+            raise ModelError("its weights do not fit its state")
+        write_slice(build, output, time, t, updated[0])
+        return updated
+
+    return output, counted_loop(build, steps, state, iterate)
 
 
 def bidirectional(

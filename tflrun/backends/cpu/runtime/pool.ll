@@ -25,17 +25,34 @@
   ptr, [12 x i64],  ; 9: yield()
   [0 x %Worker]       ; 11
 }
+%Jump = type {
+  i64, i64,         ; 0: no tasks; 1: its words, with the moves that follow
+  i64,              ; 2: the distance to its target
+  {i64, i64},       ; 3: its condition
+  i64, i64,         ; 4: how often it has been reached; 5: how often it was not taken
+  i64               ; 6: the count at which it pauses
+}
 
 ; Runs the phases from %first up to %end. Without a pool, the caller runs them alone.
-define void @run(ptr %pool, ptr %cells, ptr %first, ptr %end) nounwind {
+; Returns null, or the jump that has paused; the caller then resumes at that jump's target.
+define ptr @run(ptr %pool, ptr %cells, ptr %first, ptr %end) nounwind {
 entry:
   br label %check
 check:
-  %phase = phi ptr [%first, %entry], [%next, %alone], [%next, %shared]
+  %phase = phi ptr [%first, %entry], [%next, %alone], [%next, %shared], [%following, %jump]
   %finished = icmp eq ptr %phase, %end
   br i1 %finished, label %exit, label %choose
 choose:
   %tasks = load i64, ptr %phase
+  %is_jump = icmp eq i64 %tasks, 0
+  br i1 %is_jump, label %jump, label %compute
+jump:
+  %following = call ptr @follow(ptr %cells, ptr %phase)
+  %paused = icmp eq ptr %following, null
+  br i1 %paused, label %pause, label %check
+pause:
+  ret ptr %phase
+compute:
   %next = call ptr @task_start(ptr %phase, i64 %tasks)
   %single = icmp eq i64 %tasks, 1
   %no_pool = icmp eq ptr %pool, null
@@ -50,8 +67,69 @@ shared:
   call void @await_tasks(ptr %pool)
   br label %check
 exit:
-  ret void
+  ret ptr null
 }
+
+; Makes a jump's moves, and returns the phase that follows it, or null if it is time to pause.
+define ptr @follow(ptr %cells, ptr %jump) nounwind {
+entry:
+  %words.at = getelementptr %Jump, ptr %jump, i64 0, i32 1
+  %words = load i64, ptr %words.at
+  %end = getelementptr i64, ptr %jump, i64 %words
+  %first = getelementptr %Jump, ptr %jump, i64 1
+  br label %check
+check:
+  %move = phi ptr [%first, %entry], [%move.next, %copy]
+  %moved = icmp eq ptr %move, %end
+  br i1 %moved, label %decide, label %copy
+copy:
+  %to = call ptr @address(ptr %cells, ptr %move)
+  %from.at = getelementptr i64, ptr %move, i64 2
+  %from = call ptr @address(ptr %cells, ptr %from.at)
+  %bytes.at = getelementptr i64, ptr %move, i64 4
+  %bytes = load i64, ptr %bytes.at
+  call void @llvm.memcpy.p0.p0.i64(ptr %to, ptr %from, i64 %bytes, i1 false)
+  %move.next = getelementptr i64, ptr %move, i64 5
+  br label %check
+decide:
+  %reached.at = getelementptr %Jump, ptr %jump, i64 0, i32 4
+  %before = load i64, ptr %reached.at
+  %reached = add i64 %before, 1
+  store i64 %reached, ptr %reached.at
+  %place = getelementptr %Jump, ptr %jump, i64 0, i32 3
+  %condition.at = call ptr @address(ptr %cells, ptr %place)
+  %condition = load i8, ptr %condition.at
+  %stays = icmp eq i8 %condition, 0
+  br i1 %stays, label %fall_through, label %take
+fall_through:
+  %untaken.at = getelementptr %Jump, ptr %jump, i64 0, i32 5
+  %untaken = load i64, ptr %untaken.at
+  %untaken.more = add i64 %untaken, 1
+  store i64 %untaken.more, ptr %untaken.at
+  ret ptr %end
+take:
+  %distance.at = getelementptr %Jump, ptr %jump, i64 0, i32 2
+  %distance = load i64, ptr %distance.at
+  %target = getelementptr i64, ptr %jump, i64 %distance
+  %pause.at = getelementptr %Jump, ptr %jump, i64 0, i32 6
+  %pause = load i64, ptr %pause.at
+  %due = icmp sge i64 %reached, %pause
+  %next = select i1 %due, ptr null, ptr %target
+  ret ptr %next
+}
+
+; Resolves a cell and an offset.
+define internal ptr @address(ptr %cells, ptr %place) nounwind {
+  %fields = load {i64, i64}, ptr %place
+  %cell = extractvalue {i64, i64} %fields, 0
+  %offset = extractvalue {i64, i64} %fields, 1
+  %base.at = getelementptr ptr, ptr %cells, i64 %cell
+  %base = load ptr, ptr %base.at
+  %address = getelementptr i8, ptr %base, i64 %offset
+  ret ptr %address
+}
+
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 
 ; A worker thread's main loop: it spins for about a millisecond between phases, and then sleeps.
 define void @serve(ptr %worker) nounwind {

@@ -11,7 +11,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from ctypes import c_int, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 from tflrun.backends.cpu.host import host_target, import_jit
 from tflrun.backends.cpu.runtime.library import FORMAT, Library
@@ -49,27 +49,37 @@ class _Pool(ctypes.Structure):
     )
 
 
-def run_phases(threads: int, cells: int, first: int, end: int) -> None:
-    """Run the phases between two addresses of a call table, in one call without the GIL."""
-    run = load_dispatcher()[0]
+class Dispatcher(NamedTuple):
+    """The functions that pool.ll exports."""
+
+    run: Callable[..., int | None]
+    follow: Callable[..., int | None]
+    serve: int  # an address
+
+
+def run_phases(threads: int, cells: int, first: int, end: int) -> int | None:
+    """Run the phases between two addresses of a call table, in one call without the GIL.
+
+    If a jump pauses the run, return its address.
+    """
+    run = load_dispatcher().run
     if threads == 1:
-        run(None, cells, first, end)
-        return
+        return run(None, cells, first, end)
     idle = _idle[threads]
     try:
         pool = idle.pop()
     except IndexError:
         pool = _start_pool(threads)
     try:
-        run(pool, cells, first, end)
+        return run(pool, cells, first, end)
     finally:
         idle.append(pool)
 
 
 @functools.cache
 @postponing_forks()
-def load_dispatcher() -> tuple[Callable[..., None], int]:
-    """Load pool.ll, compiling it if need be. Return its `run`, and the address of its `serve`."""
+def load_dispatcher() -> Dispatcher:
+    """Load pool.ll, compiling it if need be."""
     target = host_target()
     pause = ""
     if target.family == "neon":
@@ -84,9 +94,12 @@ def load_dispatcher() -> tuple[Callable[..., None], int]:
         jit = import_jit()
         cache.put(key, code := jit.link([jit.assemble(source, target)], target))
     library = Library(code)
-    run, serve = library.address("run"), library.address("serve")
     library.keep_forever()
-    return ctypes.CFUNCTYPE(None, *[c_void_p] * 4)(run), serve
+    return Dispatcher(
+        ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 4)(library.address("run")),
+        ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 2)(library.address("follow")),
+        library.address("serve"),
+    )
 
 
 def _start_pool(threads: int) -> int:
@@ -113,7 +126,7 @@ def _start_pool(threads: int) -> int:
         worker.lock = _python("PyThread_allocate_lock", c_void_p)()
         if not (worker.lock and acquire(worker.lock, 1)):
             break
-        if start(load_dispatcher()[1], ctypes.addressof(worker)) == -1:
+        if start(load_dispatcher().serve, ctypes.addressof(worker)) == -1:
             break
     return address
 

@@ -27,7 +27,8 @@ from tflrun.backends.cpu.executable import (
     routine_name,
 )
 from tflrun.backends.cpu.runtime.library import Library
-from tflrun.backends.cpu.runtime.pool import run_phases
+from tflrun.backends.cpu.runtime.loops import LoopMonitor
+from tflrun.backends.cpu.runtime.pool import load_dispatcher, run_phases
 from tflrun.backends.values import DeviceArray, Value, on_host
 from tflrun.backends.weights import Block
 from tflrun.ir.types import Array
@@ -36,6 +37,8 @@ from tflrun.model_file import ModelFile
 # Up to this size, copying an array costs less than asking NumPy for its address.
 _MOST_COPIED_BYTES = 1 << 13
 _MOST_RESIDENT_BYTES = 1 << 18  # a program holds two of each, so a larger one is a new array
+
+_RunCode = Callable[[int, int, int, int], int | None]  # as `run_phases`
 
 
 class LoadedBinary:
@@ -103,6 +106,9 @@ class CpuProgram(Program):
         self._cells, self._flags = loaded.cells, loaded.flags
         first, end = loaded.starts[self._first_phase], loaded.starts[-1]
         self._whole_run = (threads, ctypes.addressof(loaded.cells), first, end)
+        self._monitor = (
+            LoopMonitor(binary.loops, loaded.starts[0], loaded.cells) if binary.loops else None
+        )
 
         self._held = (blocks, file, scratch)  # native code has their addresses
         scratch.attach(loaded, binary.arena_bytes)
@@ -124,7 +130,7 @@ class CpuProgram(Program):
         for position, port in enumerate(executable.outputs):
             self._add_output(position, port)
 
-    def run(self, inputs: Sequence[Any], run_code: Callable[..., None] = run_phases) -> list[Value]:
+    def run(self, inputs: Sequence[Any], run_code: _RunCode = run_phases) -> list[Value]:
         cells, held, (first, second) = self._cells, [], self._sides
         side = first
         if self._in_place:
@@ -146,7 +152,10 @@ class CpuProgram(Program):
         for position, port in self._fresh:
             results[position] = array = np.empty(port.shape, port.dtype)
             cells[port.cell] = array.ctypes.data
-        run_code(*self._whole_run)
+        if self._monitor:
+            self._run_with_pauses(self._monitor, run_code)
+        else:
+            run_code(*self._whole_run)
         if self._flags.value:
             raise self._retry()
         for position, array in self._copied:
@@ -154,16 +163,36 @@ class CpuProgram(Program):
         return results
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
-        began, timings = time.perf_counter(), []
+        """A phase that a loop repeats has one timing, which starts at its first run."""
+        began, timings = time.perf_counter(), dict[int, Timing]()
+        numbers = {start: number for number, start in enumerate(self._loaded.starts)}
 
-        def run_each_phase(*whole_run: int) -> None:
-            for number, phase in enumerate(self.phases, self._first_phase):
+        def run_each_phase(threads: int, cells: int, at: int, end: int) -> int | None:
+            while at != end:
+                phase = self.phases[(number := numbers[at]) - self._first_phase]
+                if not phase.kernels:  # a jump
+                    if (following := load_dispatcher().follow(cells, at)) is None:
+                        return at
+                    at = following
+                    continue
                 start = time.perf_counter()
                 self._loaded.run_phase(number)
                 seconds = time.perf_counter() - start
-                timings.append(Timing(phase.label, start - began, seconds, phase.kernels))
+                so_far = timings.get(at) or Timing(phase.label, start - began, 0, phase.kernels)
+                timings[at] = so_far._replace(seconds=so_far.seconds + seconds)
+                at = self._loaded.starts[number + 1]
+            return None
 
-        return self.run(inputs, run_each_phase), timings
+        return self.run(inputs, run_each_phase), list(timings.values())
+
+    def _run_with_pauses(self, monitor: LoopMonitor, run_code: _RunCode) -> None:
+        threads, cells, first, end = self._whole_run
+        monitor.start()
+        # After a failed speculation, the values that a loop depends on may be wrong.
+        while (jump := run_code(threads, cells, first, end)) and not self._flags.value:
+            first = monitor.resume(jump)
+        if not self._flags.value:
+            monitor.finish()
 
     def _retry(self) -> Retry:
         words, self._flags.value = bytes(self._flags), 0
