@@ -33,6 +33,10 @@ _OPEN_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 _room: dict[str, int] = {}  # by root: what this process may add before it checks the size again
 
 
+class StaleExecutable(Exception):
+    """An executable refers to code or weights that have left the cache."""
+
+
 def cache_root() -> str:
     if chosen := os.environ.get("TFLRUN_CACHE_DIR"):
         return chosen

@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from tflrun.cache import StaleExecutable
+
 if TYPE_CHECKING:
     from tflrun.backends.values import Value
     from tflrun.backends.weights import Block, WeightCache
@@ -42,10 +44,6 @@ class Retry(Exception):
 
     def __init__(self, variant: str, lasting: bool) -> None:
         self.variant, self.lasting = variant, lasting
-
-
-class StaleExecutable(Exception):
-    """An executable refers to code or weights that have left the cache."""
 
 
 class Program(ABC):

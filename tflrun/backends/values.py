@@ -24,6 +24,7 @@ class DeviceArray:  # no ABC, which would slow the `isinstance` that every value
 
 
 Value: TypeAlias = Array | DeviceArray
+Values: TypeAlias = dict[int, Value]  # those of one run of a subgraph, by tensor id
 
 
 def on_host(value: Value) -> Array:

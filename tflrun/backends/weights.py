@@ -14,9 +14,8 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
-from tflrun.backends.base import StaleExecutable
 from tflrun.backends.pages import Prefaulted, allocate
-from tflrun.cache import DiskCache, cache_key, installation_key
+from tflrun.cache import DiskCache, StaleExecutable, cache_key, installation_key
 from tflrun.ir.types import Array, round_up
 from tflrun.model_file import ModelFile
 

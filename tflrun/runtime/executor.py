@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from tflrun.backends.base import Retry, Timing
 from tflrun.backends.placement import Placement
-from tflrun.backends.values import DeviceArray, Value, on_host
+from tflrun.backends.values import DeviceArray, Value, Values, on_host
 from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.types import Array
 from tflrun.limits import CYCLE_CHECK_INTERVAL, Budget
 from tflrun.log import warn
-from tflrun.runtime.plan import Call, Plan, Step, Values
+from tflrun.runtime.plan import Call, Plan, Step
 from tflrun.runtime.plan_cache import PlanCache
 from tflrun.runtime.ports import bind
 from tflrun.runtime.replay import Replay

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tflrun.backends.values import DeviceArray, placeholder
+from tflrun.backends.values import DeviceArray, Values, placeholder
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ops import Runtime, operation_of
-from tflrun.runtime.plan import Values
 
 
 class HostOperator:

@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     from tflrun.compiler.partition import Partition
     from tflrun.runtime.host import HostOperator
 
-Values = dict[int, Value]  # those of one run of a subgraph, by tensor id
-
 
 class Guards(NamedTuple):
     """What a step assumes about its tensors."""

@@ -11,12 +11,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tflrun.backends.base import Backend, Retry, StaleExecutable
+from tflrun.backends.base import Backend, Retry
 from tflrun.backends.table import REFERENCE
+from tflrun.backends.values import Values
+from tflrun.cache import StaleExecutable
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
 from tflrun.ir.types import Array
-from tflrun.runtime.plan import Plan, Step, Values
+from tflrun.runtime.plan import Plan, Step
 from tflrun.runtime.plan_store import PlanStore
 from tflrun.runtime.session import Session
 

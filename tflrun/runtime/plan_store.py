@@ -89,5 +89,7 @@ class PlanStore:
 
 
 def _c_library() -> str | None:
-    known = getattr(os, "confstr_names", {})
-    return os.confstr("CS_GNU_LIBC_VERSION") if "CS_GNU_LIBC_VERSION" in known else None
+    try:
+        return os.confstr("CS_GNU_LIBC_VERSION")
+    except (AttributeError, OSError, ValueError):  # it is not glibc
+        return None

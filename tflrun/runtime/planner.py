@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from tflrun.backends.placement import placed
 from tflrun.backends.table import BackendTable
-from tflrun.backends.values import placeholder, same_numbers
+from tflrun.backends.values import Values, placeholder, same_numbers
 from tflrun.compiler.analysis import GraphAnalysis
 from tflrun.compiler.graph.calls import callees, loop_parts
 from tflrun.compiler.guards import ValueNeeded
@@ -18,7 +18,7 @@ from tflrun.ir.kernel import Kernel
 from tflrun.ir.types import Shape
 from tflrun.limits import PROGRAM_START, Budget
 from tflrun.ops import operation_of
-from tflrun.runtime.plan import Call, Guards, KernelSummary, Plan, StateSlot, Step, Values
+from tflrun.runtime.plan import Call, Guards, KernelSummary, Plan, StateSlot, Step
 
 _MOST_VARIANTS = 16  # of the step that starts at one operator
 # For one set of input shapes. Past this, data or a loop is changing shapes, and compiling for each

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflrun.backends.values import on_host
+from tflrun.backends.values import Values, on_host
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.layout import Layout
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 from tflrun.runtime.executor import Executor
-from tflrun.runtime.plan import Step, Values
+from tflrun.runtime.plan import Step
 from tflrun.runtime.plan_cache import PlanCache
 
 Arrays = dict[Tensor, Array]

@@ -9,8 +9,7 @@ import pyopencl as cl
 
 from tflrun.backends.acl_cl.runtime.devices import Device
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork
-from tflrun.backends.base import StaleExecutable
-from tflrun.cache import DiskCache, cache_key, cache_root
+from tflrun.cache import DiskCache, StaleExecutable, cache_key, cache_root
 
 
 def build_programs(device: Device, sources: Sequence[str]) -> list[cl.Program]:
