@@ -170,6 +170,16 @@ def test_a_large_body_on_several_threads(compiled, rng):
     agree(compiled(content, threads=2), content, (4, rng.normal(size=shape).astype("float32")))
 
 
+def test_weights_that_start_as_constants_and_then_change(compiled, rng):
+    def iteration(body, i, w):
+        return [body.op("TANH", body.op("FULLY_CONNECTED", w, w, None))]
+
+    net, start = Net(), constant(rng.normal(0, 0.02, (384, 384)).astype("float32"))
+    stop = net.input((), "int32")
+    content = net.model(*programs.counted_loop(net, constant(0), stop, [start], iteration))
+    agree(compiled(content), content, (3,), (0,), (1,))
+
+
 def test_a_stored_plan_keeps_its_loops(compiled, rng):
     content, arrays = recurrence(rng)
     expected = compiled(content).run(7, *arrays)

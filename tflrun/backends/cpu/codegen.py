@@ -46,7 +46,7 @@ def generate(
         everything = [*setup, *kernels]
         # The setup gives LLVM the least to do, so it comes while LLVM is busy with the rest.
         routines = list(routines_for(kernels, target, module))
-        routines[:0] = routines_for(setup, target, module)
+        routines[:0] = routines_for(setup, target, module, is_setup=True)
         packed = _packed_weights(setup, kernels, cells, target)
         origins = {routine: k.origin for routine, k in zip(routines, everything, strict=True)}
         ports = [*segment.inputs, *(view.buffer for view in segment.outputs)]

@@ -14,22 +14,18 @@ from tflrun.backends.cpu.microkernels.pack import is_plain_packing, write_packin
 from tflrun.backends.cpu.microkernels.window import write_window
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
-from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel
 
 
 def routines_for(
-    kernels: Iterable[Kernel], target: Target, module: ModuleBuilder
+    kernels: Iterable[Kernel], target: Target, module: ModuleBuilder, is_setup: bool = False
 ) -> Iterator[Routine]:
     """Yield each kernel's routine, after handing its code to `module` to be compiled."""
     written: dict[Hashable, list[tuple[Kernel, Routine]]] = defaultdict(list)
-    constants: set[Buffer] = set()  # those that are computed from other constants
     for kernel in kernels:
-        if is_constant := all(b.data is not None or b in constants for b in kernel.reads):
-            constants.update(kernel.writes)
         similar = written[kernel.label, kernel.shape, tuple([b.size for b in kernel.reads])]
         # Packing that happens in every run gets a routine of its own, which can join a cascade.
-        if is_constant and is_plain_packing(kernel):
+        if is_setup and is_plain_packing(kernel):
             routine = write_packing(kernel, target, kernel.label)
         elif reused := _reuse(similar, kernel):
             routine = reused
