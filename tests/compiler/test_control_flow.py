@@ -180,6 +180,16 @@ def test_weights_that_start_as_constants_and_then_change(compiled, rng):
     agree(compiled(content), content, (3,), (0,), (1,))
 
 
+def test_a_profile_follows_the_loop(compiled, rng):
+    content, arrays = recurrence(rng)
+    model = compiled(content)
+    expected = model.run(STEPS, *arrays)
+    model._executor.timeline = timeline = []
+    for actual, wanted in zip(model.run(STEPS, *arrays), expected, strict=True):
+        assert_array_equal(actual, wanted)
+    assert 0 < len(timeline) < STEPS
+
+
 def test_a_stored_plan_keeps_its_loops(compiled, rng):
     content, arrays = recurrence(rng)
     expected = compiled(content).run(7, *arrays)

@@ -12,6 +12,12 @@ RNN = "UNIDIRECTIONAL_SEQUENCE_RNN"
 TANH = {"fused_activation_function": "TANH"}
 
 
+@pytest.fixture(autouse=True, params=["unrolled", "looped"])
+def short_sequences(request, monkeypatch):
+    if request.param == "looped":
+        monkeypatch.setattr("tflrun.ops.recurrent.sequence._MOST_UNROLLED", 1)
+
+
 def state(width, dtype="float32", batch=BATCH, **fields):
     return tensor((batch, width), dtype, variable=True, **fields)
 
@@ -134,7 +140,7 @@ def rnn(rng, steps, batch=BATCH):
     return Layer(RNN, x, *parameters, state(1), **TANH)
 
 
-@pytest.mark.parametrize("steps", [4, 5, 300])
+@pytest.mark.parametrize("steps", [32, 33, 300])
 def test_a_sequence_of_any_length_is_compiled(rng, steps, caplog):
     rnn(rng, steps).matches_litert(atol=1e-4)
     assert not caplog.text

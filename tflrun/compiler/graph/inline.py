@@ -15,7 +15,8 @@ from tflrun.limits import PYTHON_STEP, check_limit, spend
 from tflrun.ops import Alias, operation_of
 from tflrun.ops.control_flow import chosen_branch, truth
 
-# Counted in operators. Beyond these, compiling an unrolled loop costs more than it saves.
+# Counted in operators. Beyond these, compiling an unrolled loop costs more than it saves. Even on
+# the CPU, which can compile the loop itself, a short one runs up to twice as fast unrolled.
 _MAX_UNROLLED = 1024
 _MAX_UNROLLED_IN_MODULE = 8192
 

@@ -20,8 +20,9 @@ from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops.movement.parts import join, part
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 
-# Steps are unrolled up to these counts. The GPU runs no loops, and leaves more to the CPU.
-_MOST_UNROLLED = 4
+# An unrolled step saves some tens of nanoseconds in a run, and takes milliseconds to compile. A GPU
+# cannot run a loop, so it unrolls more, and leaves longer sequences to the CPU.
+_MOST_UNROLLED = 32
 _MOST_UNROLLED_ON_GPU = 256
 
 State = list[View]  # the first view is also the step's output

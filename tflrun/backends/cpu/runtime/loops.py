@@ -14,7 +14,6 @@ from tflrun.errors import ModelError
 from tflrun.limits import (
     CYCLE_CHECK_INTERVAL,
     PROGRAM_START,
-    Budget,
     CycleDetector,
     budget_in_force,
     limit,
@@ -32,48 +31,55 @@ class LoopMonitor:
         addresses = [table + WORD * loop.jump for loop in loops]
         self._loops = {at: _Loop(loop, at) for at, loop in zip(addresses, loops, strict=True)}
         self._cells = cells
+        self._is_reset = self._has_paused = False
 
     def start(self) -> None:
-        self._budget = budget_in_force()
-        for loop in self._loops.values():
-            loop.restart(self._budget)
+        if not self._is_reset:  # the last run has paused or failed
+            for loop in self._loops.values():
+                loop.reset()
+        self._is_reset = self._has_paused = False
 
     def resume(self, jump: int) -> int:
         """Check the loop whose jump has paused, and return the address at which the run goes on."""
-        loop = self._loops[jump]
-        loop.check(self._budget, self._cells)
+        loop, self._has_paused = self._loops[jump], True
+        loop.charge()
+        loop.look_for_cycle(self._cells)
+        left = limit("loop_turns") - budget_in_force().iterations
+        loop.words[PAUSE_AT] = min(loop.interval, left + 1)
         return jump + WORD * int(loop.words[DISTANCE])
 
     def finish(self) -> None:
         for loop in self._loops.values():
-            loop.check(self._budget)
+            if loop.words[REACHED]:
+                loop.charge()
+        self._is_reset = not self._has_paused
 
 
 class _Loop:
     def __init__(self, loop: OpenLoop, address: int) -> None:
         self.words = (ctypes.c_int64 * (PAUSE_AT + 1)).from_address(address)
-        self._loop = loop
-        self._interval = min(max(_WORK_BETWEEN_PAUSES // (loop.work + 1), 1), CYCLE_CHECK_INTERVAL)
-        self._cycles: CycleDetector | None = None
+        self.interval = min(max(_WORK_BETWEEN_PAUSES // (loop.work + 1), 1), CYCLE_CHECK_INTERVAL)
+        self._loop, self._cycles = loop, CycleDetector()
 
-    def restart(self, budget: Budget) -> None:
-        self._cycles = None
-        self.words[REACHED] = 0
-        self.words[PAUSE_AT] = min(self._interval, limit("loop_turns") - budget.iterations + 1)
+    def reset(self) -> None:
+        self.words[REACHED], self.words[PAUSE_AT] = 0, self.interval
+        self._cycles = CycleDetector()
 
-    def check(self, budget: Budget, cells: ctypes.Array[ctypes.c_void_p] | None = None) -> None:
-        """Charge the iterations since the last check. Given the cells, also look for a cycle."""
-        loop, words = self._loop, self.words
+    def charge(self) -> None:
+        """Charge the budget for the iterations since the last call."""
         try:
-            budget.iterate(words[REACHED], PROGRAM_START + loop.work)
-            if cells is None:
-                return
-            # An inner loop may rightly meet the same values each time that it starts.
-            cycles = CycleDetector() if words[NOT_TAKEN] or not self._cycles else self._cycles
-            if loop.deciding is not None:
-                places = (((cells[cell] or 0) + at, size) for cell, at, size in loop.deciding)
-                cycles.check(ctypes.string_at(*place) for place in places)
+            budget_in_force().iterate(self.words[REACHED], PROGRAM_START + self._loop.work)
         except ModelError as error:
-            raise ModelError(f"{loop.operator}: {error}") from error
-        self.restart(budget)
-        self._cycles, words[NOT_TAKEN] = cycles, 0
+            raise ModelError(f"{self._loop.operator}: {error}") from error
+        self.words[REACHED] = 0
+
+    def look_for_cycle(self, cells: ctypes.Array[ctypes.c_void_p]) -> None:
+        if self._loop.deciding is None:
+            return
+        if self.words[NOT_TAKEN]:  # an inner loop may meet the same values each time that it starts
+            self._cycles, self.words[NOT_TAKEN] = CycleDetector(), 0
+        places = (((cells[cell] or 0) + at, size) for cell, at, size in self._loop.deciding)
+        try:
+            self._cycles.check(ctypes.string_at(*place) for place in places)
+        except ModelError as error:
+            raise ModelError(f"{self._loop.operator}: {error}") from error
