@@ -47,11 +47,11 @@ class ChosenBoxes:
         self._code, self._capacity = code, capacity
         self._blocks = ceil_div(capacity, _BLOCK)
         self.padded_capacity = self._blocks * _BLOCK
-        self._edges = code.filled((4, self.padded_capacity), FLOAT32)
+        self.edges = code.filled((4, self.padded_capacity), FLOAT32)
         self.count = code.let(0)
 
     def __getitem__(self, rank: Index) -> Box:
-        return [self._edges[edge, rank] for edge in range(4)]
+        return [self.edges[edge, rank] for edge in range(4)]
 
     @property
     def next_rank(self) -> Index:

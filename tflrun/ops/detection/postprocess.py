@@ -4,12 +4,13 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields
+from functools import partial
 from typing import Any, get_type_hints
 
 import numpy as np
 
 from tflrun.errors import ModelError
-from tflrun.ir.builder import Builder, Placed, Position, Refused
+from tflrun.ir.builder import Builder, Position, Refused
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import equal, exp, where
 from tflrun.ir.graph import Node, Tensor
@@ -19,7 +20,7 @@ from tflrun.ir.sequential_builder import index, sequential
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
-from tflrun.ops.detection.boxes import ChosenBoxes, overlap, overlap_matrix
+from tflrun.ops.detection.boxes import Box, ChosenBoxes, overlap, overlap_matrix
 from tflrun.ops.indexing.indices import take
 from tflrun.ops.indexing.search import sort_key
 from tflrun.ops.indexing.tournament import Tournament, least_positions, leaves
@@ -173,7 +174,7 @@ def lower_detection_postprocess(
     count, scored = anchors.shape[0], node.input(1)
     stored = build.reshape(predictions, predictions.shape[1:])
     stored = stored.slice(slice(None), slice(background, None))
-    boxes = _lower_decode(build, options, encodings, anchors)
+    decode = partial(_decoded, node, options, encodings, anchors)
 
     def best_score(at: Position) -> Expr:
         return reduce("max", classes, lambda label: stored[at[1], label])
@@ -183,7 +184,7 @@ def lower_detection_postprocess(
     else:  # an anchor competes once, with its best class
         competing, most_per_class = build.map((1, count), stored.dtype, best_score), most
     scores = build.apply(lambda x: _dequantized(scored, x), competing)
-    labels, found, total = _lower_suppress(build, options, boxes, scores, most_per_class)
+    boxes, labels, found, total = _lower_suppress(build, options, decode, scores, most_per_class)
 
     if options.use_regular_nms:
         labels, step = labels.expand(1), 1
@@ -192,21 +193,23 @@ def lower_detection_postprocess(
         labels, step = least_positions(build, keys, min(slots, classes)), slots
 
     def output(edges: tuple[int, ...], value: Callable[[Index, Index, Position], Expr]) -> View:
-        """Emit an output from `value(anchor, label, edge)`. A detection takes `step` rows."""
+        """Emit an output from `value(detection, label, edge)`. A detection takes `step` rows."""
 
         def element(at: Position) -> Expr:
             detection, slot = clamped(at[1] // step, 0, most - 1), at[1] % step
-            anchor = clamped(found[detection], 0, count - 1)
             label = clamped(labels.get((detection, slot), 0), 0, classes - 1)
             used = (at[1] // step < total[()]) & (slot < labels.shape[1])
-            return where(used, value(anchor, label, at[2:]), 0)
+            return where(used, value(detection, label, at[2:]), 0)
 
         return build.map((1, most * slots, *edges), FLOAT32, element)
 
+    def score(detection: Index, label: Index, _: Position) -> Expr:
+        return _dequantized(scored, stored[clamped(found[detection], 0, count - 1), label])
+
     return [
-        output((4,), lambda anchor, _, edge: boxes[(*edge, anchor)]),
+        output((4,), lambda detection, _, edge: boxes.get((*edge, detection), 0)),
         output((), lambda _, label, __: label.cast(FLOAT32)),
-        output((), lambda anchor, label, _: _dequantized(scored, stored[anchor, label])),
+        output((), score),
         build.map((1,), FLOAT32, lambda _: total[()].cast(FLOAT32)),
     ]
 
@@ -218,37 +221,27 @@ def _dequantized(tensor: Tensor, stored: Expr) -> Expr:
     return (stored.cast(FLOAT32) - tensor.quantized.zero_point) * tensor.quantized.scale
 
 
-def _lower_decode(build: Builder, options: _Options, encodings: View, anchors: View) -> View:
-    """Emit `_decode` for every anchor, and return the boxes as [4, anchors]."""
-    count = anchors.shape[0]
-    scales = View.of([options.y_scale, options.x_scale, options.h_scale, options.w_scale], FLOAT32)
-
-    def relative(part: Index, anchor: Index) -> Expr:
-        encoding = _dequantized(build.node.input(0), encodings[0, anchor, part])
-        return encoding.cast(FLOAT64) / scales[part].cast(FLOAT64)
-
-    def prior(part: Index, anchor: Index) -> Expr:
-        return _dequantized(build.node.input(2), anchors[anchor, part]).cast(FLOAT64)
-
-    def centre(at: Position) -> Expr:
-        return (relative(*at) * prior(at[0] + 2, at[1]) + prior(*at)).cast(FLOAT32)
-
-    def half_size(at: Position) -> Expr:
-        return (0.5 * exp(relative(at[0] + 2, at[1])) * prior(at[0] + 2, at[1])).cast(FLOAT32)
-
-    centres, halves = (build.map((2, count), FLOAT32, part) for part in (centre, half_size))
-    low, high = (
-        build.apply(operator.sub, centres, halves),
-        build.apply(operator.add, centres, halves),
-    )
-    parts: list[Placed] = [(low, lambda at: at), (high, lambda at: (at[0] + 2, at[1]))]
-    return build.assemble((4, count), FLOAT32, parts)
+def _decoded(node: Node, options: _Options, encodings: View, anchors: View, anchor: Index) -> Box:
+    """Return `_decode` for one anchor. It runs only for candidates, which are few."""
+    scales = np.array([options.y_scale, options.x_scale, options.h_scale, options.w_scale], FLOAT32)
+    relative = [
+        _dequantized(node.input(0), encodings[0, anchor, part]).cast(FLOAT64) / float(scales[part])
+        for part in range(4)
+    ]
+    prior = [_dequantized(node.input(2), anchors[anchor, part]).cast(FLOAT64) for part in range(4)]
+    centres = [(relative[i] * prior[i + 2] + prior[i]).cast(FLOAT32) for i in (0, 1)]
+    halves = [(0.5 * exp(relative[i]) * prior[i]).cast(FLOAT32) for i in (2, 3)]
+    return [*map(operator.sub, centres, halves), *map(operator.add, centres, halves)]
 
 
 def _lower_suppress(
-    build: Builder, options: _Options, boxes: View, scores: View, most_per_class: int
-) -> tuple[View, View, View]:
-    """Emit `_suppress`, and return the classes and anchors, padded with zeros, and their count."""
+    build: Builder,
+    options: _Options,
+    decode: Callable[[Index], Box],
+    scores: View,
+    most_per_class: int,
+) -> tuple[View, View, View, View]:
+    """Emit `_suppress`. Return boxes, classes and anchors, padded with zeros, and their count."""
     (classes, count), length = scores.shape, options.max_detections
     most_per_class = min(max(most_per_class, 0), length)
     most = max(min(length, scores.size, most_per_class * classes), 1)
@@ -265,7 +258,7 @@ def _lower_suppress(
             place = index(code.let(order.position), scores.size)
             label, anchor = place // count, place % count
             with code.when(per_class[label] < most_per_class):
-                box = [code.let(boxes[edge, anchor]) for edge in range(4)]
+                box = [code.let(edge) for edge in decode(anchor)]
 
                 def clashes(rank: Index) -> Expr:
                     overlaps = overlap(box, chosen[rank]) > options.nms_iou_threshold
@@ -279,4 +272,4 @@ def _lower_suppress(
             order.advance()
         total = View.new((), INT32)
         code.set(total[()], chosen.count)
-    return labels.slice(slice(length)), found, total
+    return chosen.edges, labels.slice(slice(length)), found, total
