@@ -29,6 +29,13 @@ def test_only_a_large_model_goes_to_the_gpu():
     assert homes(tflrun.load(product_then_negation(512))) == [("acl_cl", None)] * 3
 
 
+def test_a_large_table_does_not_make_a_lookup_large():
+    net = Net()
+    table = np.ones((10_000, 16), "float32")
+    rows = net.op("GATHER", table, net.input((256,), "int32"), out=(256, 16))
+    assert homes(tflrun.load(net.model(rows))) == [("cpu", None)]
+
+
 @pytest.mark.parametrize(("backend", "last"), [("auto", "cpu"), ("acl_cl", "acl_cl")])
 def test_a_small_island_leaves_the_gpu_unless_that_was_asked_for(backend, last):
     model = tflrun.load(product_then_negation(512), backend, {"ABS": "reference"}, strict=True)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tflrun.model_file import ModelFile
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "CAST")
+_LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "EMBEDDING_LOOKUP_SPARSE")
 
 
 class Interface(NamedTuple):
@@ -69,6 +70,7 @@ def _multiply_adds(graph: Graph) -> int:
     for node in graph.nodes:
         shape = node.output.shape if node.outputs else ()
         weights = [t.data.size for t in node.inputs if t and t.data is not None and t.data.ndim > 1]
-        depth = max(weights, default=0) // max(shape[-1], 1) if shape else 1
+        multiplies = shape and node.op not in _LOOKUPS
+        depth = max(weights, default=0) // max(shape[-1], 1) if multiplies else 1
         total += math.prod(shape) * max(depth, 1)
     return total

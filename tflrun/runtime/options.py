@@ -15,7 +15,7 @@ from tflrun.errors import BackendError, InputError
 from tflrun.runtime.interface import Interface
 
 # Below this many multiply-adds, one CPU core finishes before a GPU has been reached.
-_LEAST_FOR_GPU = 30_000_000
+_LEAST_FOR_GPU = 10_000_000
 
 
 class Options(NamedTuple):
