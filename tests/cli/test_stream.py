@@ -214,6 +214,7 @@ def test_memory_does_not_grow_with_the_stream(shell):
         tracemalloc.stop()
         return most
 
+    peak(1)  # the first run also imports and compiles
     assert peak(400) < peak(40) + (2 << 20)  # holding the stream would take 24 MB more
 
 
