@@ -76,6 +76,13 @@ def run_phases(threads: int, cells: int, first: int, end: int) -> int | None:
         idle.append(pool)
 
 
+def bind_phases(threads: int, cells: int, first: int, end: int) -> Callable[[], int | None]:
+    """Return `run_phases` with these arguments. For one thread, no Python runs in the call."""
+    if threads == 1:
+        return functools.partial(load_dispatcher().run, *map(c_void_p, (None, cells, first, end)))
+    return functools.partial(run_phases, threads, cells, first, end)
+
+
 @functools.cache
 @postponing_forks()
 def load_dispatcher() -> Dispatcher:

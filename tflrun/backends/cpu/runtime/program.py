@@ -28,7 +28,7 @@ from tflrun.backends.cpu.executable import (
 )
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.loops import LoopMonitor
-from tflrun.backends.cpu.runtime.pool import load_dispatcher, run_phases
+from tflrun.backends.cpu.runtime.pool import bind_phases, load_dispatcher, run_phases
 from tflrun.backends.values import DeviceArray, Value, on_host
 from tflrun.backends.weights import Block
 from tflrun.ir.types import Array
@@ -58,6 +58,10 @@ class LoadedBinary:
         # The address of each phase in the table, setup first, and of the table's end.
         first, ends = self._table.ctypes.data, (p.end for p in (*binary.setup, *binary.phases))
         self.starts = [first + WORD * word for word in (0, *ends)]
+
+    def has_shared_phase(self, first: int) -> bool:
+        """Return whether any phase from `first` on has several tasks, as its first word says."""
+        return any(ctypes.c_int64.from_address(at).value > 1 for at in self.starts[first:-1])
 
     def run_phase(self, number: int) -> None:
         run_phases(self.threads, ctypes.addressof(self.cells), *self.starts[number : number + 2])
@@ -105,7 +109,9 @@ class CpuProgram(Program):
         self.phases, self._first_phase = binary.phases, len(binary.setup)
         self._cells, self._flags = loaded.cells, loaded.flags
         first, end = loaded.starts[self._first_phase], loaded.starts[-1]
+        threads = threads if loaded.has_shared_phase(self._first_phase) else 1
         self._whole_run = (threads, ctypes.addressof(loaded.cells), first, end)
+        self._run_all = bind_phases(*self._whole_run)
         self._monitor = (
             LoopMonitor(binary.loops, loaded.starts[0], loaded.cells) if binary.loops else None
         )
@@ -130,7 +136,7 @@ class CpuProgram(Program):
         for position, port in enumerate(executable.outputs):
             self._add_output(position, port)
 
-    def run(self, inputs: Sequence[Any], run_code: _RunCode = run_phases) -> list[Value]:
+    def run(self, inputs: Sequence[Any], run_code: _RunCode | None = None) -> list[Value]:
         cells, held, (first, second) = self._cells, [], self._sides
         side = first
         if self._in_place:
@@ -153,9 +159,11 @@ class CpuProgram(Program):
             results[position] = array = np.empty(port.shape, port.dtype)
             cells[port.cell] = array.ctypes.data
         if self._monitor:
-            self._run_with_pauses(self._monitor, run_code)
-        else:
+            self._run_with_pauses(self._monitor, run_code or run_phases)
+        elif run_code:
             run_code(*self._whole_run)
+        else:
+            self._run_all()
         if self._flags.value:
             raise self._retry()
         for position, array in self._copied:
