@@ -104,6 +104,63 @@ def test_values_that_change_places(compiled):
     agree(compiled(content), content, *((count, *values) for count in (0, 1, 2, 11)))
 
 
+def random_iteration(rng, width, nested=False):
+    """A body over three matrices and two lists. It may read a list again after updating it."""
+    square = (width, width)
+
+    def pick(values):
+        return values[rng.integers(-3 if rng.random() < 0.5 and values[2:] else -len(values), 0)]
+
+    def iteration(body, i, *values):
+        matrices, lists = list(values[:3]), list(values[3:])
+
+        def index():
+            return body.op("FLOOR_MOD", body.op("ADD", i, int(rng.integers(3))), width)
+
+        def updated(items, item):
+            first = body.op("RESHAPE", index(), [1], out=(1,))
+            start = body.op("CONCATENATION", first, [0, 0], out=(3,), axis=0)
+            item = body.op("EXPAND_DIMS", item, 0, out=(1, *square))
+            return body.op("DYNAMIC_UPDATE_SLICE", items, item, start)
+
+        def chosen():
+            return [*(pick(matrices) for _ in range(3)), pick(lists), pick(lists)]
+
+        for choice in rng.integers(7 if nested else 8, size=rng.integers(1, 8)):
+            x, y, items = pick(matrices), pick(matrices), pick(lists)
+            if choice == 0:
+                matrices.append(body.op("TANH", body.op("BATCH_MATMUL", x, y)))
+            elif choice == 1:
+                matrices.append(body.op("TRANSPOSE", x, [1, 0]))
+            elif choice == 2:
+                matrices.append(body.op("GATHER", items, index(), out=square))
+            elif choice == 3:
+                matrices.append(body.op("MEAN", items, [int(rng.integers(3))], out=square))
+            elif choice == 4:
+                lists.append(set_item(body, items, index(), x))
+            elif choice == 5:
+                lists.append(updated(items, x))
+            elif choice == 6:
+                lists.append(body.op("TRANSPOSE", items, [1, 0, 2]))
+            else:
+                inner, count = random_iteration(rng, width, True), body.op("FLOOR_MOD", i, 3)
+                results = programs.counted_loop(body, constant(0), count, chosen(), inner)
+                matrices, lists = matrices + results[:3], lists + results[3:]
+        return chosen()
+
+    return iteration
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_body_overwrites_nothing_that_it_still_reads(compiled, seed):
+    rng = np.random.default_rng(seed)
+    width = int(rng.choice([4, 5, 16]))
+    shapes = [(width,) * rank for rank in (2, 2, 2, 3, 3)]
+    content = loop_of(random_iteration(rng, width), *shapes)
+    values = [rng.uniform(-0.2, 0.2, shape).astype("float32") for shape in shapes]
+    agree(compiled(content), content, *((count, *values) for count in (5, 0, 1, 4)))
+
+
 def nested_loops():
     def outer(body, i, x):
         return programs.counted_loop(
