@@ -10,9 +10,9 @@ from tflrun.backends.base import Backend
 from tflrun.backends.table import BackendTable
 from tflrun.backends.values import Value
 from tflrun.backends.weights import WeightCache
-from tflrun.collector import collector_paused
 from tflrun.forking import postponing_forks, run_lock
 from tflrun.model_file import ModelFile
+from tflrun.process_settings import collector_paused
 from tflrun.runtime.interface import Interface, describe
 from tflrun.runtime.options import Options, open_table
 

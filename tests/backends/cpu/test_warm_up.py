@@ -12,8 +12,8 @@ import pytest
 from tests import graphs
 from tflrun.backends import weights
 from tflrun.backends.pages import Prefaulted
-from tflrun.collector import collector_paused
 from tflrun.model_file import ModelFile
+from tflrun.process_settings import collector_paused
 
 MEGABYTE = 1 << 20
 needs_huge_pages = pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="Linux only")

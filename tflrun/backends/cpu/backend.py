@@ -10,8 +10,8 @@ from tflrun.backends.cpu.executable import RECORD_TYPES, Variant
 from tflrun.backends.cpu.runtime.program import CpuProgram, Scratch
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.weights import WeightCache
-from tflrun.collector import collector_paused
 from tflrun.ir.types import FLOAT16
+from tflrun.process_settings import collector_paused
 
 if TYPE_CHECKING:
     from tflrun.ir.kernel import Kernel, Segment

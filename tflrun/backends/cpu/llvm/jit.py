@@ -2,9 +2,8 @@
 
 import importlib
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import llvmlite
@@ -12,8 +11,8 @@ import llvmlite
 from tflrun.backends.cpu.llvm.elf import link_image
 from tflrun.backends.cpu.runtime.library import pack_objects
 from tflrun.backends.cpu.target import Target
-from tflrun.collector import collector_paused
 from tflrun.errors import BackendError
+from tflrun.process_settings import SharedSettings, collector_paused
 
 _KNOWN_VERSIONS = tuple(f"0.{minor}." for minor in range(45, 51))  # whose C API c_api.py declares
 _API = "c_api" if llvmlite.__version__.startswith(_KNOWN_VERSIONS) else "public_api"
@@ -25,9 +24,6 @@ if _api.describe_host()[0].startswith("x86_64"):
     _OPTIONS.append("-disable-post-ra")  # a second scheduler gains nothing on out-of-order cores
 _SWITCH_SECONDS = 1e-4
 
-_settings_lock = threading.Lock()
-_compilations: list[None] = []  # an item for each one in progress
-_restore = ExitStack()
 _idle_compilers: dict[tuple[str, ...], list[Any]] = {}  # each takes milliseconds to warm up
 
 
@@ -39,8 +35,8 @@ def describe_host() -> list[str]:
     return [llvmlite.__version__, triple, processor, *filter(None, features.split(","))]
 
 
-@contextmanager
-def compiling() -> Iterator[None]:
+@SharedSettings
+def compiling(restore: ExitStack) -> None:
     """Tune the process for compiling, and restore its settings when the last compilation ends.
 
     - LLVM skips the passes in `_OPTIONS`. Its options are global, and others may use llvmlite too.
@@ -48,22 +44,12 @@ def compiling() -> Iterator[None]:
       and would wait 5 ms each time.
     - The garbage collector is off.
     """
-    with _settings_lock:
-        if not _compilations:
-            for option in _OPTIONS:
-                _restore.callback(_api.set_option, f"{option}=false")
-                _api.set_option(f"{option}=true")
-            _restore.callback(sys.setswitchinterval, sys.getswitchinterval())
-            sys.setswitchinterval(_SWITCH_SECONDS)
-            _restore.enter_context(collector_paused())
-        _compilations.append(None)
-    try:
-        yield
-    finally:
-        with _settings_lock:
-            _compilations.pop()
-            if not _compilations:
-                _restore.close()
+    for option in _OPTIONS:
+        restore.callback(_api.set_option, f"{option}=false")
+        _api.set_option(f"{option}=true")
+    restore.callback(sys.setswitchinterval, sys.getswitchinterval())
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    restore.enter_context(collector_paused())
 
 
 def assemble(source: str, target: Target) -> bytes:
