@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..builder import SAME, VALID, Builder, Degenerate, fused
+from ..builder import SAME, VALID, Builder, fused
 from ..ir import Shape, Tensor
+from ..traced import TracedNet
 
 MAX_SIDE, MAX_CHANNELS = 150, 129
 # Budgets for one operator. LiteRT's reference kernels do some 300 million multiply-adds a second.
@@ -19,20 +20,13 @@ _FEW = (1, 2, 3, 3, 4, 5, 5, 6, 7, 7)
 _NEAR_VECTORS = (8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 129)
 
 
-class Net:
-    """Runs each operator in float as it is added, so that later ones can read shapes and values."""
+class Net(TracedNet):
+    """A graph of large layers, with sizes drawn within the budgets."""
 
     def __init__(self, b: Builder) -> None:
-        self.b = b
+        super().__init__(b)
         self.dtype = np.dtype(b.dtype if b.kind.scheme == "plain" else b.kind.activations).name
         self.maps: list[Tensor] = []  # the input, and the NHWC result of each block so far
-
-    def op(self, name: str, *inputs: Tensor | None, **options: Any) -> Tensor:
-        y = self.b.op(name, *inputs, **options)
-        self.b.trace()
-        if y.data.size > 1 and np.ptp(y.data) == 0:
-            raise Degenerate("a constant intermediate hides everything before it")
-        return y
 
     def chance(self, probability: float) -> bool:
         return bool(self.b.rng.random() < probability)
