@@ -1,0 +1,58 @@
+"""Every command in docs/recipes.md runs, and does its job.
+
+Each `## Heading` there has one test here. The test makes the files that the commands name in the
+current folder, calls `recipe("Heading")`, and checks what they printed or wrote.
+"""
+
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+from test_models import demo
+from tflrun.cli import main
+
+DEMO = Path(demo.__file__).parent
+PAGE = (Path(__file__).parents[1] / "docs/recipes.md").read_text("utf-8")
+RECIPES = dict(re.findall(r"^## (.+?)\n(.*?)(?=^## |\Z)", PAGE, re.M | re.S))
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch, capsys):
+    """Run a recipe's `sh` blocks, and return each command's standard output.
+
+    Each command must end with status 0, unless `statuses` lists one for each.
+    """
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BACKENDS", "reference")
+
+    def run(heading, statuses=None):
+        script = "".join(re.findall(r"```sh\n(.*?)```", RECIPES[heading], re.S))
+        commands = [shlex.split(line, True) for line in script.replace("\\\n", " ").splitlines()]
+        printed = []
+        statuses = statuses or [0] * len(commands)
+        for (program, *words), wanted in zip(commands, statuses, strict=True):
+            assert program == "tflrun"
+            status, (out, err) = main(words), capsys.readouterr()
+            assert status == wanted, err
+            printed.append(out)
+        return printed
+
+    return run
+
+
+def test_every_recipe_has_a_test():
+    tested = re.findall(r' recipe\(\s*"(.+?)"', Path(__file__).read_text("utf-8"))
+    assert set(tested) == RECIPES.keys()
+
+
+def test_classifying_a_folder(recipe):
+    shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
+    Path("photos").mkdir()
+    shutil.copy(DEMO / "seven.png", "photos")
+    brief, _ = recipe("Classify a folder of pictures")
+    assert brief.split()[:2] == [str(Path("photos/seven.png")), "seven"]
+    assert json.loads(Path("results.jsonl").read_text())["outputs"][0]["top"][0]["index"] == 7
