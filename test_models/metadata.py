@@ -11,6 +11,8 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from tflrun.ir.types import Array
+
 # A table is a dict from field numbers to strings, tables, lists of tables, arrays and scalars.
 Table = dict[int, Any]
 
@@ -41,6 +43,24 @@ def calibrated(tensor: Table, file: str, transformation: int = 0, default: float
     return tensor | {4: [{0: np.uint8(2), 1: options}], 6: files}
 
 
+def thresholded(tensor: Table, threshold: float) -> Table:
+    return tensor | {4: [{0: np.uint8(3), 1: {0: np.float32(threshold).view(np.uint32)}}]}
+
+
+def tokenizer(vocabulary: str, delimiter: str | None = None) -> Table:
+    """A process unit that splits text at a regular expression, or else as BERT does."""
+    files = [{0: vocabulary, 2: np.uint8(5)}]
+    if delimiter is None:
+        return {0: np.uint8(4), 1: {0: files}}
+    return {0: np.uint8(6), 1: {0: delimiter, 1: files}}
+
+
+def flatbuffer(root: Table, identifier: bytes) -> Array:
+    builder = flatbuffers.Builder()
+    builder.Finish(_write(builder, root), identifier)
+    return np.frombuffer(builder.Output(), np.uint8)
+
+
 def with_metadata(
     model: bytes,
     inputs: Sequence[Table],
@@ -49,13 +69,14 @@ def with_metadata(
     name: str = "",
     description: str = "",
     license: str = "",
+    subgraph: Table | None = None,
 ) -> bytes:
-    builder = flatbuffers.Builder()
-    root = {0: name, 1: description, 3: [{2: list(inputs), 3: list(outputs)}], 5: license}
-    builder.Finish(_write(builder, root), b"M001")
+    """`subgraph` has further fields of the subgraph's table."""
+    described = {2: list(inputs), 3: list(outputs), **(subgraph or {})}
+    root = {0: name, 1: description, 3: [described], 5: license}
     unpacked = schema.ModelT.InitFromPackedBuf(model)
     unpacked.metadata = [schema.MetadataT("TFLITE_METADATA", len(unpacked.buffers))]
-    unpacked.buffers.append(schema.BufferT(np.frombuffer(builder.Output(), np.uint8)))
+    unpacked.buffers.append(schema.BufferT(flatbuffer(root, b"M001")))
     builder = flatbuffers.Builder()
     builder.Finish(unpacked.Pack(builder), b"TFL3")
     content = io.BytesIO(builder.Output())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
@@ -37,9 +37,9 @@ class _Tensor(IntEnum):
     FILES = 6
 
 
-_INPUTS, _OUTPUTS = 2, 3  # fields of a subgraph
+_INPUTS, _OUTPUTS, _INPUT_UNITS, _CUSTOM = 2, 3, 5, 9  # fields of a subgraph
 _PICTURE, _BOXES, _SOUND = 2, 3, 4  # kinds of content
-_NORMALIZATION, _CALIBRATION = 1, 2  # kinds of process unit
+_NORMALIZATION, _CALIBRATION, _THRESHOLD, _WORDPIECE, _REGEX = 1, 2, 3, 4, 6  # process units
 _LABEL_FILES = (2, 3)  # kinds of file: labels along an axis, and labels of values
 _CALIBRATION_FILE = 4
 _TRANSFORMATIONS = ("identity", "log", "inverse_logistic")
@@ -53,6 +53,14 @@ class ScoreCalibration:
     file: str
     transformation: str
     default_score: float
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """`vocabulary` is an attached file. Words are split at `delimiter`, or else as BERT does."""
+
+    vocabulary: str
+    delimiter: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,8 @@ class TensorMetadata:
     box_edges: tuple[int, ...] = ()
     label_file: str = ""
     calibration: ScoreCalibration | None = None
+    threshold: float | None = None  # the lowest score that counts
+    tokenizer: Tokenizer | None = None
 
 
 @dataclass(frozen=True)
@@ -100,8 +110,9 @@ def read_metadata(
             [tensor for table in described for tensor in table.tables(field)]
             for field in (_INPUTS, _OUTPUTS)
         )
+        shared_units = [unit for table in described for unit in table.tables(_INPUT_UNITS)]
         return Metadata(
-            _tensors(inputs, input_count),
+            _tensors(inputs, input_count, shared_units),
             _tensors(outputs, output_count),
             name=model.text(_Model.NAME),
             description=model.text(_Model.DESCRIPTION),
@@ -112,6 +123,13 @@ def read_metadata(
     except ModelError as error:
         warn(f"ignoring the model's metadata: {error}")
         return blank
+
+
+def custom_metadata(content: memoryview, name: str, subgraph: int = 0) -> memoryview | None:
+    """Return the bytes that TFLITE_METADATA holds for a subgraph under this name."""
+    described = Table.root(content).tables(_Model.SUBGRAPHS)[subgraph : subgraph + 1]
+    entries = (entry for table in described for entry in table.tables(_CUSTOM))
+    return next((entry.raw(1) for entry in entries if entry.text(0) == name), None)
 
 
 def attached_files(model_file: memoryview) -> list[str]:
@@ -129,17 +147,19 @@ def attached_file(model_file: memoryview, name: str) -> bytes:
         return file.read(size)
 
 
-def _tensors(tables: list[Table], count: int) -> tuple[TensorMetadata, ...]:
+def _tensors(
+    tables: list[Table], count: int, shared_units: Sequence[Table] = ()
+) -> tuple[TensorMetadata, ...]:
     if tables and len(tables) != count:
         raise ModelError(f"it describes {len(tables)} tensors where there are {count}")
-    return tuple(map(_tensor, tables)) or (TensorMetadata(),) * count
+    return tuple(_tensor(table, shared_units) for table in tables) or (TensorMetadata(),) * count
 
 
-def _tensor(table: Table) -> TensorMetadata:
+def _tensor(table: Table, shared_units: Sequence[Table]) -> TensorMetadata:
     found: dict[str, Any] = {}
     if (content := table.table(_Tensor.CONTENT)) and (properties := content.table(1)):
         found |= _content(content.integer(0, "B"), properties)
-    for unit in table.tables(_Tensor.PROCESS_UNITS):
+    for unit in [*shared_units, *table.tables(_Tensor.PROCESS_UNITS)]:
         if unit.integer(0, "B") == _NORMALIZATION and (options := unit.table(1)):
             mean, std = (options.array(field, np.float32) for field in (0, 1))
             if not (np.isfinite([*mean, *std]).all() and std.all()):
@@ -147,6 +167,12 @@ def _tensor(table: Table) -> TensorMetadata:
             found |= {"mean": tuple(mean.tolist()), "std": tuple(std.tolist())}
         elif unit.integer(0, "B") == _CALIBRATION and (options := unit.table(1)):
             found["calibration"] = _calibration(options, table)
+        elif unit.integer(0, "B") == _THRESHOLD and (options := unit.table(1)):
+            found["threshold"] = options.real(0)
+        elif (kind := unit.integer(0, "B")) in (_WORDPIECE, _REGEX) and (options := unit.table(1)):
+            field, delimiter = (1, options.text(0)) if kind == _REGEX else (0, None)
+            for file in options.tables(field)[:1]:
+                found["tokenizer"] = Tokenizer(file.text(0), delimiter)
     # Further label files are translations of the first.
     labels = _files(table, *_LABEL_FILES)
     name, description = table.text(_Tensor.NAME), table.text(_Tensor.DESCRIPTION)
