@@ -56,3 +56,15 @@ def test_classifying_a_folder(recipe):
     brief, _ = recipe("Classify a folder of pictures")
     assert brief.split()[:2] == [str(Path("photos/seven.png")), "seven"]
     assert json.loads(Path("results.jsonl").read_text())["outputs"][0]["top"][0]["index"] == 7
+
+
+def test_sizing_for_a_microcontroller(recipe):
+    shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
+    (report,) = recipe("Will it fit my microcontroller?")
+    assert "12,288 bytes, peaking at CONV_2D 1" in report
+
+
+def test_profiling(recipe):
+    shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
+    (report,) = recipe("Find where the time goes")
+    assert re.search(r"% +2  CONV_2D\n", report)

@@ -46,9 +46,26 @@ def test_the_iterations_of_a_loop_share_a_row(shell):
     assert [step["calls"] for step in steps if step["operators"][0].startswith("NEG")] == [6]
 
 
-def test_the_text(shell):
-    rows = shell("bench digits.tflite -i seven.png --seconds 0 --profile").rows
-    assert rows[0] == "time share GFLOP/s GB/s step shape operators"
+def test_fused_steps_count_towards_their_heaviest_operator(shell):
+    net = Net()
+    x = net.op("NEG", net.input((16, 64)))
+    for _ in range(3):
+        x = net.op("ABS", net.op("FULLY_CONNECTED", x, np.eye(64, dtype="f4"), None))
+    report = shell("bench m.tflite -b cpu --runs 3 --warmup 0 --profile --json", net.model(x)).json
+    totals = {total["op"]: total for total in report["profile_by_type"]}
+    assert totals.keys() <= {"FULLY_CONNECTED", "NEG", "FULLY_CONNECTED + NEG"}
+    assert sum(t["ms"] for t in totals.values()) == pytest.approx(
+        sum(s["ms"] for s in report["profile"])
+    )
+    flops = sum(t["gflops_per_second"] * t["ms"] * 1e6 for t in totals.values())
+    assert flops == pytest.approx(3 * 2 * 16 * 64 * 64, rel=0.01)
+
+
+def test_the_text(shell, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    rows = shell("bench digits.tflite -i seven.png --seconds 0 --long").rows
+    assert rows[0] == "time share GFLOP/s steps operator"
+    assert rows[7] == "time share GFLOP/s GB/s step shape operators"
     assert rows[-6] == "digits.tflite on reference (NumPy)"
     assert [row.split()[0] for row in rows[-5:]] == [
         "load",

@@ -47,7 +47,7 @@ def hostile_model(workspace):
         "m.tflite -i seven.npy",
         "m.tflite -i p.png --signature other",
         "m.tflite -i p.png --expect seven.npy",
-        "inspect m.tflite",
+        "inspect m.tflite --long",
         "inspect m.tflite --dot -",
         "compare m.tflite m.tflite",
     ],

@@ -51,13 +51,17 @@ def table(
     header: Sequence[str] = (),
     right: Sequence[int] = (),
     indent: int = 0,
+    summary: bool = False,
 ) -> None:
-    """Print aligned columns. Those in `right` align right; the others wrap to fit a terminal."""
+    """Print aligned columns. Those in `right` align right; the others wrap to fit a terminal.
+
+    A `summary` is for people wherever it goes, so it wraps in a pipe too, and only between words.
+    """
     cells = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    if sys.stdout.isatty():
+    if summary or sys.stdout.isatty():
         room = _terminal_width() - indent
-        if not _shrink(widths, cells, right, room):
+        if not _shrink(widths, cells, right, room, room if summary else _LONGEST_WORD):
             _unaligned(cells, bool(header), indent, room)
             return
     for number, row in enumerate(cells):
@@ -70,6 +74,12 @@ def table(
             say(
                 (" " * indent + _GAP.join(parts)).rstrip(), "dim" if header and not number else None
             )
+
+
+def paragraph(text: str, style: str | None = None, indent: int = 0) -> None:
+    """Print a sentence of a summary, wrapped as its tables are."""
+    for line in _wrap(printable(text), _terminal_width() - indent):
+        say(" " * indent + line, style)
 
 
 def emit_json(value: Any) -> None:
@@ -130,11 +140,15 @@ def _pad(text: str, width: int, right: bool) -> str:
 
 
 def _shrink(
-    widths: list[int], cells: Sequence[Sequence[str]], fixed: Sequence[int], room: int
+    widths: list[int],
+    cells: Sequence[Sequence[str]],
+    fixed: Sequence[int],
+    room: int,
+    unbroken: int,
 ) -> bool:
     """Narrow `widths` in place, widest first. Return whether the columns now fit."""
     words = [" ".join(column).split() for column in zip(*cells, strict=True)]
-    least = [min(max(map(_width, column), default=0), _LONGEST_WORD) for column in words]
+    least = [min(max(map(_width, column), default=0), unbroken) for column in words]
     while sum(widths) + len(_GAP) * (len(widths) - 1) > room:
         flexible = [c for c, width in enumerate(widths) if c not in fixed and width > least[c]]
         if not flexible:
@@ -159,7 +173,8 @@ def _wrap(text: str, width: int) -> list[str]:
         return [text]
     import textwrap
 
-    return textwrap.wrap(text, max(width * len(text) // _width(text), 1)) or [""]
+    columns = max(width * len(text) // _width(text), 1)
+    return textwrap.wrap(text, columns, break_on_hyphens=False) or [""]
 
 
 def _plain(value: Any) -> Any:

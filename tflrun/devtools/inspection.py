@@ -7,11 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tflrun.backends.table import REFERENCE
+from tflrun.devtools.arena import plan_arena
 from tflrun.errors import Error
+from tflrun.ir.blocks import repeats
 from tflrun.ir.builder import Builder, Refused
 from tflrun.ir.graph import Node, Tensor
+from tflrun.ir.kernel import Segment
 from tflrun.ir.types import Array, Shape
 from tflrun.ir.view import View
+from tflrun.loader.module import read_module
 from tflrun.model import Model, introspect
 from tflrun.ops import operation_of
 from tflrun.runtime.inspector import Inspector
@@ -22,7 +26,8 @@ from tflrun.runtime.plan import Step
 class Operator:
     """One operator. Shapes are as declared, with -1 where free; `inputs` leaves constants out.
 
-    `flops` counts a multiply-add as two, and is None where only a run can tell.
+    `flops` counts a multiply-add as two, and is None where only a run can tell. `macs` are the
+    multiply-adds of its convolutions and matrix products. `weight_type` is its largest weight's.
     """
 
     subgraph: int
@@ -34,6 +39,20 @@ class Operator:
     outputs: list[Shape]
     parameters: int
     flops: int | None
+    macs: int | None
+    input_types: list[str]
+    output_types: list[str]
+    weight_type: str | None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model needs on a microcontroller. `peak_operator` has the most live activations."""
+
+    weight_bytes: int
+    activation_bytes: int
+    peak_operator: str | None
+    operator_types: list[str]
 
 
 @dataclass(frozen=True)
@@ -59,8 +78,12 @@ def operators(model: Model) -> list[Operator]:
     for placement in model.placement:
         node, runs = nodes[placement.subgraph, placement.index], placement.backend is not None
         operands = list(filter(None, node.inputs))
-        weights = {tensor for tensor in operands if runs and _is_weight(tensor)} - counted
-        counted |= weights
+        activations = [tensor for tensor in operands if tensor.data is None]
+        weights = [tensor for tensor in operands if runs and _is_weight(tensor)]
+        own = set(weights) - counted
+        counted |= own
+        largest = max(weights, key=lambda tensor: math.prod(tensor.shape), default=None)
+        flops, macs = _work(node) if runs else (0, 0)
         found.append(
             Operator(
                 placement.subgraph,
@@ -68,13 +91,32 @@ def operators(model: Model) -> list[Operator]:
                 placement.op,
                 placement.backend,
                 placement.reason,
-                inputs=[declared_shape(tensor) for tensor in operands if tensor.data is None],
-                outputs=[declared_shape(tensor) for tensor in node.outputs],
-                parameters=sum(math.prod(tensor.shape) for tensor in weights),
-                flops=_flops(node) if runs else 0,
+                inputs=list(map(declared_shape, activations)),
+                outputs=list(map(declared_shape, node.outputs)),
+                parameters=sum(math.prod(tensor.shape) for tensor in own),
+                flops=flops,
+                macs=macs,
+                input_types=list(map(_type_name, activations)),
+                output_types=list(map(_type_name, node.outputs)),
+                weight_type=largest and _type_name(largest),
             )
         )
     return found
+
+
+def footprint(model: Model) -> Footprint:
+    inspector = introspect(model)
+    module = read_module(inspector.file)
+    for as_stored, graph in zip(module.graphs, inspector.module.graphs, strict=False):
+        for tensor, resized in zip(as_stored.tensors, graph.tensors, strict=False):
+            tensor.shape = resized.shape  # it differs after --shape
+    size, peak = plan_arena(module)
+    return Footprint(
+        module.weight_bytes,
+        size,
+        peak and f"{peak.op} {place(peak.subgraph, peak.index)}",
+        sorted({node.op for graph in module.graphs for node in graph.nodes}),
+    )
 
 
 def planned_steps(model: Model) -> list[PlannedStep]:
@@ -125,8 +167,15 @@ def _is_weight(tensor: Tensor) -> bool:
     return tensor.data is not None and (tensor.dtype.kind == "f" or bool(tensor.quantization))
 
 
-def _flops(node: Node) -> int | None:
-    """Count the flops of a node's contractions and windows, or else of its largest kernel."""
+def _type_name(tensor: Tensor) -> str:
+    return tensor.stored_as.lower() or str(tensor.dtype)
+
+
+def _work(node: Node) -> tuple[int, int] | tuple[None, None]:
+    """Count a node's flops and multiply-adds.
+
+    The flops are those of its contractions and windows, or else of its largest kernel.
+    """
 
     def unknown(view: View) -> Array:
         raise Refused
@@ -138,9 +187,13 @@ def _flops(node: Node) -> int | None:
     try:
         operation_of(node).lower(build, [view(t) if t else None for t in node.inputs])
     except (Refused, Error):
-        return None
-    cores = [kernel.flops for kernel in build.kernels if kernel.core]
-    return sum(cores) or max((k.flops for k in build.kernels if k.kind != "permute"), default=0)
+        return None, None
+    times = repeats(Segment((), (), build.kernels, jumps=build.jumps))
+    flops = [(kernel, kernel.flops * n) for kernel, n in zip(build.kernels, times, strict=True)]
+    in_cores = sum(count for kernel, count in flops if kernel.core)
+    largest = max((count for kernel, count in flops if kernel.kind != "permute"), default=0)
+    with_weights = sum(count for kernel, count in flops if len(kernel.operands) == 2)
+    return in_cores or largest, with_weights // 2
 
 
 def _steps(step: Step, inspector: Inspector, on_device: dict[int, str]) -> Iterator[PlannedStep]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tflrun.backends.table import REFERENCE
-from tflrun.devtools.inspection import operator_names, placed_operators
+from tflrun.devtools.inspection import operator_names, operators, placed_operators
 from tflrun.ir.types import Array, Shape
 from tflrun.model import Model, introspect
 from tflrun.runtime.executor import TimedPhase
@@ -32,6 +32,18 @@ class ProfiledStep:
     ms: float
     gflops_per_second: float | None
     gigabytes_per_second: float | None
+    flops: int  # those that its rate counts
+
+
+@dataclass(frozen=True)
+class ProfiledType:
+    """The steps whose work is mostly of one operator type, or the transfers in one direction."""
+
+    backend: str
+    op: str
+    steps: int
+    ms: float
+    gflops_per_second: float | None
 
 
 def record_runs(model: Model, inputs: Sequence[Array], runs: int) -> list[list[TimedPhase]]:
@@ -62,6 +74,36 @@ def summarize(runs: Sequence[Sequence[TimedPhase]]) -> list[ProfiledStep]:
         _profiled(phase, max(round(calls[key] / len(runs)), 1), medians[key], spent.get(key, 0))
         for key, phase in examples.items()
     ]
+
+
+def by_type(model: Model, runs: Sequence[Sequence[TimedPhase]]) -> list[ProfiledType]:
+    """Total the steps by operator type, slowest first.
+
+    A fused kernel counts towards its operator with the most flops. A step that interleaves several
+    kernels has one clock, so it counts towards their types together, such as "CONV_2D + MEAN".
+    """
+    flops = {(o.subgraph, o.index, o.op): o.flops or 0 for o in operators(model)}
+
+    def label(phase: TimedPhase) -> str:
+        step, timing = phase
+        fused: list[Sequence[tuple[int, int, str]]] = [placed_operators(step)]
+        if step.call:
+            fused = [step.call.kernels[position].operators for position in timing.kernels]
+        mains = {max(group, key=lambda o: flops.get(o, 0))[2] for group in fused if group}
+        return " + ".join(sorted(mains)) or timing.label
+
+    groups: dict[tuple[str, str], list[list[TimedPhase]]] = defaultdict(lambda: [[] for _ in runs])
+    for number, phases in enumerate(runs):
+        for phase in phases:
+            backend = phase.step.call.backend if phase.step.call else REFERENCE
+            groups[backend, label(phase)][number].append(phase)
+    totals = []
+    for (backend, op), group in groups.items():
+        steps = summarize(group)
+        ms = sum(step.ms for step in steps)
+        rate = sum(step.flops for step in steps) / ms / 1e6 if ms else 0
+        totals.append(ProfiledType(backend, op, len(steps), ms, rate or None))
+    return sorted(totals, key=lambda total: -total.ms)
 
 
 def as_trace(runs: Sequence[Sequence[TimedPhase]]) -> dict[str, Any]:
@@ -97,18 +139,20 @@ def _profiled(phase: TimedPhase, calls: int, seconds: float, spent: float) -> Pr
 
     step, timing = phase
     kernels: list[KernelSummary] = []
-    operators = placed_operators(step)
+    placed = placed_operators(step)
     if step.call:
         kernels = [step.call.kernels[position] for position in timing.kernels]
-        operators = [operator for kernel in kernels for operator in kernel.operators]
+        placed = [operator for kernel in kernels for operator in kernel.operators]
+    flops = sum(k.flops for k in kernels if k.kind != "permute")
     return ProfiledStep(
         step.call.backend if step.call else REFERENCE,
         timing.label,
-        operator_names(operators),
+        operator_names(placed),
         shape=kernels[-1].shape if kernels else None,
         transfer=timing.label in ("upload", "download") or bool(timing.moved_bytes),
         calls=calls,
         ms=seconds * 1000,
-        gflops_per_second=rate(sum(k.flops for k in kernels if k.kind != "permute")),
+        gflops_per_second=rate(flops),
         gigabytes_per_second=rate(timing.moved_bytes + sum(k.traffic for k in kernels)),
+        flops=calls * flops if spent else 0,
     )

@@ -72,7 +72,8 @@ def read_module(source: ModelFile | Source) -> Module:
     }
     by_name = {signature.name: signature for signature in signatures}
     stored_bytes = len(content) + reader.external.opened_bytes
-    return Module(graphs, by_name, metadata, model.text(_Model.DESCRIPTION), content, stored_bytes)
+    description, weight_bytes = model.text(_Model.DESCRIPTION), sum(reader.stored.values())
+    return Module(graphs, by_name, metadata, description, content, stored_bytes, weight_bytes)
 
 
 def _payload(table: Table, inline: int, outside: int) -> memoryview:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from tflrun.errors import ModelError
@@ -37,6 +37,7 @@ class TensorReader:
     buffers: Sequence[memoryview]
     external: ExternalBuffers
     held_bytes: int = 0
+    stored: dict[tuple[int, int], int] = field(default_factory=dict)  # each used buffer's size
 
     def read(self, tables: Sequence[Table]) -> list[Tensor]:
         tensors, index = [], 0
@@ -81,6 +82,8 @@ class TensorReader:
             self.held_bytes += math.prod(shape) * dtype.itemsize
             check_limit("total_bytes", self.held_bytes, "constants and variables take {} bytes")
         if payload is not None:
+            place = table.integer(_Field.EXTERNAL_BUFFER, "I"), table.integer(_Field.BUFFER, "I")
+            self.stored[place] = len(payload)
             tensor.data = _read_data(payload, tensor, sparsity)
         return tensor
 

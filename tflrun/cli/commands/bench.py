@@ -1,20 +1,20 @@
 """`tflrun bench`."""
 
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from tflrun import __version__
 from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath
 from tflrun.cli.parameters import Option
-from tflrun.cli.terminal import emit_json, say, table, to_json
+from tflrun.cli.profiles import show_profile
+from tflrun.cli.terminal import emit_json, paragraph, say, table, to_json
 from tflrun.cli.units import amount, counted, duration
 from tflrun.cli.waiting import working
 from tflrun.devtools import benchmark
 from tflrun.devtools.baseline import Baseline, Verdict
-from tflrun.devtools.inspection import devices_used, shape_text
-from tflrun.devtools.profile import ProfiledStep, as_trace, record_runs, summarize
+from tflrun.devtools.inspection import devices_used
+from tflrun.devtools.profile import as_trace, by_type, record_runs, summarize
 from tflrun.io.write.files import check_destination, replacing
 
 EXAMPLES = """
@@ -38,7 +38,8 @@ def command(
     warmup: Annotated[
         int | None, Option(min=0, metavar="N", help="The number of untimed runs after the first.")
     ] = None,
-    profile: Annotated[bool, Option("--profile", help="Time each step of the plan.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Show the time by operator type.")] = False,
+    long: Annotated[bool, Option("--long", help="Profile, and list every step too.")] = False,
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Write a trace for ui.perfetto.dev.")
     ] = None,
@@ -54,6 +55,7 @@ def command(
 
     Without --input, the inputs are random.
     """
+    profile |= long
     if trace:
         check_destination(trace)
     saved = Baseline.read(baseline) if baseline else None
@@ -92,20 +94,21 @@ def command(
             file.write(to_json(as_trace(recorded)).encode())
     if profile:
         report["profile"] = summarize(recorded)
+        report["profile_by_type"] = by_type(model, recorded)
     if saved:
         report["baseline"] = saved.judge(report, margin / 100)
     if as_json:
         emit_json(report)
     else:
+        if profile:
+            show_profile(report["profile_by_type"], report["profile"], long)
         _show(report)
     return 1 if saved and not report["baseline"].passed else 0
 
 
 def _show(report: dict[str, Any]) -> None:
-    if "profile" in report:
-        _show_profile(report["profile"])
     where = " and ".join(f"{name} ({device})" for name, device in report["devices"].items())
-    say(f"{report['model']} on {where or 'no backend: its outputs are constant'}", "bold")
+    paragraph(f"{report['model']} on {where or 'no backend: its outputs are constant'}", "bold")
     latency = [f"{name} {duration(ms)}" for name, ms in vars(report["latency_ms"]).items()]
     memory = [f"{amount(n, 'B')} on {name}" for name, n in report["backend_memory_bytes"].items()]
     if report["peak_memory_bytes"]:
@@ -119,7 +122,7 @@ def _show(report: dict[str, Any]) -> None:
         ("throughput", rate),
         ("memory", ", ".join(memory)),
     ]
-    table(rows, indent=2)
+    table(rows, indent=2, summary=True)
     if "baseline" in report:
         _show_verdict(report["baseline"])
 
@@ -129,28 +132,3 @@ def _show_verdict(verdict: Verdict) -> None:
     change = f"the median is {verdict.change:+.1%} from the baseline's {duration(verdict.p50_ms)}"
     allowed = f"a margin of {verdict.margin:.1%} plus {verdict.noise:.1%} of noise"
     say(f"{outcome}: {change}; the limit is {allowed}", style)
-
-
-def _show_profile(steps: Sequence[ProfiledStep]) -> None:
-    total, mixed = sum(step.ms for step in steps), len({step.backend for step in steps}) > 1
-    rows = [
-        (
-            duration(step.ms),
-            f"{step.ms / (total or 1):.1%}",
-            "" if step.gflops_per_second is None else f"{step.gflops_per_second:.1f}",
-            "" if step.gigabytes_per_second is None else f"{step.gigabytes_per_second:.1f}",
-            (f"{step.backend} " if mixed else "")
-            + step.label
-            + (f" x{step.calls}" if step.calls > 1 else ""),
-            "" if step.shape is None else shape_text(step.shape),
-            ", ".join(step.operators),
-        )
-        for step in steps
-    ]
-    header = ("time", "share", "GFLOP/s", "GB/s", "step", "shape", "operators")
-    table(rows, header, right=range(4))
-    transfers = sum(step.ms for step in steps if step.transfer)
-    computing = counted(sum(not step.transfer for step in steps), "step")
-    moving = f", {duration(transfers)} in transfers" if transfers else ""
-    say(f"{duration(total - transfers)} computing in {computing}{moving}")
-    say()

@@ -1,19 +1,17 @@
 """`tflrun inspect`."""
 
 import sys
-from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from tflrun.cli.options import Json, ModelOptions, ModelPath, Shapes
+from tflrun.cli.overview import show_model
 from tflrun.cli.parameters import Option
-from tflrun.cli.results import quantization_data, quantization_text
-from tflrun.cli.terminal import emit_json, say, table
-from tflrun.cli.units import amount, counted, type_name
+from tflrun.cli.results import quantization_data
+from tflrun.cli.terminal import complain, emit_json, say
+from tflrun.cli.units import counted, type_name
 from tflrun.devtools import inspection
 from tflrun.devtools.dot import to_dot
-from tflrun.devtools.inspection import Operator, PlannedStep, shape_text
 from tflrun.devtools.resizing import resize
 from tflrun.errors import InputError
 from tflrun.io.metadata import metadata_of
@@ -25,18 +23,25 @@ from tflrun.runtime.ports import Port
 
 EXAMPLES = """
 tflrun inspect model.tflite
-tflrun inspect model.tflite --backend acl_cl --op-backend SOFTMAX=cpu
+tflrun inspect model.tflite --max-activation-bytes 65536
+tflrun inspect model.tflite --long --backend acl_cl --op-backend SOFTMAX=cpu
 tflrun inspect detector.tflite --shape 1,320,320,3
 tflrun inspect model.tflite --ir fuse
 tflrun inspect model.tflite --dot - | dot -Tsvg > model.svg
 """
-_LONGEST_NAME = 48
 
 
 def command(
     path: ModelPath,
     options: ModelOptions,
     shape: Shapes = None,
+    long: Annotated[
+        bool, Option("--long", help="List every operator, and every step of the plan.")
+    ] = False,
+    max_activation_bytes: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="Fail if TFLite Micro needs more for activations."),
+    ] = None,
     dot: Annotated[
         Path | None,
         Option(metavar="FILE", help="Write the placed graph for Graphviz; - prints it."),
@@ -52,8 +57,8 @@ def command(
         Path | None, Option(metavar="DIR", help="Write the generated OpenCL C or LLVM IR there.")
     ] = None,
     as_json: Json = False,
-) -> None:
-    """Show what a model holds, and where each operator would run."""
+) -> int:
+    """Show what a model holds, where it would run, and the memory that it needs."""
     if dot == Path("-") and as_json:
         raise InputError("--dot - and --json both want standard output: give --dot a file")
     if dot == Path("-") and (ir or source):
@@ -64,26 +69,29 @@ def command(
         note_assumed_shape(port)
     if shape:
         resize(model, ports)
-    if dot == Path("-"):
-        sys.stdout.buffer.write(to_dot(model).encode())  # Graphviz reads UTF-8 in any locale
-        return
-    if dot:
+    if dot and dot != Path("-"):
         with replacing(dot) as file:
             file.write(to_dot(model).encode())
-    if ir or source:
+    if dot == Path("-"):
+        sys.stdout.buffer.write(to_dot(model).encode())  # Graphviz reads UTF-8 in any locale
+    elif ir or source:
         _show_code(model, ir, source, as_json)
-        return
-    report = _report(Path(path), model)
-    if as_json:
-        emit_json(report)
-        return
-    _show_model(report)
-    metadata = metadata_of(model)
-    _show_ports("Inputs", model.inputs, metadata.inputs)
-    _show_ports("Outputs", model.outputs, metadata.outputs)
-    _show_signatures(report["signatures"])
-    _show_operators(report["operators"])
-    _show_plan(report["plan"], report["devices"])
+    elif as_json:
+        emit_json(_report(Path(path), model))
+    else:
+        show_model(model, _report(Path(path), model), long)
+    return 0 if max_activation_bytes is None else _gate(model, max_activation_bytes)
+
+
+def _gate(model: Model, limit: int) -> int:
+    needs = inspection.footprint(model)
+    if needs.activation_bytes <= limit:
+        return 0
+    complain(
+        f"the activations take {needs.activation_bytes:,} bytes, over the limit of {limit:,}"
+        + (f"; they peak at {needs.peak_operator}" if needs.peak_operator else "")
+    )
+    return 1
 
 
 def _show_code(model: Model, ir: str | None, folder: Path | None, as_json: bool) -> None:
@@ -129,6 +137,8 @@ def _report(path: Path, model: Model) -> dict[str, Any]:
         ],
         "parameters": sum(operator.parameters for operator in operators),
         "flops": sum(operator.flops or 0 for operator in operators),
+        "macs": sum(operator.macs or 0 for operator in operators),
+        **vars(inspection.footprint(model)),
         "devices": inspection.devices_used(model),
         "operators": operators,
         "plan": inspection.planned_steps(model),
@@ -145,104 +155,3 @@ def _port_data(port: Port, metadata: TensorMetadata) -> dict[str, Any]:
         **quantization_data(port),
         "metadata": {key: value for key, value in vars(metadata).items() if value},
     }
-
-
-def _shortened(name: str) -> str:
-    """Shorten a name to its end. The converter joins fused operators' names, the main one last."""
-    return name if len(name) <= _LONGEST_NAME else f"...{name[3 - _LONGEST_NAME :]}"
-
-
-def _heading(text: str) -> None:
-    say()
-    say(text, "bold")
-
-
-def _show_model(report: dict[str, Any]) -> None:
-    say(report["model"], "bold")
-    figures = (
-        amount(report["bytes"], "B"),
-        counted(len(report["operators"]), "operator"),
-        f"{amount(report['parameters'])} parameters",
-        amount(report["flops"], "FLOP"),
-    )
-    rows = [
-        ("size", ", ".join(figures)),
-        ("written by", report["description"]),
-        *report["metadata"].items(),
-        ("attached", ", ".join(report["attached_files"])),
-    ]
-    table([row for row in rows if row[1]], indent=2)
-
-
-def _show_ports(title: str, ports: Sequence[Port], metadata: Sequence[TensorMetadata]) -> None:
-    def facts(port: Port, about: TensorMetadata) -> str:
-        mean, std = (",".join(f"{n:g}" for n in numbers) for numbers in (about.mean, about.std))
-        known = [
-            port.tensor_name not in ("", port.name) and f"tensor {port.tensor_name}",
-            quantization_text(port),
-            about.name not in ("", port.name) and about.name,
-            (mean or std) and f"mean {mean}, std {std}",
-            about.sample_rate and f"{about.sample_rate} Hz",
-            about.label_file and f"labels in {about.label_file}",
-        ]
-        return "; ".join(map(str, filter(None, known)))
-
-    _heading(title)
-    pairs = enumerate(zip(ports, metadata, strict=True))
-    rows = [(i, port.name, port, facts(port, about)) for i, (port, about) in pairs]
-    table(rows, right=[0], indent=2)
-
-
-def _show_signatures(signatures: Sequence[dict[str, Any]]) -> None:
-    if signatures:
-        _heading("Signatures")
-        rows = [
-            (
-                f"{s['name']}({', '.join(s['inputs'])}) -> {', '.join(s['outputs'])}",
-                f"subgraph {s['subgraph']}",
-            )
-            for s in signatures
-        ]
-        table(rows, indent=2)
-
-
-def _show_operators(operators: Sequence[Operator]) -> None:
-    places = Counter(operator.backend or "folded" for operator in operators)
-    _heading("Operators: " + (", ".join(f"{n} {name}" for name, n in places.items()) or "none"))
-    # Most reasons are long, and shared by many operators.
-    reasons = list(dict.fromkeys(operator.reason for operator in operators if operator.reason))
-    rows = [
-        (
-            inspection.place(operator.subgraph, operator.index),
-            operator.op,
-            f"{operator.backend or 'folded'}"
-            + (f" ({reasons.index(operator.reason) + 1})" if operator.reason else ""),
-            " ".join(map(shape_text, operator.inputs)),
-            " ".join(map(shape_text, operator.outputs)),
-            amount(operator.parameters) if operator.parameters else "",
-            "?" if operator.flops is None else amount(operator.flops) if operator.flops else "",
-        )
-        for operator in operators
-    ]
-    header = ("#", "operator", "backend", "inputs", "outputs", "params", "FLOP")
-    table(rows, header, right=[0, 5, 6], indent=2)
-    for number, reason in enumerate(reasons, 1):
-        say(f"  ({number}) fell back: {reason}", "yellow")
-
-
-def _show_plan(steps: Sequence[PlannedStep], devices: dict[str, str]) -> None:
-    kinds = Counter(step.kind for step in steps)
-    moves = ", ".join(counted(kinds[kind], kind) for kind in ("upload", "download", "permute"))
-    _heading(f"Plan: {counted(len(steps), 'step')}, with {moves}")
-    rows = [
-        (
-            step.backend,
-            step.kind,
-            "" if step.shape is None else shape_text(step.shape),
-            _shortened(step.tensor) if step.tensor else ", ".join(step.operators),
-        )
-        for step in steps
-    ]
-    table(rows, ("backend", "step", "shape", "for"), indent=2)
-    for backend, device in devices.items():
-        say(f"  {backend} is {device}", "dim")
