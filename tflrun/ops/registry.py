@@ -32,7 +32,7 @@ FAMILIES = (
     "layers.attention", "layers.mediapipe", "layers.convolution_3d", "normalization", "cumsum",
     "recurrent.lstm", "recurrent.rnn", "recurrent.svdf", "indexing.search", "indexing.scatter",
     "indexing.windows", "random", "text", "elementwise.numeric_verify", "spectrum", "audio",
-    "detection.postprocess", "detection.suppression",
+    "detection.postprocess", "detection.suppression", "layers.hadamard", "layers.experts",
 )  # fmt: skip
 
 # What NumPy and the builder raise when operands or options make no sense together.
