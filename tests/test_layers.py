@@ -11,8 +11,8 @@ import tflrun
 
 PACKAGE = Path(tflrun.__file__).parent
 LAYERS = """errors log limits atomic forking process_settings plugins ir cache records model_file
-    ops loader backends compiler runtime model compat interpreter io postprocess streaming devtools
-    cli""".split()
+    ops loader bundles backends compiler runtime model compat interpreter io postprocess
+    streaming devtools cli""".split()
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",

@@ -11,8 +11,9 @@ import numpy as np
 
 from tflrun.backends.base import Precision
 from tflrun.backends.placement import Placement
+from tflrun.bundles import open_model
 from tflrun.errors import BackendError
-from tflrun.model_file import ModelFile, Source
+from tflrun.model_file import Source
 from tflrun.runtime.executor import Executor
 from tflrun.runtime.inspector import Inspector
 from tflrun.runtime.options import Options
@@ -109,6 +110,7 @@ def load(
 ) -> Model:
     """Load a .tflite model from a path or from its bytes.
 
+    The file may also be a .litertlm or .task bundle; `FILE.task:MEMBER` names one of its models.
     `backend` is the preferred backend. `op_backends` overrides it by operator type or index, and an
     index wins. With `strict`, any fallback is an error. `winograd=False` makes the CPU compute
     every convolution directly.
@@ -116,7 +118,7 @@ def load(
     overrides = dict(op_backends or {})
     options = Options(backend, overrides, strict, device, threads, precision, signature, winograd)
     options.check()
-    file = ModelFile(path)
+    file = open_model(path)
     source = os.path.abspath(path) if isinstance(path, str | os.PathLike) else bytes(path)
     session = Session(file, options)
     with session.loading():

@@ -7,11 +7,12 @@ import mmap
 import os
 import stat
 import time
+from copy import copy
 from typing import TypeAlias
 
 import numpy as np
 
-from tflrun.errors import InputError
+from tflrun.errors import InputError, ModelError
 from tflrun.ir.types import Array
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
@@ -23,7 +24,11 @@ _FINE_TICK_NS, _COARSE_TICK_NS = 50_000_000, 2_000_000_000
 
 
 class ModelFile:
-    """The bytes of a model, and the folder that they came from, if any."""
+    """The bytes of a model, and the folder that they came from, if any.
+
+    `content` is all that constants may lie in. That is more than `flatbuffer` only where a bundle
+    keeps the model's `weights` in a section of their own.
+    """
 
     def __init__(self, source: Source) -> None:
         self.folder: str | None = None
@@ -41,19 +46,43 @@ class ModelFile:
             raise InputError(f"a model is a path or bytes, not {type(source).__name__}")
         self.bytes = np.frombuffer(self.content, np.uint8)
         self._address = self.bytes.ctypes.data
+        self.flatbuffer = self.content
+        self.weights: memoryview | None = None
+        self.checksum: int | None = None  # the flatbuffer's CRC-32, if its bundle has one
+        self._place = ""
+
+    def part(self, model: range, weights: range | None, checksum: int | None) -> ModelFile:
+        """Return the model that lies in this span of a bundle. Nothing is copied."""
+        spans = [model] if weights is None else [model, weights]
+        start, end = min(span.start for span in spans), max(span.stop for span in spans)
+        part = copy(self)
+        part.folder, part.checksum, part._place = None, checksum, f" {spans}"
+        part.content, part.bytes = self.content[start:end], self.bytes[start:end]
+        part._address = self._address + start
+        part.flatbuffer = self.content[model.start : model.stop]
+        part.weights = None if weights is None else self.content[weights.start : weights.stop]
+        return part
 
     @property
     def identity(self) -> str:
         """Text that differs for any other content."""
         if self._identity is None:
             self._identity = hashlib.sha256(self.content).hexdigest()
-        return self._identity
+        return self._identity + self._place
 
     def offset_of(self, array: Array) -> int | None:
         """Return where a contiguous array lies in the file, or None if it is other memory."""
         offset = array.ctypes.data - self._address
         inside = 0 <= offset <= len(self.content) - array.nbytes
         return offset if inside and array.flags.c_contiguous else None
+
+
+def check_crc(content: memoryview, checksum: int | None) -> None:
+    if checksum is not None:
+        import zlib
+
+        if zlib.crc32(content) != checksum:
+            raise ModelError("the bundle is damaged: a member does not match its checksum")
 
 
 def read_file(path: str | os.PathLike[str]) -> tuple[memoryview, str | None]:

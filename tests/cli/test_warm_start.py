@@ -57,6 +57,6 @@ def test_it_imports_nothing_that_it_does_not_use(workspace):
 def test_metadata_is_read_without_the_rest_of_the_loader(workspace):
     imported = imported_when_warm("digits.tflite --input seven.npy")
     assert np.load("y.npy").argmax() == 7
-    readers = {"tflrun.loader", "tflrun.loader.flatbuffer", "tflrun.loader.metadata"}
+    readers = {f"tflrun.loader{name}" for name in ("", ".flatbuffer", ".metadata", ".memory_file")}
     assert within(["tflrun.loader", "tflrun.ops", "tflrun.compiler"], imported) == readers
     assert within(["tflrun.ir"], imported) <= BASIC_IR

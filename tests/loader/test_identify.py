@@ -28,7 +28,6 @@ FILES = {
     "Keras model": b"\x89HDF\r\n\x1a\n\0\0",
     "from_keras_model": archive("metadata.json", "config.json", "model.weights.h5"),
     "PyTorch": archive("net/data.pkl"),
-    "'detector.tflite', 'marks.tflite'": b"\0\0" + archive("detector.tflite", "a", "marks.tflite"),
     "no .tflite model": archive("notes.txt"),
     "damaged ZIP": archive("a.tflite")[:20],
     "gzip": gzip.compress(programs.running_total()),

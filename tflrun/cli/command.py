@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -17,6 +18,7 @@ from tflrun.errors import BackendError, Error, InputError
 
 DEFAULT = "run"
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+_MODEL = re.compile(r"\.(tflite|litertlm|task)(:|$)", re.IGNORECASE)
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as shells report SIGINT and SIGPIPE
 _DEBUG = Parameter(
     "debug",
@@ -75,7 +77,7 @@ def normalized(words: Sequence[str]) -> list[str]:
     """
     expanded = [DEFAULT] if words and words[0] not in (*command_names(), *_OWN_OPTIONS) else []
     for word in words:
-        another_file = word == "-" or not (word.startswith("-") or word.lower().endswith(".tflite"))
+        another_file = word == "-" or not (word.startswith("-") or _MODEL.search(word))
         if another_file and expanded[-2:-1] in (["--input"], ["-i"]):
             expanded.append("--input")
         if expanded[-1:] == ["--ir"] and (word.startswith("-") or "." in word or os.sep in word):

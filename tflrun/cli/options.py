@@ -21,7 +21,14 @@ def _one_of(*choices: str) -> dict[str, Any]:
 
 
 # The paths of a plain run are strings, since importing pathlib takes several milliseconds.
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="A .tflite file.", show_default=False)]
+ModelPath = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A .tflite file, a .litertlm or .task bundle, or BUNDLE:MEMBER.",
+        show_default=False,
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value instead of text.")]
 Plugins = Annotated[
     list[str] | None,

@@ -11,10 +11,19 @@ _PLAIN_PACKINGS = ("", "unpacked")
 
 
 class ExternalBuffers:
-    """Constants that are stored in other files, by their id."""
+    """Constants that are stored in other files, by their id.
 
-    def __init__(self, groups: Sequence[Table], buffers: Sequence[Table], folder: Path | None):
-        self._groups, self._folder = groups, folder
+    In a bundle, the model's `section` of weights stands for the file.
+    """
+
+    def __init__(
+        self,
+        groups: Sequence[Table],
+        buffers: Sequence[Table],
+        folder: Path | None,
+        section: memoryview | None,
+    ) -> None:
+        self._groups, self._folder, self._section = groups, folder, section
         self._buffers = {buffer.integer(0, "I"): buffer for buffer in buffers}
         self._opened: dict[Path, memoryview] = {}
 
@@ -36,8 +45,13 @@ class ExternalBuffers:
         return content[start : start + size]
 
     def _open(self, name: str) -> memoryview:
+        if self._section is not None:
+            if len(self._groups) > 1:
+                raise ModelError("it is in one of several files, but the bundle has one section")
+            return self._section
         if self._folder is None:
-            raise ModelError(f"it is stored in {name!r}, so the model must be loaded by its path")
+            remedy = "the model must be loaded by its path, or from a bundle with those weights"
+            raise ModelError(f"it is stored in {name!r}, so {remedy}")
         try:
             folder = self._folder.resolve()
             path = (folder / name).resolve()

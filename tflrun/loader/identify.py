@@ -16,7 +16,6 @@ _BY_FIRST_BYTES = {
     rb"\x89HDF\r\n": _KERAS,
     rb"\x08\x01\x12": "a TensorFlow SavedModel. Convert it with tf.lite.TFLiteConverter",
     rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model. Convert it with onnx2tf",
-    rb"LITERTLM": "a LiteRT-LM bundle. Extract one of its models",
     rb"\x1f\x8b": "compressed with gzip. Unpack it first",
     rb"\x93NUMPY": "a NumPy array. The model comes first, and arrays after --input",
 }
@@ -49,9 +48,6 @@ def _archive_kind(content: memoryview) -> str:
         names = zipfile.ZipFile(io.BytesIO(content)).namelist()
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         return "a damaged ZIP archive"
-    if models := [name for name in names if re.search(r"\.(tflite|task)$|^TF_LITE_", name)]:
-        listed = ", ".join(map(repr, models[:20]))
-        return f"a bundle, such as MediaPipe's .task. Unzip it, and run one of: {listed}"
     if "config.json" in names and any(name.startswith("model.weights") for name in names):
         return _KERAS
     if any(name.endswith("data.pkl") for name in names):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -207,27 +206,10 @@ def _content(kind: int, properties: Table) -> dict[str, Any]:
 def _archive(model_file: memoryview) -> Iterator[ZipFile]:
     from zipfile import ZipFile  # late: most runs read no attachment
 
+    from tflrun.loader.memory_file import MemoryFile
+
     try:
-        with ZipFile(_MemoryFile(model_file)) as archive:
+        with ZipFile(MemoryFile(model_file)) as archive:
             yield archive
     except Exception as error:  # zipfile and its codecs have no common exception
         raise ModelError(f"cannot read the files attached to the model: {error}") from error
-
-
-class _MemoryFile(io.RawIOBase):
-    """A read-only file over a memoryview. BytesIO would copy the whole model."""
-
-    def __init__(self, content: memoryview) -> None:
-        self._content, self._position = content, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max((0, self._position, len(self._content))[whence] + offset, 0)
-        return self._position
-
-    def read(self, size: int = -1) -> bytes:
-        data = self._content[self._position : None if size < 0 else self._position + size]
-        self._position += len(data)
-        return bytes(data)

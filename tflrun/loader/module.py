@@ -14,7 +14,7 @@ from tflrun.loader.identify import check_identity
 from tflrun.loader.options import read_options
 from tflrun.loader.schema import enum_names
 from tflrun.loader.tensors import TensorReader
-from tflrun.model_file import ModelFile, Source
+from tflrun.model_file import ModelFile, Source, check_crc
 
 _SCHEMA_VERSION = 3
 
@@ -50,7 +50,8 @@ class _Operator(IntEnum):
 
 def read_module(source: ModelFile | Source) -> Module:
     file = source if isinstance(source, ModelFile) else ModelFile(source)
-    content, folder = file.content, Path(file.folder) if file.folder else None
+    content, folder = file.flatbuffer, Path(file.folder) if file.folder else None
+    check_crc(content, file.checksum)
     check_identity(content)
     model = Table.root(content)
     if (version := model.integer(_Model.VERSION, "I")) != _SCHEMA_VERSION:
@@ -61,7 +62,7 @@ def read_module(source: ModelFile | Source) -> Module:
     count = sum(table.length(_Subgraph.OPERATORS) for table in subgraphs)
     check_limit("operators", count, "the model has {} operators")
     groups, external = model.tables(_Model.EXTERNAL_GROUPS), model.tables(_Model.EXTERNAL_BUFFERS)
-    reader = TensorReader(buffers, ExternalBuffers(groups, external, folder))
+    reader = TensorReader(buffers, ExternalBuffers(groups, external, folder, file.weights))
     graphs = [_read_graph(index, table, codes, reader) for index, table in enumerate(subgraphs)]
     if not graphs:
         raise ModelError("the model has no subgraph")
@@ -71,7 +72,7 @@ def read_module(source: ModelFile | Source) -> Module:
         for table in model.tables(_Model.METADATA)
     }
     by_name = {signature.name: signature for signature in signatures}
-    stored_bytes = len(content) + reader.external.opened_bytes
+    stored_bytes = len(file.content) + reader.external.opened_bytes
     description, weight_bytes = model.text(_Model.DESCRIPTION), sum(reader.stored.values())
     return Module(graphs, by_name, metadata, description, content, stored_bytes, weight_bytes)
 

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
+from tflrun.cli.bundles import describe_bundle, show_bundle
 from tflrun.cli.options import Json, ModelOptions, ModelPath, Shapes
 from tflrun.cli.overview import show_model
 from tflrun.cli.parameters import Option
@@ -26,6 +27,7 @@ tflrun inspect model.tflite
 tflrun inspect model.tflite --max-activation-bytes 65536
 tflrun inspect model.tflite --long --backend acl_cl --op-backend SOFTMAX=cpu
 tflrun inspect detector.tflite --shape 1,320,320,3
+tflrun inspect face_landmarker.task
 tflrun inspect model.tflite --ir fuse
 tflrun inspect model.tflite --dot - | dot -Tsvg > model.svg
 """
@@ -63,6 +65,13 @@ def command(
         raise InputError("--dot - and --json both want standard output: give --dot a file")
     if dot == Path("-") and (ir or source):
         raise InputError("--dot - takes all of standard output: give --dot a file")
+    contents = {} if ir or source or dot == Path("-") else describe_bundle(path)
+    if contents and not as_json:
+        show_bundle(contents["bundle"])
+    if contents and not (contents["bundle"]["model"] or dot or max_activation_bytes is not None):
+        if as_json:
+            emit_json(contents)
+        return 0
     model = options.load(path)
     ports = sized(model.inputs, shape or ())
     for port in ports:
@@ -77,7 +86,7 @@ def command(
     elif ir or source:
         _show_code(model, ir, source, as_json)
     elif as_json:
-        emit_json(_report(Path(path), model))
+        emit_json(_report(Path(path), model) | contents)
     else:
         show_model(model, _report(Path(path), model), long)
     return 0 if max_activation_bytes is None else _gate(model, max_activation_bytes)
