@@ -18,7 +18,7 @@ UNUSED = """typer rich PIL yaml distributed pyopencl llvmlite
     tflrun.io.samples tflrun.io.random tflrun.io.write.streams tflrun.io.fit.raw
     tflrun.io.decode.pictures tflrun.io.decode.sounds
     tflrun.postprocess.attachments tflrun.postprocess.labels
-    tflrun.postprocess.detections tflrun.postprocess.masks""".split()
+    tflrun.postprocess.heads tflrun.io.yolo tflrun.postprocess.masks""".split()
 BASIC_IR = {"tflrun.ir", "tflrun.ir.types", "tflrun.ir.quantization", "tflrun.ir.strings"}
 # Whatever NumPy imports costs tflrun nothing.
 PROGRAM = """import sys, numpy

@@ -111,3 +111,19 @@ def test_one_run_on_an_animation_says_that_it_took_one_frame(taking, read, caplo
 def test_a_tiff_of_floats_is_not_clipped_to_pixels(taking, read):
     with pytest.raises(InputError, match=r"save them as \.npy"):
         read(taking(SHAPE, "uint8"), saved(GREY / np.float32(255), "x.tif"))
+
+
+def test_letterbox_crop_and_bgr(taking, read):
+    wide = np.zeros((4, 16, 3), "uint8")
+    wide[:, 4:12] = 1, 2, 3
+    name, model = saved(wide), taking((1, 8, 16, 3), "uint8")
+    padded = np.pad(wide, [(2, 2), (0, 0), (0, 0)], constant_values=114)
+    assert_array_equal(read(model, name, resize="letterbox")[0], padded)
+    assert_array_equal(read(model, name, resize="letterbox", bgr=True)[0], padded[..., ::-1])
+    assert_array_equal(read(taking((4, 8, 3), "uint8"), name, resize="crop"), wide[:, 4:12])
+
+
+@pytest.mark.parametrize("how", ["letterbox", "crop"])
+@pytest.mark.parametrize("shape", [(1, 900, 3), (900, 1, 3), (333, 517, 3)])
+def test_any_aspect_ratio_fits(shape, how, taking, read):
+    assert (read(taking(SHAPE, "uint8"), saved(np.full(shape, 7, "uint8")), resize=how) == 7).any()

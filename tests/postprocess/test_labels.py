@@ -98,7 +98,7 @@ def test_names_that_only_look_numbered():
         ('0,a\n1,"b\n2,c', 3, "never closed, in the row of '1'"),
         ("names: [a, b", None, "not valid YAML"),
         ('{"stride": 32, "task": "detect"}', None, "no labels"),
-        ("item {\n id: 1\n name: 'a'\n}", None, "pbtxt"),
+        ("item {\n id: 1\n}", None, "needs an id and a name"),
         (b"\x89PNG\0\0", 3, "not a text file"),
     ],
 )

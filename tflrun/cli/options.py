@@ -9,14 +9,14 @@ from tflrun.cli.parameters import Argument, Option
 from tflrun.cli.waiting import working
 from tflrun.errors import InputError
 from tflrun.io.fit.source import Source
-from tflrun.io.fit.target import FitOptions, Target
+from tflrun.io.fit.target import RESIZINGS, FitOptions, Target
 from tflrun.io.inputs import read_inputs, targets_of
 from tflrun.ir.types import Array
 from tflrun.model import Model, load
 from tflrun.runtime.ports import Port
 
 
-def _one_of(*choices: str) -> dict[str, Any]:
+def one_of(*choices: str) -> dict[str, Any]:
     return {"metavar": "|".join(choices), "autocompletion": lambda: list(choices)}
 
 
@@ -49,7 +49,7 @@ class ModelOptions(NamedTuple):
             "--backend",
             "-b",
             help="The preferred backend. An operator that it cannot run falls back to the next.",
-            **_one_of("auto", *BACKENDS),
+            **one_of("auto", *BACKENDS),
         ),
     ] = "auto"
     op_backend: Annotated[
@@ -64,7 +64,7 @@ class ModelOptions(NamedTuple):
         int | None, Option(metavar="N", help="The number of threads on the cpu backend.")
     ] = None
     precision: Annotated[
-        str, Option(help="The precision of float tensors.", **_one_of("float32", "float16"))
+        str, Option(help="The precision of float tensors.", **one_of("float32", "float16"))
     ] = "float32"
     no_winograd: Annotated[
         bool, Option("--no-winograd", help="Use only direct convolution on the cpu backend.")
@@ -118,12 +118,17 @@ class InputOptions(NamedTuple):
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of random inputs.")] = 0
     shape: Shapes = None
     layout: Annotated[
-        str, Option(help="The axis order of 4-D array files.", **_one_of("nhwc", "nchw"))
+        str, Option(help="The axis order of 4-D array files.", **one_of("nhwc", "nchw"))
     ] = "nhwc"
     mean: Annotated[
         str | None, Option(metavar="M|R,G,B", help="Normalize pixels as (pixel - mean) / std.")
     ] = None
     std: Annotated[str | None, Option(metavar="S|R,G,B", help="The divisor for --mean.")] = None
+    resize: Annotated[
+        str | None,
+        Option(help="How a picture gets the input's size.", **one_of(*RESIZINGS)),
+    ] = None
+    bgr: Annotated[bool, Option("--bgr", help="Give pictures as blue, green, red.")] = False
     alpha: Annotated[
         int | None,
         Option(metavar="0..255", help="The pixel value of a picture's fourth channel."),
@@ -137,10 +142,21 @@ class InputOptions(NamedTuple):
         Option(min=1, metavar="HZ", help="The sample rate of the waveform that the model takes."),
     ] = None
 
-    def targets(self, model: Model) -> list[Target]:
+    def targets(self, model: Model, keep_pictures: bool = False) -> list[Target]:
         mean, std = _numbers(self.mean, "mean"), _numbers(self.std, "std")
         layout, shapes = self.layout.lower(), tuple(self.shape or ())
-        options = FitOptions(layout, mean, std, self.rate, self.alpha, self.dtype, shapes)
+        options = FitOptions(
+            layout=layout,
+            mean=mean,
+            std=std,
+            rate=self.rate,
+            alpha=self.alpha,
+            dtype=self.dtype,
+            shapes=shapes,
+            resize=self.resize,
+            bgr=self.bgr,
+            keep_pictures=keep_pictures,
+        )
         return targets_of(model, options)
 
     def ports(self, model: Model) -> list[Port]:
@@ -152,9 +168,9 @@ class InputOptions(NamedTuple):
         return self.read(model, random_by_default)[0]
 
     def read(
-        self, model: Model, random_by_default: bool = False
+        self, model: Model, random_by_default: bool = False, keep_pictures: bool = False
     ) -> tuple[list[Array], list[Source]]:
-        targets, spare = self.targets(model), None
+        targets, spare = self.targets(model, keep_pictures), None
         if self.random or (random_by_default and not self.files):
             from tflrun.io.random import random_inputs
 

@@ -12,11 +12,11 @@ from tflrun.io.quantization import dequantized, quantization_of
 from tflrun.ir.types import Array
 from tflrun.model import Model
 from tflrun.postprocess.classes import RankedClass
-from tflrun.postprocess.postprocessor import Postprocessor, Results
+from tflrun.postprocess.postprocessor import HEADS, Postprocessor, Results
 from tflrun.runtime.ports import Port
 
 if TYPE_CHECKING:
-    from tflrun.postprocess.detections import Detection
+    from tflrun.postprocess.boxes import Detection, Keypoint
     from tflrun.postprocess.masks import Region
 
 _SHOWN_WHOLE, _SHOWN_AT_EACH_END = 16, 4  # values
@@ -46,15 +46,30 @@ class OutputOptions(NamedTuple):
         str | None, Option(metavar="FILE", help="Use these class names instead of the model's.")
     ] = None
     threshold: Annotated[
-        float, Option(metavar="SCORE", help="The lowest score of a detection or a mask pixel.")
-    ] = 0.5
+        float | None,
+        Option(metavar="SCORE", help="The lowest score that counts. Default: the model's, or 0.5."),
+    ] = None
+    iou: Annotated[
+        float | None,
+        Option(metavar="0..1", help="The overlap above which two boxes are the same object."),
+    ] = None
+    head: Annotated[
+        str | None,
+        Option(
+            metavar="KIND",
+            help=f"Decode the output as this head: {', '.join(HEADS)}.",
+            autocompletion=lambda: list(HEADS),
+        ),
+    ] = None
     draw: Annotated[
-        str | None, Option(metavar="FILE.png", help="Draw boxes or a mask over the input picture.")
+        str | None, Option(metavar="FILE.png", help="Draw the results over the input picture.")
     ] = None
 
 
 class Presenter:
-    def __init__(self, model: Model, options: OutputOptions, default_top: int = 5) -> None:
+    def __init__(
+        self, model: Model, options: OutputOptions, inputs: Sequence[Port], default_top: int = 5
+    ) -> None:
         labels = None
         if options.labels is not None:
             from tflrun.postprocess.labels import read_labels
@@ -62,7 +77,15 @@ class Presenter:
             labels = read_labels(options.labels)
         self._ports, self._dequantize = model.outputs, options.dequantize
         self.postprocessor = Postprocessor(
-            model, labels, options.top, options.threshold, bool(options.draw), default_top
+            model,
+            labels,
+            options.top,
+            options.threshold,
+            bool(options.draw),
+            default_top,
+            options.head,
+            options.iou,
+            inputs,
         )
 
     def arrays(self, outputs: Sequence[Array]) -> Sequence[Array]:
@@ -90,14 +113,16 @@ class Presenter:
             if position in results.masks:
                 entry["regions"] = results.masks[position].regions
             described.append(entry)
-        detections = {} if results.detections is None else {"detections": results.detections}
-        return {"outputs": described, **detections}
+        found = {"detections": results.detections, "keypoints": results.keypoints}
+        return {"outputs": described} | {k: v for k, v in found.items() if v is not None}
 
     def show(self, outputs: Sequence[Array], results: Results) -> None:
         if results.detections is not None:
             self._show_detections(results.detections)
+        if results.keypoints:
+            _show_keypoints(results.keypoints)
         for position, (port, stored) in enumerate(zip(self._ports, outputs, strict=True)):
-            if position in self.postprocessor.detector_outputs:
+            if position in self.postprocessor.head_outputs:
                 continue
             form = f"{type_name(stored.dtype)}{extents(stored.shape)}"
             say(f"{port.name}  {form}  {quantization_text(port)}".rstrip(), "bold")
@@ -115,13 +140,15 @@ class Presenter:
         parts = []
         if results.detections is not None:
             parts.append(_scored(results.detections) or "nothing")
+        if results.keypoints:
+            parts.append(" ".join(f"{x:.3f},{y:.3f}" for x, y, _ in results.keypoints))
         for position, (port, stored) in enumerate(zip(self._ports, outputs, strict=True)):
             if position in results.top:
-                parts.append(_scored(results.top[position]))
+                parts.append(_scored(results.top[position]) or "nothing")
             elif position in results.masks:
                 regions = results.masks[position].regions
                 parts.append(", ".join(f"{_name(r)} {r.share:.0%}" for r in regions))
-            elif position not in self.postprocessor.detector_outputs:
+            elif position not in self.postprocessor.head_outputs:
                 parts.append(" ".join(_some_of(dequantized(stored, port))))
         return "  |  ".join(parts)
 
@@ -152,7 +179,21 @@ def quantization_text(port: Port) -> str:
     return f"{found.scales.size} scales along axis {found.axis}"
 
 
+def _show_keypoints(keypoints: Sequence["Keypoint"]) -> None:
+    from tflrun.postprocess.boxes import BODY_PARTS
+
+    say(f"Keypoints: {len(keypoints)}", "bold")
+    rows = [
+        (f"{score:.3f}", f"{x:.3f}", f"{y:.3f}", part)
+        for (x, y, score), part in zip(keypoints, BODY_PARTS, strict=False)
+    ]
+    _labelled_table(rows, ("score", "x", "y", "part"))
+
+
 def _show_classes(ranked: Sequence[RankedClass], with_stored: bool) -> None:
+    if not ranked:
+        say("  no class reaches the threshold")
+        return
     count = ranked[-1].row + 1
     wanted = {"row": count > 1, "score": True, "stored": with_stored, "class": True, "label": True}
     rows = [

@@ -49,7 +49,7 @@ def run_stream(
     run = _engine(model, stream._replace(batch=batch), options)
     # The brief form is one line for each sample, so it shows only the best class.
     brief = not (as_json or output)
-    presenter = Presenter(model, shown, default_top=1 if brief else 5)
+    presenter = Presenter(model, shown, inputs.ports(model), default_top=1 if brief else 5)
     written = 0
 
     def write(finished: Finished) -> None:
@@ -109,16 +109,17 @@ def _sink(
 
     def records(finished: Finished) -> Iterator[str]:
         for offset, outputs in enumerate(finished.outputs):
-            origin = finished.origins[offset]._asdict() if finished.origins else {}
-            known = {key: value for key, value in origin.items() if value is not None}
-            data = presenter.as_data(outputs, presenter.postprocessor.process(outputs))
-            yield to_json({"sample": finished.start + offset, **known, **data})
+            origin = finished.origins[offset] if finished.origins else Origin()
+            data = presenter.as_data(
+                outputs, presenter.postprocessor.process(outputs, origin.window)
+            )
+            yield to_json({"sample": finished.start + offset, **origin.place, **data})
 
     def print_briefly(finished: Finished) -> None:
         for offset, outputs in enumerate(finished.outputs):
             origin = finished.origins[offset] if finished.origins else Origin()
-            name = origin if origin.file else finished.start + offset
-            say(f"{name}  {presenter.in_brief(outputs, presenter.postprocessor.process(outputs))}")
+            results = presenter.postprocessor.process(outputs, origin.window)
+            say(f"{str(origin) or finished.start + offset}  {presenter.in_brief(outputs, results)}")
         sys.stdout.flush()
 
     if output is None:

@@ -12,11 +12,12 @@ from tflrun.io.decode.files import Decoded, decode
 from tflrun.io.decode.reading import naming_errors
 from tflrun.io.fit.arrays import ArraySource
 from tflrun.io.fit.source import Source
-from tflrun.io.fit.target import FitOptions, Target
-from tflrun.io.metadata import has_metadata, metadata_of
+from tflrun.io.fit.target import FitOptions, Preset, Target, picture_axes, picture_size
+from tflrun.io.metadata import has_attachments, has_metadata, metadata_of
 from tflrun.io.shapes import note_assumed_shape, sized
 from tflrun.ir.types import Array
 from tflrun.model import Model
+from tflrun.runtime.ports import Port
 
 
 def targets_of(model: Model, options: FitOptions) -> list[Target]:
@@ -24,7 +25,10 @@ def targets_of(model: Model, options: FitOptions) -> list[Target]:
     options.check()
     ports = sized(model.inputs, options.shapes)
     metadata = metadata_of(model).inputs if has_metadata(model) else [None] * len(ports)
-    targets = [Target(port, options, about) for port, about in zip(ports, metadata, strict=True)]
+    targets = [
+        Target(port, options, about, _preset(model, port))
+        for port, about in zip(ports, metadata, strict=True)
+    ]
     if not options.normalizes:
         return targets
     real = [target for target in targets if target.holds_reals]
@@ -33,7 +37,7 @@ def targets_of(model: Model, options: FitOptions) -> list[Target]:
     # If the model takes a picture, its other inputs are not pixels.
     pixels = [target for target in real if target.picture_axes] or real
     plain = options._replace(mean=(), std=())
-    return [t if t in pixels else Target(t.port, plain, t.metadata) for t in targets]
+    return [t if t in pixels else Target(t.port, plain, t.metadata, t.preset) for t in targets]
 
 
 def open_sources(
@@ -69,6 +73,15 @@ def read_inputs(
             else:
                 note_assumed_shape(target.port)
     return [arrays[position] for position in range(len(targets))], list(sources.values())
+
+
+def _preset(model: Model, port: Port) -> Preset | None:
+    could_be_yolo = has_attachments(model) or any(len(out.shape) == 3 for out in model.outputs)
+    if not (could_be_yolo and len(picture_axes(port) or "") == 4):
+        return None
+    from tflrun.io.yolo import yolo_preset
+
+    return yolo_preset(model, picture_size(port))
 
 
 def _source(name: str, target: Target, content: Decoded) -> Source:

@@ -9,6 +9,14 @@ from tflrun.model import Model, introspect
 if TYPE_CHECKING:
     from tflrun.loader.metadata import Metadata
 
+# Ultralytics' exporters attach one of these. It describes the whole model, not one output.
+EXPORT_FILES = ("metadata.json", "metadata.yaml", "temp_meta.txt", "meta.txt")
+_ZIP_END, _ZIP_END_WITHIN = b"PK\5\6", 22 + 0xFFFF  # a ZIP's last record, which may have a comment
+
+
+def has_attachments(model: Model) -> bool:
+    return _ZIP_END in bytes(introspect(model).content[-_ZIP_END_WITHIN:])
+
 
 def has_metadata(model: Model) -> bool:
     return _flatbuffer(model) is not None
@@ -20,6 +28,14 @@ def metadata_of(model: Model) -> Metadata:
 
     subgraph = introspect(model).subgraph
     return read_metadata(_flatbuffer(model), len(model.inputs), len(model.outputs), subgraph)
+
+
+def custom_metadata_of(model: Model, name: str) -> memoryview | None:
+    if (content := _flatbuffer(model)) is None:
+        return None
+    from tflrun.loader.metadata import custom_metadata
+
+    return custom_metadata(content, name, introspect(model).subgraph)
 
 
 def _flatbuffer(model: Model) -> memoryview | None:

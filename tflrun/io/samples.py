@@ -19,7 +19,7 @@ from tflrun.errors import InputError
 from tflrun.io.binding import Argument, parse_arguments
 from tflrun.io.decode.files import STANDARD_INPUT, SUFFIXES
 from tflrun.io.decode.reading import check_size, naming_errors
-from tflrun.io.fit.source import Chunk, Origin, Source
+from tflrun.io.fit.source import Chunk, Origin, Source, origins_of
 from tflrun.io.fit.target import Target
 from tflrun.io.inputs import open_sources
 from tflrun.ir.types import Array, ceil_div, round_up
@@ -107,7 +107,8 @@ def _unbatched(target: Target, batch: int) -> Target:
     if batch == 1 or port.shape_signature[:1] != (batch,):
         return target
     shape, free = (1, *port.shape[1:]), (1, *port.shape_signature[1:])
-    return Target(replace(port, shape=shape, shape_signature=free), target.options, target.metadata)
+    port = replace(port, shape=shape, shape_signature=free)
+    return Target(port, target.options, target.metadata, target.preset)
 
 
 def _expand(argument: Argument) -> list[Argument]:
@@ -151,16 +152,14 @@ def _from_one_file_each(
 
 
 def _blocks(sources: Sequence[Source], size: int) -> Iterator[Block]:
-    series = next((source for source in sources if source.is_series), None)
     columns, start = [_chunks(source, size) for source in sources], 0
     for chunks in itertools.zip_longest(*columns, fillvalue=np.empty(0)):
         if len({len(chunk) for chunk in chunks}) > 1:
             for column in columns:
                 next(column, None)  # a truncated file raises here, with a better message
             raise InputError("the inputs have different numbers of samples")
-        numbers = range(start, start + len(chunks[0]))
-        yield Block(start, chunks, list(map(series.origin, numbers)) if series else ())
-        start = numbers.stop
+        yield Block(start, chunks, origins_of(sources))
+        start += len(chunks[0])
 
 
 def _from_lists(
@@ -207,20 +206,17 @@ def _samples_in(
     """
     with ExitStack() as closing:
         sources = list(open_sources(targets, files, closing, quiet=quiet).values())
-        counts = {source: _count(source) or 1 for source in sources if source.is_series}
-        if len(set(counts.values()) - {1}) > 1:
-            raise _unequal_lengths(counts)
-        columns: list[Iterator[Array]] = []
-        for source in sources:
-            if counts.get(source, 1) > 1:
-                columns.append(chunk[0] for chunk in _chunks(source, 1))
-            else:
-                with naming_errors(source.name):
-                    columns.append(itertools.repeat(source.read()))
-        longest = max(counts, key=counts.__getitem__, default=sources[0])
-        for number in range(counts.get(longest, 1)):
-            origin = longest.origin(number)._replace(file=files[naming].path)
-            yield origin, [next(column) for column in columns]
+        series = [source for source in sources if source.is_series and _count(source) != 1]
+        if len(set(map(_count, series)) - {None}) > 1:
+            raise _unequal_lengths(series)
+        fixed = {}
+        for source in (source for source in sources if source not in series):
+            with naming_errors(source.name):
+                fixed[source] = source.read()
+        for block in _blocks(series, 1) if series else [Block(0, [], origins_of(sources))]:
+            arrays = fixed | {s: chunk[0] for s, chunk in zip(series, block.columns, strict=True)}
+            origin = block.origins[0] if block.origins else Origin()
+            yield origin._replace(file=files[naming].path), [arrays[source] for source in sources]
 
 
 def _count(source: Source) -> int | None:

@@ -6,19 +6,17 @@ A model runs without them, so a damaged one is only a warning.
 from __future__ import annotations
 
 from tflrun.errors import Error
+from tflrun.io.metadata import EXPORT_FILES
 from tflrun.loader.metadata import TensorMetadata, attached_file, attached_files
 from tflrun.log import warn
 from tflrun.postprocess.calibration import Calibration, parse_calibration
 from tflrun.postprocess.label_documents import NoLabels
 from tflrun.postprocess.labels import Labels, parse_labels
 
-# Ultralytics' exporters attach one of these. It describes the whole model, not one output.
-_EXPORT_FILES = ("metadata.json", "metadata.yaml", "temp_meta.txt", "meta.txt")
-
 
 def output_labels(content: memoryview, about: TensorMetadata) -> Labels | None:
     """Read the labels that the metadata gives one output."""
-    if not about.label_file or about.label_file in _EXPORT_FILES:
+    if not about.label_file or about.label_file in EXPORT_FILES:
         return None
     try:
         return parse_labels(attached_file(content, about.label_file), repr(about.label_file))
@@ -30,7 +28,7 @@ def output_labels(content: memoryview, about: TensorMetadata) -> Labels | None:
 def model_labels(content: memoryview) -> Labels | None:
     """Read the class names that an exporter attached to the model as a whole."""
     attached = attached_files(content)
-    for name in (name for name in _EXPORT_FILES if name in attached):
+    for name in (name for name in EXPORT_FILES if name in attached):
         try:
             return parse_labels(attached_file(content, name), repr(name), documents_only=True)
         except NoLabels:

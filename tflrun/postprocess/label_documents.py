@@ -1,14 +1,14 @@
-"""Reads class names from JSON, YAML or a Python literal, as training tools export them."""
+"""Reads class names from JSON, YAML, a Python literal or a .pbtxt label map."""
 
 from __future__ import annotations
 
-import ast
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 from tflrun.errors import InputError
+from tflrun.io.decode.documents import parse_literal, parse_yaml
+from tflrun.log import note
 from tflrun.postprocess.label_tables import INDEX_TITLES, NAME_TITLES, class_number, title
 
 # Where Ultralytics, Hugging Face, Teachable Machine, COCO and others keep the names.
@@ -17,6 +17,9 @@ _KEYS = ("names", "id2label", "labels", "categories", "classes", "class_names", 
 _LITERAL = re.compile(r"""\s*(\{\s*["'\d]|\[\s*(["'{\[]|\d+\s*,)|(\{\s*\}|\[\s*\])\s*\Z)""")
 _YAML = re.compile(rf"^({'|'.join(_KEYS)}):(\s*$|\s+[\[{{#])", re.MULTILINE)
 _BARE_YAML = re.compile(r"(---\n)?((- .*\n+){2}|.+: 0\n.+: 1$)", re.MULTILINE)  # `- cat`, `cat: 0`
+_BACKGROUND = ("background", "none_of_the_above")
+_ITEM = re.compile(r"(?:^|(?<=\}))[ \t]*item *:?\s*\{", re.MULTILINE)
+_FIELD = re.compile(r"""\b(\w+) *: *("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\d{1,9}\b)""")
 
 
 class NoLabels(InputError):
@@ -26,32 +29,30 @@ class NoLabels(InputError):
 def read_document(text: str) -> list[tuple[int | None, str]] | None:
     """Return each class's number, if it has one, and name. None means that it is plain text."""
     if _LITERAL.match(text):
-        return _entries(_literal(text))
+        return _entries(parse_literal(text))
     if _YAML.search(text) or _BARE_YAML.match(text):
-        return _entries(_yaml(text))
-    if re.search(r"^item\s*\{", text, re.MULTILINE):
-        raise InputError("it is a .pbtxt label map. Give its names one a line, from class 0")
-    return None
+        return _entries(parse_yaml(text))
+    return _label_map(text) if _ITEM.search(text) else None
 
 
-def _literal(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        try:
-            return ast.literal_eval(text.strip())
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            raise InputError(f"it is not valid JSON: {error}") from error
+def _label_map(text: str) -> list[tuple[int | None, str]]:
+    """Read a .pbtxt label map of TensorFlow's object detection API.
 
-
-def _yaml(text: str) -> Any:
-    import yaml
-
-    try:
-        # This loader builds only strings, lists and dicts, so a class called "no" stays text.
-        return yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"it is not valid YAML: {' '.join(str(error).split())}") from error
+    Its ids start at 1, since 0 is the background. The converted model's classes start at 0.
+    """
+    entries: list[tuple[int, str]] = []
+    for item in _ITEM.split(re.sub(r"(?m)^\s*#.*", "", text))[1:]:
+        fields: dict[str, str] = {}
+        for key, value in _FIELD.findall(item):
+            fields.setdefault(key, value)  # an item's keypoints have ids too
+        name = fields.get("display_name") or fields.get("name", "")
+        if not (fields.get("id", "").isdecimal() and name.startswith(("'", '"'))):
+            raise InputError(f"item {len(entries) + 1} of the label map needs an id and a name")
+        entries.append((int(fields["id"]), str(parse_literal(name))))
+    if dict(entries).get(0, "background").strip("_").lower() not in _BACKGROUND:
+        return list(entries)  # this map numbers its classes from 0
+    note("class 0 is the label map's id 1, as in TensorFlow's object detection API")
+    return [(number - 1, name) for number, name in entries if number]
 
 
 def _entries(value: Any) -> list[tuple[int | None, str]]:

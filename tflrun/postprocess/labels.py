@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import re
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 
 from tflrun.atomic import StrPath
 from tflrun.errors import InputError
+from tflrun.io.decode.documents import as_text
 from tflrun.io.decode.reading import naming_errors, read_up_to
 from tflrun.limits import check_limit, limit
 from tflrun.postprocess.label_documents import NoLabels, read_document
@@ -76,10 +76,7 @@ def read_labels(path: StrPath) -> Labels:
 
 def parse_labels(content: bytes, origin: str, documents_only: bool = False) -> Labels:
     """Read a document, a table or plain lines, whichever the content is."""
-    text = re.sub(r"\r\n?", "\n", _decode(content)).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
-    if "\0" in text:
-        raise InputError("it is not a text file")
-    text = _PREAMBLE.sub("", _FENCED.sub(r"\1", text))
+    text = _PREAMBLE.sub("", _FENCED.sub(r"\1", as_text(content)))
     entries = read_document(text)
     if entries is None and not documents_only:
         entries = read_table(text)
@@ -89,15 +86,6 @@ def parse_labels(content: bytes, origin: str, documents_only: bool = False) -> L
     if not any(labels.lines):
         raise NoLabels("it holds no labels")
     return labels
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
 
 
 def _from_entries(entries: Sequence[tuple[int | None, str]], origin: str) -> Labels:

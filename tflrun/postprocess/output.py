@@ -13,6 +13,7 @@ from tflrun.log import note, warn
 from tflrun.runtime.ports import Port
 
 if TYPE_CHECKING:
+    from tflrun.loader.metadata import TensorMetadata
     from tflrun.postprocess.calibration import Calibration
     from tflrun.postprocess.labels import Labels
 
@@ -20,13 +21,21 @@ if TYPE_CHECKING:
 class Output:
     """`producer` names the operator that computed it, before any change of shape or type.
 
-    `user_labels` are those of --labels. They replace the model's own `labels` wherever they fit.
+    `slot` is its position among that operator's outputs. `user_labels` are those of --labels. They
+    replace the model's own `labels` wherever they fit.
     """
 
     def __init__(
-        self, port: Port, producer: str | None, user_labels: Labels | None, ports: Sequence[Port]
+        self,
+        port: Port,
+        producer: tuple[str, int] | None,
+        metadata: TensorMetadata | None,
+        user_labels: Labels | None,
+        ports: Sequence[Port],
     ) -> None:
-        self.port, self.producer = port, producer
+        self.port, self.metadata = port, metadata
+        self.producer, self.slot = (producer[0], producer[1]) if producer else (None, 0)
+        self.threshold = metadata.threshold if metadata else None
         self.labels: Labels | None = None
         self.calibration: Calibration | None = None
         self._user_labels, self._ports = user_labels, ports

@@ -1,6 +1,5 @@
 """`tflrun run`, the default command. What only some options need is imported late."""
 
-from collections.abc import Sequence
 from typing import Annotated
 
 from tflrun.cli.options import (
@@ -16,9 +15,8 @@ from tflrun.cli.results import OutputOptions, Presenter
 from tflrun.cli.terminal import emit_json, say
 from tflrun.cli.waiting import working
 from tflrun.errors import InputError
-from tflrun.io.fit.source import Source
+from tflrun.io.fit.source import Origin, origins_of
 from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination, write_arrays
-from tflrun.postprocess.postprocessor import Results
 
 EXAMPLES = """
 tflrun model.tflite --input x.npy --output y.npy
@@ -61,17 +59,21 @@ def command(
         from tflrun.devtools.expect import check_expected, read_expected
 
         expected = read_expected(expect, model.outputs)
-    presenter = Presenter(model, shown)
-    arrays, sources = inputs.read(model)
+    presenter = Presenter(model, shown, inputs.ports(model))
+    arrays, sources = inputs.read(model, keep_pictures=bool(shown.draw))
     with working("Compiling and running"):
         outputs = model.run(*arrays)
     named = dict(zip(outputs.keys(), presenter.arrays(outputs), strict=True))
     if shown.output:
         write_arrays(shown.output, named)
     check = check_expected(named, expected, options.precision, *limits) if expect else None
-    results = presenter.postprocessor.process(outputs)
+    (origin,) = origins_of(sources) or [Origin()]
+    results = presenter.postprocessor.process(outputs, origin.window)
     if shown.draw:
-        _draw(shown.draw, sources, results)
+        from tflrun.io.write.pictures import write_picture
+        from tflrun.postprocess.drawing import drawn
+
+        write_picture(shown.draw, drawn(origin.picture, results))
     if as_json:
         data = presenter.as_data(outputs, results, values=not shown.output)
         emit_json(data | {"expect": check} if check else data)
@@ -82,13 +84,3 @@ def command(
         if check and check.passed:
             say(f"Matches {expect}: {', '.join(check.checked)}", "green")
     return 1 if check and not check.passed else 0
-
-
-def _draw(path: str, sources: Sequence[Source], results: Results) -> None:
-    from tflrun.io.fit.pictures import PictureSource
-    from tflrun.postprocess.drawing import draw
-
-    pictures = [source for source in sources if isinstance(source, PictureSource)]
-    if not pictures:
-        raise InputError("--draw needs a picture as the input, to draw over")
-    draw(path, pictures[0].picture.first, results)

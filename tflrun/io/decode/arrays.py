@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import threading
 from collections import deque
 from collections.abc import Iterator
 from typing import IO
@@ -20,6 +21,8 @@ _LONGEST_HEADER = 10_000  # bytes, as in NumPy
 _LEAST_MAPPED = 4 << 20
 # The reading thread keeps more maps than a stream has in flight, so it alone pays for unmapping.
 _MAPS_KEPT = 4
+# NumPy parses a header with `ast`, which can fail in CPython 3.11 when two threads use it at once.
+_PARSING = threading.Lock()
 
 
 class Npy:
@@ -77,7 +80,8 @@ def _read_header(file: IO[bytes]) -> tuple[Shape, bool, DType]:
     old = npy.read_magic(file) == (1, 0)
     length = file.read(2 if old else 4)
     header = io.BytesIO(length + file.read(min(int.from_bytes(length, "little"), _LONGEST_HEADER)))
-    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(header)
+    with _PARSING:
+        return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(header)
 
 
 def _read_rows(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 from PIL import Image
 
 from tflrun.errors import InputError
-from tflrun.io.decode.pictures import Picture
-from tflrun.io.fit.source import Origin, Source
+from tflrun.io.decode.pictures import Frame, Picture
+from tflrun.io.fit.resizing import resized, window_of
+from tflrun.io.fit.source import Origin, Source, Window
 from tflrun.io.fit.target import Target
 from tflrun.io.fit.values import from_pixels
 from tflrun.ir.types import Array
@@ -20,22 +22,29 @@ class PictureSource(Source):
 
     def __init__(self, name: str, target: Target, picture: Picture) -> None:
         super().__init__(name, target)
-        self.picture, self.is_series = picture, picture.frame_count > 1
+        self._picture, self.is_series = picture, picture.frame_count != 1
 
     def read(self) -> Array:
         if self.is_series:
-            message = f"took the first of {self.count()} frames; --stream runs on every frame"
+            message = f"took the first of {self.count() or 'its'} frames; --stream runs on all"
             self.target.note(message, "warning", key="frames")
-        return _fit_frame(self.picture.first, self.target)
+        return next(self.chunks(1))[0]
 
     def chunks(self, size: int) -> Iterator[list[Array]]:
-        chunk: list[Array] = []
+        width, height = _sides(self.target)
+        frames = self._picture.frames((width, height) if min(width, height) > 0 else None)
+        chunk, self.origins = list[Array](), []
         try:
-            for frame in self.picture.frames():
-                chunk.append(_fit_frame(frame, self.target))
+            for number, frame in enumerate(frames):
+                array, window = _fit_frame(frame, width, height, self.target)
+                place = number if self.is_series else None
+                chunk.append(array)
+                self.origins.append(
+                    Origin(None, place, frame.time, frame.end, window, self._kept(frame))
+                )
                 if len(chunk) == size:
                     yield chunk
-                    chunk = []
+                    chunk, self.origins = [], []
         except InputError:
             if chunk:  # the frames before a damaged one still run
                 yield chunk
@@ -43,18 +52,21 @@ class PictureSource(Source):
         if chunk:
             yield chunk
 
-    def count(self) -> int:
-        return self.picture.frame_count
+    def count(self) -> int | None:
+        return self._picture.frame_count
 
     def sample_bytes(self) -> int:
         # An input with free sides declares a size far below the picture's.
-        return max(self.target.nbytes, 4 * self.picture.first.width * self.picture.first.height)
+        return max(self.target.nbytes, 4 * math.prod(self._picture.size))
 
-    def origin(self, sample: int) -> Origin:
-        return Origin(frame=sample if self.is_series else None)
+    def _kept(self, frame: Frame) -> Image.Image | None:
+        if not self.target.options.keep_pictures:
+            return None
+        return frame.image if frame.image.size == frame.size else self._picture.unreduced()
 
 
-def _fit_frame(image: Image.Image, target: Target) -> Array:
+def _sides(target: Target) -> tuple[int, int]:
+    """Return the input's width and height, with -1 for a free one. Raise if it is no picture."""
     axes = target.picture_axes
     if not target.port.has_rank:
         raise InputError(f"{target}, of unknown rank. Give its shape, such as --shape 1,224,224,3")
@@ -66,18 +78,30 @@ def _fit_frame(image: Image.Image, target: Target) -> Array:
             f"{target}, which takes {extents['n']} pictures at once."
             f" Add --stream --batch {extents['n']}"
         )
+    return extents["w"], extents["h"]
+
+
+def _fit_frame(
+    frame: Frame, width: int, height: int, target: Target
+) -> tuple[Array, Window | None]:
+    axes, options, preset = target.picture_axes or "", target.options, target.preset
     # Along a free axis, the picture keeps its own size.
-    width, height = (
-        n if n > 0 else own for n, own in zip((extents["w"], extents["h"]), image.size, strict=True)
-    )
+    size = width if width > 0 else frame.size[0], height if height > 0 else frame.size[1]
+    how = options.resize or (preset.resize if preset else "stretch")
+    if (window := window_of(frame.size, size, how)) and preset and not options.resize:
+        target.note(f"using --resize {how}, as for {preset.family}")
     # Resizing an RGBA image as a whole would blacken its colours wherever alpha is 0.
-    layers = _layers(image, extents.get("c", 1), target)
-    resized = [layer.resize((width, height), Image.Resampling.BILINEAR) for layer in layers]
-    pixels = np.dstack([np.asarray(layer) for layer in resized])[None]
+    channels = target.port.shape[axes.index("c")] if "c" in axes else 1
+    colour, *alpha = (
+        resized(layer, size, window) for layer in _layers(frame.image, channels, target)
+    )
+    order = "BGR" if options.bgr and channels > 1 else colour.mode
+    pixels = np.frombuffer(colour.tobytes("raw", order), np.uint8).reshape(size[1], size[0], -1)
+    pixels = (np.dstack([pixels, np.asarray(alpha[0])]) if alpha else pixels)[None]
     if "ch" in axes:
         pixels = pixels.transpose(0, 3, 1, 2)
     pixels = pixels if "c" in axes else pixels[..., 0]
-    return from_pixels(pixels if "n" in axes else pixels[0], target)
+    return from_pixels(pixels if "n" in axes else pixels[0], target), window
 
 
 def _layers(image: Image.Image, channels: int, target: Target) -> list[Image.Image]:
@@ -98,7 +122,8 @@ def _layers(image: Image.Image, channels: int, target: Target) -> list[Image.Ima
     if transparent:
         target.note("put white behind the picture's transparent parts")
         image = on_white(image)
-    colour = image.convert("L" if channels == 1 else "RGB")
+    mode = "L" if channels == 1 else "RGB"
+    colour = image if image.mode == mode else image.convert(mode)
     if channels == 4:
         return [colour, Image.new("L", image.size, alpha)]
     if alpha is not None:

@@ -49,6 +49,9 @@ class SoundSource(Source):
                 target.note("filled the end with silence")
                 wave = np.pad(wave, [(0, missing), (0, 0)])
             wave = wave.reshape(-1, *shape)
+            self.origins = [
+                Origin(time=(start + i * length) / sound.rate) for i in range(len(wave))
+            ]
             if target.holds_reals:
                 yield from_reals(wave, target)
             else:
@@ -56,9 +59,6 @@ class SoundSource(Source):
 
     def count(self) -> int:
         return ceil_div(self._sound.frames, self._window())
-
-    def origin(self, sample: int) -> Origin:
-        return Origin(time=sample * self._window() / self._sound.rate)
 
     def _window(self) -> int:
         """Return the number of frames in a window. Raise if the input cannot take this sound."""

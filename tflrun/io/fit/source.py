@@ -3,27 +3,67 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from tflrun.io.fit.target import Target
 from tflrun.ir.types import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 # Consecutive samples for one input: along an array's first axis, or in a list if shapes may differ.
 Chunk: TypeAlias = Array | Sequence[Array]
 
 
+class Window(NamedTuple):
+    """The part of a picture that an input holds, in fractions of the picture's width and height.
+
+    A crop lies inside the picture, and a letterbox reaches past it.
+    """
+
+    left: float
+    top: float
+    right: float
+    bottom: float
+
+    def clipped(self) -> Window:
+        return Window(*(min(max(edge, 0), 1) for edge in self))
+
+    def picture_in(self, size: tuple[int, int]) -> tuple[int, int, int, int]:
+        """Return the edges of the picture's pixels, in a rendering of the window at this size."""
+        seen = self.clipped()
+        across, down = size[0] / (self.right - self.left), size[1] / (self.bottom - self.top)
+        left = min(round((seen.left - self.left) * across), size[0] - 1)
+        top = min(round((seen.top - self.top) * down), size[1] - 1)
+        right = max(round((seen.right - self.left) * across), left + 1)
+        return left, top, right, max(round((seen.bottom - self.top) * down), top + 1)
+
+
 class Origin(NamedTuple):
-    """Where a sample came from. `time` is the start of a sound's window, in seconds."""
+    """Where a sample came from.
+
+    A sound's window or a video's frame lasts from `time` to `end`, in seconds. `window` is None
+    if the input holds exactly the whole picture. `picture` is kept only for drawing.
+    """
 
     file: str | None = None
     frame: int | None = None
     time: float | None = None
+    end: float | None = None
+    window: Window | None = None
+    picture: Image | None = None
+
+    @property
+    def place(self) -> dict[str, str | float]:
+        """The file, frame and time, as far as they apply."""
+        fields = {"file": self.file, "frame": self.frame, "time": self.time}
+        return {key: value for key, value in fields.items() if value is not None}
 
     def __str__(self) -> str:
-        if self.frame is not None:
-            return f"{self.file} frame {self.frame}"
-        return f"{self.file}" if self.time is None else f"{self.file} at {self.time:.3f} s"
+        frame = None if self.frame is None else f"frame {self.frame}"
+        time = None if self.time is None else f"at {self.time:.3f} s"
+        return " ".join(filter(None, (self.file, frame, time)))
 
 
 class Source(ABC):
@@ -31,6 +71,8 @@ class Source(ABC):
 
     # A series of windows or frames gives several samples even when it is in a list of files.
     is_series = False
+    # For each sample that was last returned or yielded. The rows of an array have none.
+    origins: Sequence[Origin] = ()
 
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
@@ -45,11 +87,13 @@ class Source(ABC):
 
     @abstractmethod
     def count(self) -> int | None:
-        """Return the number of samples in the stream, or None for a pipe of unknown length."""
+        """Return the number of samples in the stream, or None if only reading it would tell."""
 
     def sample_bytes(self) -> int:
         return self.target.nbytes
 
-    def origin(self, sample: int) -> Origin:
-        """Return a sample's position within the file."""
-        return Origin()
+
+def origins_of(sources: Iterable[Source]) -> Sequence[Origin]:
+    """Return the origins of the samples just read: those of the first series, or picture."""
+    ordered = sorted(sources, key=lambda source: not source.is_series)
+    return next((source.origins for source in ordered if source.origins), ())

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _CHANNEL_COUNTS = (1, 3, 4)
 _SMALLEST_SIDE = 4  # of an input that counts as a picture
+RESIZINGS = ("stretch", "letterbox", "crop")
 RAW_TYPES = (
     *("bool", "uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
@@ -22,7 +23,10 @@ RAW_TYPES = (
 
 
 class FitOptions(NamedTuple):
-    """The user's options for fitting, named after their flags. `shapes` holds each --shape."""
+    """The user's options for fitting, named after their flags.
+
+    `shapes` holds each --shape. With `keep_pictures`, a sample's origin holds its picture.
+    """
 
     layout: str = "nhwc"
     mean: tuple[float, ...] = ()
@@ -31,6 +35,9 @@ class FitOptions(NamedTuple):
     alpha: int | None = None
     dtype: str | None = None
     shapes: tuple[str, ...] = ()
+    resize: str | None = None
+    bgr: bool = False
+    keep_pictures: bool = False
 
     @property
     def normalizes(self) -> bool:
@@ -39,6 +46,8 @@ class FitOptions(NamedTuple):
     def check(self) -> None:
         if self.layout not in ("nhwc", "nchw"):
             raise InputError(f"--layout must be nhwc or nchw, not {self.layout!r}")
+        if self.resize not in (None, *RESIZINGS):
+            raise InputError(f"--resize must be one of {', '.join(RESIZINGS)}, not {self.resize!r}")
         if 0 in self.std or not all(map(math.isfinite, self.mean + self.std)):
             raise InputError("--mean and --std must be finite, and --std must not be 0")
         if self.alpha is not None and not 0 <= self.alpha <= 255:
@@ -47,11 +56,24 @@ class FitOptions(NamedTuple):
             raise InputError(f"--dtype must be one of {', '.join(RAW_TYPES)}, not {self.dtype!r}")
 
 
+class Preset(NamedTuple):
+    """How the models of a known family take pictures: resized so, with pixels from 0 to 1."""
+
+    resize: str
+    family: str
+
+
 class Target:
     """One input. Its `mean`, `std` and `rate` come from the options, or else from the metadata."""
 
-    def __init__(self, port: Port, options: FitOptions, metadata: TensorMetadata | None) -> None:
-        self.port, self.options, self.metadata = port, options, metadata
+    def __init__(
+        self,
+        port: Port,
+        options: FitOptions,
+        metadata: TensorMetadata | None,
+        preset: Preset | None = None,
+    ) -> None:
+        self.port, self.options, self.metadata, self.preset = port, options, metadata, preset
         given = metadata if metadata and not options.normalizes else options
         self.mean, self.std = given.mean, given.std
         self.rate = options.rate or (metadata.sample_rate if metadata else 0)
@@ -80,3 +102,9 @@ def picture_axes(port: Port) -> str | None:
         if sides_fit and extents.get("c", 1) in _CHANNEL_COUNTS:
             return axes
     return None
+
+
+def picture_size(port: Port) -> tuple[int, int]:
+    """Return the width and height of an input that has the shape of a picture."""
+    extents = dict(zip(picture_axes(port) or "", port.shape, strict=True))
+    return extents["w"], extents["h"]

@@ -58,6 +58,9 @@ def from_pixels(pixels: Array, target: Target) -> Array:
         if any(np.allclose((low, high), ends, 0, (high - low) / 100) for ends in _PIXEL_RANGES):
             target.note(f"spread the pixels over its range, from {low:.3g} to {high:.3g}")
             return (pixels.astype(np.int16) - 128).astype(INT8)
+    if target.preset and target.holds_reals:
+        target.note(f"divided the pixels by 255, as for {target.preset.family}")
+        return from_reals(pixels.astype(np.float32) / 255, target)
     raise InputError(
         f"{target}, but these are raw pixels, and the model does not say how it wants them"
         " normalized. Give --mean and --std as in training: for values from 0 to 1, --mean 0"

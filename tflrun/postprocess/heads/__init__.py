@@ -1,0 +1,1 @@
+"""Decodes the last layers of detectors and pose models. `choice` picks the decoder."""
