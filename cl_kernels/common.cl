@@ -1,9 +1,9 @@
 // Definitions that come first in every program.
 //
-// Every other file, except ptx.cl and persistent.cl, is a template. The host specializes it to one
-// kernel, which gives a *routine*: a function that does one work-group's share of that kernel. The
-// host defines the template's parameters, generates the functions that it calls, and renames them
-// all, so that one program can hold many routines. Every template can use:
+// Every other file, except ptx.cl, persistent.cl and rounding.cl, is a template. The host
+// specializes it to one kernel, which gives a *routine*: a function that does one work-group's
+// share of that kernel. The host defines the template's parameters, generates the functions that it
+// calls, and renames them all, so that one program can hold many routines. Every template can use:
 //
 //   THREADS           the work-items in a work-group
 //   BUFFERS, PASS     the routine's pointers, as parameters and as arguments
@@ -13,7 +13,7 @@
 //
 // "Tuning parameters" are those that `tflrun tune` varies. Tuning files store them by name.
 
-// Round after every operation, as the other backends do. Hot loops call fma() explicitly.
+// Round after every operation, as the other backends do. Hot loops call fma() or mad() explicitly.
 #pragma OPENCL FP_CONTRACT OFF
 
 #ifdef cl_khr_fp64
@@ -30,25 +30,27 @@
 #define MINIMUM(a, b) ((b) < (a) || (b) != (b) ? (b) : (a))
 #define MAXIMUM(a, b) ((a) < (b) || (b) != (b) ? (b) : (a))
 
-// Storing halves needs no extension, so they are computed as floats and rounded through memory.
+// Halves are computed as floats. Only storing one needs no extension, so without that extension
+// they are rounded through memory.
+#if HAS_FLOAT16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+INLINE ushort bits_of_half(float x) { return as_ushort(convert_half_rte(x)); }
+INLINE float half_of_bits(ushort bits) { return as_half(bits); }
+#else
 INLINE ushort bits_of_half(float x) {
     ushort bits;
     vstore_half_rte(x, 0, (private half*)&bits);
     return bits;
 }
 INLINE float half_of_bits(ushort bits) { return vload_half(0, (private const half*)&bits); }
+#endif
 INLINE float round_to_half(float x) { return half_of_bits(bits_of_half(x)); }
 
-// OpenCL lets a division be 2.5 ulp off, which would move a quantized value across a tie.
-INLINE float divide(float a, float b) {
-    const float quotient = a / b;
+// These are correctly rounded. Where the device's own are not, rounding.cl defines them.
 #if EXACT_DIVISION
-    return quotient;
-#else
-    const float refined = quotient + fma(-b, quotient, a) / b;
-    return isfinite(refined) && quotient != 0.0f ? refined : quotient;
+INLINE float divide(float a, float b) { return a / b; }
+#define square_root sqrt
 #endif
-}
 
 // Divides within 2 ulp, for a divisor that is inexact anyway. NVIDIA's exact division branches.
 INLINE float divide_closely(float a, float b) {

@@ -84,7 +84,11 @@ def test_a_failed_kernel_build(pocl):
 
 def test_a_full_device(pocl):
     write_two_products(6000)  # 144 MB each, where an allocation may have a quarter of the limit
-    note = note_of_fallback(pocl, POCL_MEMORY_LIMIT=1)
+    overstated = """
+        import pyopencl
+        pyopencl.Device.max_mem_alloc_size = 1 << 40
+    """
+    note = note_of_fallback(pocl, before=overstated, POCL_MEMORY_LIMIT=1)
     assert "fell back to cpu (acl_cl: OpenCL failed while allocating" in note
 
 

@@ -100,13 +100,10 @@ def test_a_device_that_fails_midway_loses_no_sample(strict, opencl, caplog):
 
 
 def test_runs_that_stalled_are_repeated(on_device, caplog):
-    import pyopencl as cl
-
     model, program = on_device
     stream = model.stream(X)
     results = firsts(next(stream) for _ in range(3))
-    queue, flag = program._device.queue, np.ones(1, np.uint32)
-    cl.enqueue_copy(queue, program._arena, flag, dst_offset=program._layout.stall_flag)
+    program._arena.write(program._device.queue, program._layout.stall_flag, np.ones(1, np.uint8))
     program._bound.clear()  # so that the stalled runs give wrong results
     assert_array_equal(results + firsts(stream), -X)
     assert caplog.text.count("one by one") == 1

@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pyopencl as cl
 import pytest
 
 import tflrun
@@ -61,7 +60,9 @@ def test_large_inputs_and_results_arrive_whole_through_the_copying_threads(rng):
 def test_equal_layers_share_their_code_and_a_persistent_launch():
     traits = Traits(132, 256, 48000, matrix_units=True, persistent=True)
     segment, _, weights = layers(20).request(backend_with())
-    phases = schedule(segment.kernels, traits, Selector(lambda key, tilings: tilings[0], weights))
+    phases = schedule(
+        segment.kernels, traits, Selector(lambda key, tilings: tilings[0], weights), {}
+    )
     assert len({routine.name for phase in phases for routine in phase.routines}) == 1
     assert [len(launch) for launch in group_into_launches(phases, persistent=True)] == [20]
     assert len(group_into_launches(phases, persistent=False)) == 20
@@ -75,10 +76,7 @@ def test_a_stalled_barrier_ends_in_a_note_and_the_right_result(caplog, monkeypat
     program = sketch.compiled(backend)
     first = program.program
     if not backend.device.traits.persistent:
-        flag = np.ones(1, np.uint32)
-        cl.enqueue_copy(
-            backend.device.queue, first._arena, flag, dst_offset=first._layout.stall_flag
-        )
+        first._arena.write(backend.device.queue, first._layout.stall_flag, np.ones(1, np.uint8))
     with caplog.at_level(logging.WARNING):
         sketch.check(program)
     assert "one by one" in caplog.text

@@ -10,6 +10,8 @@ from tflrun.backends.acl_cl.runtime.early_start import start_drivers
 from tflrun.errors import BackendError
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from tflrun.backends.acl_cl.runtime.devices import DeviceInfo
     from tflrun.backends.base import Backend, Settings
 
@@ -40,11 +42,20 @@ def list_devices() -> list[DeviceInfo]:
     return [describe(index, device) for index, device in enumerate(discover())]
 
 
+def fault_hiding_devices(found: Sequence[DeviceInfo]) -> str | None:
+    """Return what may be keeping a device out of this list, if anything is."""
+    from tflrun.backends.acl_cl.runtime.drivers import driver_fault
+
+    try:
+        import pyopencl  # noqa: F401
+    except ImportError as error:
+        return f"pyopencl cannot be loaded ({error})"
+    return driver_fault(working=len({device.platform for device in found}))
+
+
 def has_gpu() -> bool:
     """Return whether there is an OpenCL GPU. Raise if a broken driver may be hiding one."""
     import glob
-
-    from tflrun.backends.acl_cl.runtime.drivers import driver_fault
 
     # Asking OpenCL takes longer than most models run, and Linux shows at once when there is none.
     asks = sys.platform != "linux" or "OCL_ICD_VENDORS" in os.environ
@@ -54,7 +65,7 @@ def has_gpu() -> bool:
     devices = list_devices()
     if any(device.kind == "GPU" for device in devices):
         return True
-    if fault := driver_fault(working=len({device.platform for device in devices})):
+    if fault := fault_hiding_devices(devices):
         raise BackendError(fault)
     return False
 

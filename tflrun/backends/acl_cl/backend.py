@@ -35,10 +35,12 @@ class OpenCL(Backend):
     def refusal(self, kernel: Kernel) -> str | None:
         if kernel.kind == "sequential":
             return "it is sequential work"
-        buffers = (*kernel.reads, *kernel.writes)
-        if max(buffer.nbytes for buffer in buffers) > self.device.handle.max_mem_alloc_size:
+        buffers, traits = (*kernel.reads, *kernel.writes), self.device.traits
+        if max(buffer.nbytes for buffer in buffers) > traits.allocation_bytes:
             return "a tensor is larger than the device allows"
-        if not self.device.traits.has_float64:
+        if len(buffers) >= traits.offsets:
+            return "it has more operands than a kernel may take on this device"
+        if not traits.has_float64:
             from tflrun.ir.expr import walk
 
             types = {b.dtype for b in buffers} | {expr.dtype for expr in walk(kernel.expressions)}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import pyopencl as cl
 
 from tflrun import records
 from tflrun.backends.acl_cl.codegen import sources
@@ -14,11 +15,12 @@ from tflrun.backends.acl_cl.codegen.launches import Launch, plan_launches
 from tflrun.backends.acl_cl.codegen.selection import Chooser, Selector
 from tflrun.backends.acl_cl.executable import Executable, LaunchEntry
 from tflrun.backends.acl_cl.memory_map import MemoryMap
-from tflrun.backends.acl_cl.runtime.binaries import binary_key, build_programs
+from tflrun.backends.acl_cl.runtime.binaries import binary_key, build_programs, largest_group
 from tflrun.backends.acl_cl.runtime.devices import Device
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
 from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
 from tflrun.backends.weights import Block, BlockLayout, WeightCache
+from tflrun.errors import BackendError
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment
 from tflrun.ir.types import Array
@@ -37,23 +39,22 @@ class Compilation:
         choose: Chooser,
         persistent: bool,
     ) -> None:
-        self._device, self._weights = device, weights
-        traits, self._selector = device.traits, Selector(choose, weights)
-        self.phases = schedule(segment.kernels, traits, self._selector)
-        self._shared: list[Block] = []
-        self._missing: dict[str, Buffer] = {}
-        constants = self._place_constants()
-        self._memory = MemoryMap(segment, self.phases, constants, len(self._layouts))
-        groups = group_into_launches(self.phases, persistent and traits.persistent)
-        self.launches = plan_launches(groups, self._memory, traits.units)
-        self._batches = sources.batches(self.launches, traits)
-        self.sources = [sources.program_source(batch, traits) for batch in self._batches]
+        self._segment, self._device, self._weights = segment, device, weights
+        self._selector, self._persistent = Selector(choose, weights), persistent
+        self._group_limits: dict[int, int] = {}
+        self._generate()
 
     def program(self) -> DeviceProgram:
+        """Build the code. It is generated again while any kernel refuses its work-group."""
         device = self._device
-        with ThreadPoolExecutor(1) as packer:
-            blocks = packer.submit(self._blocks)
-            programs = build_programs(device, self.sources)
+        while True:
+            with ThreadPoolExecutor(1) as packer:
+                packing = packer.submit(self._blocks)
+                programs = build_programs(device, self.sources)
+            blocks = packing.result()
+            if not self._lower_group_limits(programs):
+                break
+            self._generate()
         numbers = {launch.name: n for n, batch in enumerate(self._batches) for launch in batch}
         executable = Executable(
             tuple(binary_key(device, source) for source in self.sources),
@@ -61,25 +62,60 @@ class Compilation:
             self._memory.arena,
             tuple(self._layouts),
         )
-        program = DeviceProgram(device, executable, programs, blocks.result())
+        program = DeviceProgram(device, executable, programs, blocks)
         program.executable = records.encode(executable)
         return program
 
+    def _generate(self) -> None:
+        segment, traits = self._segment, self._device.traits
+        self.phases = schedule(segment.kernels, traits, self._selector, self._group_limits)
+        constants = self._place_constants()
+        blocks = len(self._layouts)
+        self._memory = MemoryMap(segment, self.phases, constants, blocks, traits.allocation_bytes)
+        if (count := len(self._memory.arena.allocations) + blocks) > traits.allocations:
+            raise BackendError(
+                f"the model needs {count} allocations of up to {traits.allocation_bytes:,} bytes, "
+                f"and a kernel on {self._device.name} can be given {traits.allocations}"
+            )
+        groups = group_into_launches(self.phases, self._persistent and traits.persistent)
+        self.launches = plan_launches(groups, self._memory, traits.units)
+        self._batches = sources.batches(self.launches, traits)
+        self.sources = [sources.program_source(batch, traits) for batch in self._batches]
+
+    def _lower_group_limits(self, programs: Sequence[cl.Program]) -> bool:
+        """Note the launches whose work-groups are too large, and return whether there are any.
+
+        On Mali and Adreno, a kernel that takes many registers allows fewer work-items than the
+        device does. Only the built kernel can say so.
+        """
+        allowed = {
+            launch.name: max(largest_group(self._device, program, launch.name), 1)
+            for program, batch in zip(programs, self._batches, strict=True)
+            for launch in batch
+        }
+        refused = [launch for launch in self.launches if launch.threads > allowed[launch.name]]
+        for launch in refused:
+            threads = 1 << (allowed[launch.name].bit_length() - 1)
+            self._group_limits |= {routine.kernel.origin: threads for routine in launch.routines}
+        return bool(refused)
+
     def _blocks(self) -> list[Block]:
-        """Return the blocks of weights, after packing and uploading the new one."""
-        if not self._missing:
-            return self._shared
-        layout, upload = self._layouts[-1], self._device.upload
-        return [*self._shared, self._weights.block(layout, partial(self._pack, layout), upload)]
+        """Return the blocks of weights, after packing and uploading the new ones."""
+        return self._shared + [
+            self._weights.block(layout, partial(self._pack, layout), self._device.upload)
+            for layout in self._layouts[len(self._shared) :]
+        ]
 
     def _place_constants(self) -> dict[Buffer, tuple[int, int]]:
-        """Return each constant's block and offset. Those that no block has yet make a new one.
+        """Return each constant's block and offset. Those that no block has yet make new ones.
 
         They go there in the order of their first use, so that a phase can prefetch one range.
         """
         used = (b for phase in self.phases for b in phase.buffers if b.data is not None)
         keys = {buffer: self._selector.key_of(buffer) for buffer in dict.fromkeys(used)}
         homes: dict[str, int] = {}
+        self._shared: list[Block] = []
+        self._missing: dict[str, Buffer] = {}
         for buffer, key in keys.items():
             block = self._weights.find(key)
             if block and block not in self._shared and len(self._shared) < _MOST_SHARED_BLOCKS:
@@ -89,16 +125,30 @@ class Compilation:
             else:
                 self._missing[key] = buffer
         self._layouts = [block.layout for block in self._shared]
-        if self._missing:
-            homes |= dict.fromkeys(self._missing, len(self._layouts))
-            self._layouts.append(BlockLayout.of({k: b.nbytes for k, b in self._missing.items()}))
+        sizes = {key: buffer.nbytes for key, buffer in self._missing.items()}
+        for layout in _in_blocks(sizes, self._device.traits.allocation_bytes):
+            homes |= dict.fromkeys(layout.offsets, len(self._layouts))
+            self._layouts.append(layout)
         return {b: (homes[key], self._layouts[homes[key]].offsets[key]) for b, key in keys.items()}
 
     def _pack(self, layout: BlockLayout, content: Array) -> None:
-        for key, buffer in self._missing.items():
+        for key, offset in layout.offsets.items():
+            buffer = self._missing[key]
             data = self._selector.content_of(buffer)
-            place = content[layout.offsets[key] :][: buffer.nbytes]
-            np.copyto(place.view(data.dtype).reshape(data.shape), data)
+            np.copyto(content[offset:][: buffer.nbytes].view(data.dtype).reshape(data.shape), data)
+
+
+def _in_blocks(sizes: Mapping[str, int], limit: int) -> list[BlockLayout]:
+    """Lay weights out in order, and start a new block wherever one would pass the limit."""
+    blocks: list[dict[str, int]] = []
+    room = 0
+    for key, size in sizes.items():
+        padded = BlockLayout.of({key: size}).size
+        if padded > room:
+            blocks.append({})
+            room = limit
+        blocks[-1][key], room = size, room - padded
+    return [BlockLayout.of(block) for block in blocks]
 
 
 def _entry(launch: Launch, programs: Mapping[str, int]) -> LaunchEntry:

@@ -19,17 +19,19 @@ class Port(NamedTuple):
 
 
 class Arena(NamedTuple):
-    """The one read-write allocation of a program. It holds, in this order:
+    """The read-write memory of a program. It holds, in this order:
 
     - the barrier's counter, and a time stamp for each phase and launch;
     - the inputs, side by side so that one transfer brings them all;
     - the stall flag and the outputs that the host reads, likewise;
     - the other outputs, and then temporaries, which share space by their lifetimes.
 
-    An output that is updated in place lies among the inputs.
+    An output that is updated in place lies among the inputs. It is one allocation, unless the
+    device allows none so large.
     """
 
     size: int
+    allocations: tuple[int, ...]  # the offset at which each starts
     inputs_start: int
     stall_flag: int
     fetched_end: int

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
 from tflrun.backends.acl_cl.executable import Arena, Port
 from tflrun.backends.acl_cl.schedule import Phase
-from tflrun.backends.memory import assign_offsets, lifetimes
+from tflrun.backends.memory import Lifetime, assign_offsets, lifetimes
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment
 from tflrun.ir.types import round_up
@@ -26,23 +27,23 @@ class MemoryMap:
         phases: Sequence[Phase],
         constants: Mapping[Buffer, tuple[int, int]],
         blocks: int,
+        allocation_bytes: int,
     ) -> None:
         self.blocks = blocks
+        self._allocation_bytes, self._allocations = allocation_bytes, [0]
         self.block_of = {buffer: block for buffer, (block, _) in constants.items()}
         self.offsets = {buffer: offset for buffer, (_, offset) in constants.items()}
         outputs = [view.buffer for view in segment.outputs]
-        inputs_start = self.stamps + round_up(8 * len(phases), _ALIGNMENT)
-        stall_flag = self._place(segment.inputs, inputs_start)
-        fetched = [buffer for buffer in outputs if buffer not in segment.resident]
-        fetched_end = self._place(fetched, stall_flag + _ALIGNMENT)
-        temporaries_start = self._place(outputs, fetched_end)
-
-        spans = lifetimes([phase.buffers for phase in phases])
-        sizes = {buffer: buffer.nbytes for buffer in spans if buffer not in self.offsets}
-        offsets, size = assign_offsets(sizes, spans, _ALIGNMENT)
-        self.offsets.update({buffer: temporaries_start + at for buffer, at in offsets.items()})
+        self._end = inputs_start = self.stamps + round_up(8 * len(phases), _ALIGNMENT)
+        self._place(segment.inputs)
+        stall_flag = self._take(_ALIGNMENT)
+        self._place(buffer for buffer in outputs if buffer not in segment.resident)
+        fetched_end = self._end
+        self._place(outputs)
+        self._place_temporaries(lifetimes([phase.buffers for phase in phases]))
         self.arena = Arena(
-            temporaries_start + size,
+            self._end,
+            tuple(self._allocations),
             inputs_start,
             stall_flag,
             fetched_end,
@@ -69,9 +70,29 @@ class MemoryMap:
             ranges[self.block_of[buffer]] = range(min(known.start, start), max(known.stop, end))
         return ranges
 
-    def _place(self, buffers: Iterable[Buffer], at: int) -> int:
+    def locate(self, offset: int) -> tuple[int, int]:
+        """Return the allocation that holds an offset of the arena, and the offset within it."""
+        number = bisect_right(self._allocations, offset) - 1
+        return number, offset - self._allocations[number]
+
+    def _place(self, buffers: Iterable[Buffer]) -> None:
         for buffer in buffers:
             if buffer not in self.offsets:
-                self.offsets[buffer] = at
-                at += round_up(buffer.nbytes, _ALIGNMENT)
-        return at
+                self.offsets[buffer] = self._take(round_up(buffer.nbytes, _ALIGNMENT))
+
+    def _place_temporaries(self, spans: Mapping[Buffer, Lifetime]) -> None:
+        """Fill one allocation after another, each with the buffers that end within its limit."""
+        while sizes := {buffer: buffer.nbytes for buffer in spans if buffer not in self.offsets}:
+            offsets, _ = assign_offsets(sizes, spans, _ALIGNMENT)
+            ends = {b: at + round_up(b.nbytes, _ALIGNMENT) for b, at in offsets.items()}
+            # A buffer at offset 0 always counts, so that the driver reports one that is too large.
+            fitting = [b for b in ends if ends[b] <= self._allocation_bytes or not offsets[b]]
+            start = self._take(max(ends[buffer] for buffer in fitting))
+            self.offsets.update({buffer: start + offsets[buffer] for buffer in fitting})
+
+    def _take(self, size: int) -> int:
+        """Extend the arena, with a new allocation if the last has no room. Return the offset."""
+        start, self._end = self._end, self._end + size
+        if self._end - self._allocations[-1] > self._allocation_bytes:
+            self._allocations.append(start)
+        return start

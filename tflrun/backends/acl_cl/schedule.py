@@ -7,7 +7,7 @@ phase, and where the device allows it, small phases share a persistent launch wi
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tflrun.backends.acl_cl.codegen.routine import Routine
@@ -16,7 +16,7 @@ from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel
 
-_MOST_POINTERS = 200  # of a phase: each is an argument, and a device need take only 1 kB of those
+_MOST_POINTERS = 200  # of a phase, however many arguments the device allows
 _MOST_SIBLINGS = 8
 # Programs are built in parallel, so a launch ends once it has this many distinct routines.
 _MOST_PERSISTENT_FUNCTIONS = 8
@@ -38,25 +38,37 @@ class Phase:
         return sum(routine.groups for routine in self.routines)
 
     @property
+    def threads(self) -> int:
+        return self.routines[0].threads
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [buffer for routine in self.routines for buffer in routine.pointers.names]
 
 
-def schedule(kernels: Sequence[Kernel], traits: Traits, selector: Selector) -> list[Phase]:
+def schedule(
+    kernels: Sequence[Kernel], traits: Traits, selector: Selector, group_limits: Mapping[int, int]
+) -> list[Phase]:
+    """`group_limits` has the largest work-group of some kernels, by their `origin`."""
+
+    def phase(members: Sequence[Kernel], threads: int, large: bool = False) -> Phase:
+        threads = min(threads, *(group_limits.get(kernel.origin, threads) for kernel in members))
+        total = sum(map(_effort, members))
+        shares = [max(traits.units * _effort(kernel) // total, 1) for kernel in members]
+        routines = [
+            selector.routine(kernel, replace(traits, threads=threads, units=units))
+            for kernel, units in zip(members, shares, strict=True)
+        ]
+        return Phase(routines, large)
+
     if not traits.is_gpu:  # where a launch is cheap, and compiling a merged kernel is not
-        return [Phase([selector.routine(kernel, traits)]) for kernel in kernels]
+        return [phase([kernel], traits.threads) for kernel in kernels]
     phases = []
     for level in _levels(kernels):
         large = [kernel for kernel in level if _is_large(kernel, traits)]
-        alone = replace(traits, threads=min(traits.threads, 128))
-        phases += [Phase([selector.routine(kernel, alone)], large=True) for kernel in large]
-        for siblings in _batches([kernel for kernel in level if not _is_large(kernel, traits)]):
-            total = sum(map(_effort, siblings))
-            shares = [max(traits.units * _effort(kernel) // total, 1) for kernel in siblings]
-            pairs = zip(siblings, shares, strict=True)
-            phases.append(
-                Phase([selector.routine(k, replace(traits, units=units)) for k, units in pairs])
-            )
+        phases += [phase([kernel], min(traits.threads, 128), large=True) for kernel in large]
+        small = [kernel for kernel in level if not _is_large(kernel, traits)]
+        phases += [phase(siblings, traits.threads) for siblings in _batches(small, traits)]
     return phases
 
 
@@ -69,7 +81,8 @@ def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[
         names = {routine.name for routine in phase.routines}
         open_ended = persistent and made and not made[-1][-1].large and not phase.large
         known = names <= functions or len(functions) < _MOST_PERSISTENT_FUNCTIONS
-        if open_ended and known and calls < _MOST_PERSISTENT_ROUTINES:
+        has_room = known and calls < _MOST_PERSISTENT_ROUTINES
+        if open_ended and has_room and made[-1][-1].threads == phase.threads:
             made[-1].append(phase)
             functions |= names
             calls += len(phase.routines)
@@ -91,11 +104,13 @@ def _levels(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
     return [levels[level] for level in sorted(levels)]
 
 
-def _batches(kernels: Sequence[Kernel]) -> Iterator[list[Kernel]]:
+def _batches(kernels: Sequence[Kernel], traits: Traits) -> Iterator[list[Kernel]]:
+    # A routine may add one pointer to its kernel's, for a zero point's correction.
+    most_pointers = min(_MOST_POINTERS, traits.offsets - _MOST_SIBLINGS)
     batch: list[Kernel] = []
     for kernel in sorted(kernels, key=_effort, reverse=True):
         pointers = sum(len(k.reads) + len(k.writes) for k in (*batch, kernel))
-        if batch and (len(batch) == _MOST_SIBLINGS or pointers > _MOST_POINTERS):
+        if batch and (len(batch) == _MOST_SIBLINGS or pointers > most_pointers):
             yield batch
             batch = []
         batch.append(kernel)

@@ -5,14 +5,31 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Traits:
+    """The default limits are the least that OpenCL promises."""
+
     units: int  # compute units
     threads: int  # work-items in a work-group; a power of two
     local_bytes: int
+    allocation_bytes: int = 128 << 20  # the most in one buffer
+    arguments: int = 128  # the most that a kernel takes
     is_gpu: bool = True
+    has_float16: bool = False  # with subnormal numbers
     has_float64: bool = False
-    exact_division: bool = False
+    has_fma: bool = True  # without it, fma() is a slow library function
+    exact_division: bool = False  # and square root
+    dot_products: bool = False  # of four bytes, by cl_khr_integer_dot_product
     # NVIDIA has them from compute capability 8.0. With `emulated`, tests run them on any device.
     matrix_units: bool = False
     emulated: bool = False
     # Whether one work-group per unit is known to run concurrently, as a persistent launch needs.
     persistent: bool = False
+
+    @property
+    def allocations(self) -> int:
+        """The most that a program may have. Each is an argument of every launch."""
+        return self.arguments // 4
+
+    @property
+    def offsets(self) -> int:
+        """The most buffers that a launch may use. Each takes an argument, for its offset."""
+        return self.arguments - self.allocations

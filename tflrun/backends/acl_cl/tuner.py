@@ -65,7 +65,7 @@ def winners(results: Sequence[Sequence[Trial]]) -> list[Trial]:
     best = {trial.keys: trial for trial in results[0]}
     bar = {trial.keys: _WORTHWHILE * trial.seconds for trial in results[0]}
     for trial in (trial for trials in results[1:] for trial in trials):
-        if trial.seconds < bar[trial.keys]:
+        if trial.seconds < bar.get(trial.keys, 0):  # a smaller work-group has other keys
             best[trial.keys], bar[trial.keys] = trial, trial.seconds
     return list(best.values())
 

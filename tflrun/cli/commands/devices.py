@@ -19,8 +19,10 @@ def command(as_json: Json = False) -> None:
     cpu = BackendTable("cpu", {}, Settings(), strict=False).open("cpu")
     cpu_name = None if isinstance(cpu, str) else cpu.device_name
     advice = None if devices else acl_cl.INSTALL_ADVICE
+    if fault := acl_cl.fault_hiding_devices(devices):
+        complain(fault, "note")
     if as_json:
-        emit_json({"acl_cl": devices, "cpu": cpu_name, "advice": advice})
+        emit_json({"acl_cl": devices, "cpu": cpu_name, "advice": advice, "fault": fault})
         if advice:
             complain(f"there is no OpenCL device. {advice}", "note")
         return

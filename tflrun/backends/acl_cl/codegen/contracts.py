@@ -1,6 +1,8 @@
 """Specializes `contract.cl`, which computes a contraction in registers on any device."""
 
+from collections.abc import Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,15 @@ from tflrun.ir.kernel import Kernel
 from tflrun.ir.layout import Layout
 from tflrun.ir.types import Array, ceil_div
 from tflrun.ir.view import View
+
+
+class Loop(NamedTuple):
+    """The loop over the depth, by the names in `contract.cl`."""
+
+    loads: Sequence[str]  # the functions `load_x` and `load_w`
+    multiply_add: str
+    chunks: int
+    chunk: int
 
 
 def packed_layout(w: View) -> tuple[int, Layout]:
@@ -83,26 +94,33 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
         w -= core.w_zero
 
     pointers = Pointers(kernel, kernel.operands)
-    functions = [
+    loads = [
         Function(pointers, chunk).filling(
             f"load_x(BUFFERS, int product, int row, int chunk, {kind}* out)", x
         ),
         Function(pointers, gemm.lanes).filling(
             f"load_w(BUFFERS, int product, int vector, int depth, {kind}* out)", w
         ),
-        gemm.finish(pointers),
     ]
+    loop = Loop(loads, multiply_add(core.dtype, traits.has_fma), core.depth // chunk, chunk)
+    return specialized(gemm, pointers, loop, tiling, traits)
+
+
+def specialized(
+    gemm: Gemm, pointers: Pointers, loop: Loop, tiling: Tiling, traits: Traits
+) -> Routine:
+    functions = [*loop.loads, gemm.finish(pointers)]
     parameters: dict[str, int | str] = {
-        "ACC": kind,
-        "MULTIPLY_ADD(x, w, acc)": multiply_add(core.dtype),
+        "ACC": register_type(gemm.core.dtype),
+        "MULTIPLY_ADD(x, w, acc)": loop.multiply_add,
         "ROWS": gemm.rows,
         "VECTORS": gemm.columns // gemm.lanes,
         "LANES": gemm.lanes,
-        "CHUNKS": core.depth // chunk,
-        "CHUNK": chunk,
+        "CHUNKS": loop.chunks,
+        "CHUNK": loop.chunk,
         **tiling,
     }
     groups, scratch = _groups(gemm, tiling), _scratch_bytes(gemm, tiling, traits.threads)
     return Routine(
-        kernel, "contract", parameters, functions, pointers, groups, traits.threads, scratch
+        gemm.kernel, "contract", parameters, functions, pointers, groups, traits.threads, scratch
     )

@@ -77,6 +77,8 @@ def _operation(op: str, args: Sequence[str], operand: DType, result: DType) -> s
         return f"{a} {_INFIX[op]} {b}"
     if op == "div":
         return f"divide({a}, {b})" if operand.itemsize < 8 else f"{a} / {b}"
+    if op == "sqrt" and operand.itemsize < 8:
+        return f"square_root({a})"
     return f"-{a}" if op == "neg" else f"{_FLOAT_FUNCTIONS.get(op, op)}({', '.join(args)})"
 
 
@@ -103,7 +105,8 @@ def _cast(x: str, source: DType, target: DType) -> str:
     if target == BOOL:
         return f"{x} != 0"
     if source.kind == "f" and target.kind != "f":
-        return f"{x} != {x} ? 0 : convert_{stored_type(target)}_sat_rtz({x})"
+        # Mesa 25 crashes if the test for NaN is outside the conversion.
+        return f"convert_{stored_type(target)}_sat_rtz({x} != {x} ? 0 : {x})"
     return f"({register_type(target)}){x}"
 
 
@@ -115,9 +118,11 @@ def _bitcast(x: str, source: DType, target: DType) -> str:
     return f"as_{stored_type(target)}(({stored_type(source)}){x})"
 
 
-def multiply_add(dtype: DType) -> str:
+def multiply_add(dtype: DType, has_fma: bool) -> str:
     """Emit x * w + acc, as the body of a macro."""
+    if dtype == FLOAT32:
+        return "fma(x, w, acc)" if has_fma else "mad(x, w, acc)"
     if dtype.kind == "f":
-        return "fma(x, w, acc)" if dtype == FLOAT32 else "((x) * (w) + (acc))"
+        return "((x) * (w) + (acc))"
     wide = "(ulong)" if dtype.itemsize == 8 else "(uint)"
     return f"({wide}(x) * {wide}(w) + {wide}(acc))"

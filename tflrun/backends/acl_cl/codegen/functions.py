@@ -89,6 +89,13 @@ class Function:
         self._lines += [f"out[{i}] = {name};" for i, name in enumerate(self._values(value))]
         return self._text("void", signature)
 
+    def filling_words(self, signature: str, value: Expr) -> str:
+        """Emit a function that writes the bytes of each four lanes to one int of `out`."""
+        names, kind = self._values(value), _vector(value.dtype, 4)
+        for i in range(self._lanes // 4):
+            self._lines.append(f"out[{i}] = as_int(({kind})({', '.join(names[4 * i :][:4])}));")
+        return self._text("void", signature)
+
     def finishing(self, parameters: str, stores: Sequence[Store]) -> str:
         """Emit `finish`, which computes a `Results`, and `store`, which writes one.
 

@@ -20,9 +20,9 @@ _MOST_PREFETCHED = 16 << 20
 class Launch:
     phases: Sequence[Phase]
     groups: int
-    blocks: int  # of weights; each is an argument, after the arena
+    allocations: Sequence[str]  # its first parameters: the arena, and the blocks of weights
     body: Sequence[str]
-    offsets: Sequence[int] = ()  # the arguments after the blocks
+    offsets: Sequence[int] = ()  # the arguments after those
     stamps: int = 0  # where a persistent launch notes its start and the end of each phase
 
     @property
@@ -31,7 +31,7 @@ class Launch:
 
     @property
     def threads(self) -> int:
-        return self.phases[0].routines[0].threads
+        return self.phases[0].threads
 
     @property
     def is_persistent(self) -> bool:
@@ -44,11 +44,10 @@ class Launch:
     @property
     def source(self) -> str:
         offsets = "".join(f", uint offset{n}" for n in range(len(self.offsets)))
-        blocks = "".join(f", global const char* {_block(n)}" for n in range(self.blocks))
         scratch = max(routine.scratch_bytes for routine in self.routines)
         lines = [
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
-            f"void {self.name}(global char* arena{blocks}{offsets}) {{",
+            f"void {self.name}({', '.join(self.allocations)}{offsets}) {{",
             f"    local uint4 scratch[{max(ceil_div(scratch, 16), 1)}];",
             *(f"    {line}" for line in self.body),
         ]
@@ -75,15 +74,16 @@ def _plain(phase: Phase, memory: MemoryMap) -> Launch:
         return f"(size_t)offset{len(offsets) - 1} * {_OFFSET_UNIT}"
 
     body = ["const int group = get_group_id(0);", *_dispatch(phase, memory, argument)]
-    return Launch([phase], phase.groups, memory.blocks, body, offsets)
+    return Launch([phase], phase.groups, _allocations(memory), body, offsets)
 
 
 def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: int) -> Launch:
     """Return one launch that runs these phases in order, with a barrier after each."""
     groups = min(units, max(phase.groups for phase in phases))
+    flag_allocation, flag = memory.locate(memory.arena.stall_flag)
     body = [
         f"global uint* counter = (global uint*)(arena + {memory.counter});",
-        f"global uint* stalled = (global uint*)(arena + {memory.arena.stall_flag});",
+        f"global uint* stalled = (global uint*)({_arena(flag_allocation)} + {flag});",
         f"global uint* stamps = (global uint*)(arena + {stamps});",
         "uint goal = first_round(counter);",
         "stamp(stamps);",
@@ -92,7 +92,7 @@ def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: 
         for block, ahead in memory.new_constants(following).items() if following else ():
             if len(ahead) <= _MOST_PREFETCHED:
                 start = f"{_block(block)} + {ahead.start}"
-                threads = groups * phase.routines[0].threads
+                threads = groups * phase.threads
                 body.append(f"prefetch_constants({start}, {len(ahead)}, {threads});")
         onward = f"group += {groups}" if phase.groups > groups else f"group = {groups}"
         body.append(
@@ -107,7 +107,16 @@ def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: 
         elif following:
             body.append("wait_for_all(counter, stalled, goal += ROUND);")
         body.append(f"stamp(stamps + {position});")
-    return Launch(phases, groups, memory.blocks, body, stamps=stamps)
+    return Launch(phases, groups, _allocations(memory), body, stamps=stamps)
+
+
+def _allocations(memory: MemoryMap) -> list[str]:
+    arena = [f"global char* {_arena(n)}" for n in range(len(memory.arena.allocations))]
+    return arena + [f"global const char* {_block(n)}" for n in range(memory.blocks)]
+
+
+def _arena(number: int) -> str:
+    return f"arena{number or ''}"
 
 
 def _block(number: int) -> str:
@@ -121,8 +130,12 @@ def _dispatch(phase: Phase, memory: MemoryMap, emit_offset: Callable[[int], str]
     for routine in phase.routines:
         pointers = []
         for buffer, start in routine.pointers.starts.items():
-            offset = emit_offset(memory.offsets[buffer] + start * buffer.dtype.itemsize)
-            base = "arena" if buffer.data is None else _block(memory.block_of[buffer])
+            if buffer.data is None:
+                allocation, at = memory.locate(memory.offsets[buffer])
+                base = _arena(allocation)
+            else:
+                base, at = _block(memory.block_of[buffer]), memory.offsets[buffer]
+            offset = emit_offset(at + start * buffer.dtype.itemsize)
             pointers.append(f"({routine.pointers.kind(buffer)})({base} + {offset})")
         call = f"{routine.name}({', '.join(pointers)}, scratch, group - {first});"
         first += routine.groups

@@ -4,7 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from tflrun.backends.acl_cl.codegen import contracts, maps, matrices, matrix_weights, rows, windows
+from tflrun.backends.acl_cl.codegen import (
+    contracts,
+    dot_products,
+    maps,
+    matrices,
+    matrix_weights,
+    rows,
+    windows,
+)
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.values import placeholder
@@ -16,6 +24,7 @@ from tflrun.ir.reduction import reductions
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 
+_WARP = 32  # the work-items that use a matrix unit together
 # Picks one of the tilings, which come best first, for the problem that a key describes.
 Chooser = Callable[[str, Sequence[Tiling]], Tiling]
 
@@ -45,10 +54,13 @@ class Selector:
     def routine(self, kernel: Kernel, traits: Traits) -> Routine:
         key = _describe(kernel, traits)
         template: Template = {"window": windows, "reduce": rows}.get(kernel.kind, maps)
-        if isinstance(kernel.core, Contract):
-            if traits.matrix_units and matrices.takes(kernel.core):
+        if isinstance(core := kernel.core, Contract):
+            if traits.matrix_units and traits.threads >= _WARP and matrices.takes(core):
                 kernel = matrix_weights.with_zero_point_correction(kernel)
                 template, kernel = matrices, self._with_packed_weights(kernel, matrix_weights)
+            elif traits.dot_products and dot_products.takes(core):
+                kernel = matrix_weights.with_zero_point_correction(kernel)
+                template, kernel = dot_products, self._with_packed_weights(kernel, dot_products)
             else:
                 template, kernel = contracts, self._with_packed_weights(kernel, contracts)
         tiling = self._choose(key, template.tilings(kernel, traits))

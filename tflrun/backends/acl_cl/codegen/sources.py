@@ -24,11 +24,14 @@ def program_source(launches: Sequence[Launch], traits: Traits) -> str:
     persistent = any(launch.is_persistent for launch in launches)
     parts = [
         f"#define EXACT_DIVISION {int(traits.exact_division)}",
+        f"#define HAS_FLOAT16 {int(traits.has_float16)}",
         f"#define PTX {int(traits.matrix_units and not traits.emulated)}",
         # A persistent launch does not inline its routines, so repeated layers share their code.
         f"#define ROUTINE {'static __attribute__((noinline))' if persistent else 'INLINE'}",
         template("common"),
     ]
+    if not traits.exact_division:
+        parts.append(template("rounding"))
     if any(routine.template == "matrix" for routine in routines):
         parts.append(template("ptx"))
     if persistent:

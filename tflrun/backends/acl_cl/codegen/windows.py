@@ -88,7 +88,7 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     ]
     parameters: dict[str, int | str] = {
         "ACC": kind,
-        "COMBINE(acc, x, w)": multiply_add(dtype)
+        "COMBINE(acc, x, w)": multiply_add(dtype, traits.has_fma)
         if core.combine == "add"
         else "(x * w > acc ? x * w : acc)",
         "IDENTITY": literal(identity(core.combine, dtype).payload, dtype),

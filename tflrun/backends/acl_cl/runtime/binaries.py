@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import cast
 
 import pyopencl as cl
 
-from tflrun.backends.acl_cl.runtime.devices import Device
+from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork
 from tflrun.cache import DiskCache, StaleExecutable, cache_key, cache_root
 
@@ -36,6 +37,13 @@ def load_programs(device: Device, keys: Sequence[str]) -> list[cl.Program]:
                     raise StaleExecutable
                 place.append(leak_after_fork(program))
     return [place[0] for place in places]
+
+
+def largest_group(device: Device, program: cl.Program, kernel: str) -> int:
+    """Return the most work-items that a built kernel allows, given the registers that it takes."""
+    with driver_errors("building kernels"):
+        query = cl.kernel_work_group_info.WORK_GROUP_SIZE
+        return cast("int", cl.Kernel(program, kernel).get_work_group_info(query, device.handle))
 
 
 def binary_key(device: Device, source: str) -> str:
@@ -69,6 +77,8 @@ def _recent(device: Device, root: str, key: str) -> list[cl.Program]:
 
 def build_options(device: Device) -> list[str]:
     options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * device.traits.exact_division]
+    if device.traits.dot_products:  # OpenCL C 1.2, the default, does not declare them
+        options.append("-cl-std=CL3.0")
     if "Oclgrind" in device.name:  # it cannot run what inlining a restrict pointer leaves behind
         options.append("-Drestrict=")
     return options

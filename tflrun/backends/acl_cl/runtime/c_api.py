@@ -12,6 +12,7 @@ from importlib.util import find_spec
 
 GPUS, ALL_DEVICES = 1 << 2, 0xFFFFFFFF
 _MAX_COMPUTE_UNITS, _BINARY_SIZES, _BINARIES = 0x1002, 0x1165, 0x1166
+_HOST_UNIFIED_MEMORY = 0x1035
 _MOST_HANDLES = 64
 
 
@@ -43,9 +44,10 @@ class CApi:
     def devices(self, platform: int, kinds: int) -> list[int]:
         return self._handles("clGetDeviceIDs", c_void_p(platform), c_uint64(kinds))
 
-    def largest_gpu(self) -> int | None:
+    def best_gpu(self) -> int | None:
+        """Guess the device that `devices.discover` ranks first. A wrong guess only costs time."""
         gpus = [gpu for platform in self.platforms() for gpu in self.devices(platform, GPUS)]
-        return max(gpus, key=self._compute_units, default=None)
+        return max(gpus, key=self._merit, default=None)
 
     def create_context(self, device: int) -> int:
         return self._create("clCreateContext", None, 1, byref(c_void_p(device)), None, None)
@@ -61,10 +63,11 @@ class CApi:
         self._query("clGetProgramInfo", program, _BINARIES, c_void_p(ctypes.addressof(binary)))
         return binary.raw
 
-    def _compute_units(self, device: int) -> int:
-        units = c_uint()
+    def _merit(self, device: int) -> tuple[bool, int]:
+        units, integrated = c_uint(), c_uint()
         self._query("clGetDeviceInfo", c_void_p(device), _MAX_COMPUTE_UNITS, units)
-        return units.value
+        self._query("clGetDeviceInfo", c_void_p(device), _HOST_UNIFIED_MEMORY, integrated)
+        return not integrated.value, units.value
 
     def _handles(self, name: str, *arguments: object) -> list[int]:
         """OpenCL reports an empty list as a failure, so a failure gives an empty list."""

@@ -99,7 +99,7 @@ def driver_errors(doing: str) -> Iterator[None]:
 
 
 def discover() -> tuple[cl.Device, ...]:
-    """GPUs first, and the largest first among them. A broken driver hides no other."""
+    """Return the devices, best first. A broken driver hides no other."""
     require_own_driver()
     wait_for_drivers()
     return _discovered()
@@ -184,10 +184,17 @@ def _kind(device: cl.Device) -> str:
     return next((name for bit, name in _KINDS.items() if device.type & bit), "other")
 
 
-def _merit(device: cl.Device) -> tuple[bool, bool, int]:
-    is_gpu = _kind(device) == "GPU"
+def _merit(device: cl.Device) -> tuple[bool, bool, bool, int]:
+    """Rank a device. Vendors count compute units differently, so size only breaks ties."""
+    size = device.max_compute_units * device.max_clock_frequency
     # Only NVIDIA's own driver has its extensions; PoCL may offer the same card.
-    return is_gpu, _is_modern_nvidia(device), device.max_compute_units * device.max_clock_frequency
+    return _kind(device) == "GPU", _is_modern_nvidia(device), _is_discrete(device), size
+
+
+def _is_discrete(device: cl.Device) -> bool:
+    with suppress(cl.Error):  # OpenCL 2.0 deprecated the query
+        return not device.host_unified_memory
+    return False
 
 
 def _is_modern_nvidia(device: cl.Device) -> bool:
@@ -200,16 +207,23 @@ def _is_modern_nvidia(device: cl.Device) -> bool:
 def _traits(device: cl.Device) -> Traits:
     is_gpu, nvidia = _kind(device) == "GPU", _is_modern_nvidia(device)
     largest = min(device.max_work_group_size, device.max_work_item_sizes[0])
-    # Elsewhere a kernel with many registers may be refused a group as large as the device's limit.
+    # Elsewhere a kernel with many registers seldom allows a group as large as the device's limit.
     threads = min(256 if nvidia else 64, largest, device.local_mem_size // 16)
-    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    floats, extensions = cl.device_fp_config, device.extensions.split()
+    has_float16 = "cl_khr_fp16" in extensions and bool(device.half_fp_config & floats.DENORM)
+    is_version_3 = device.version.split()[1] >= "3"
     return Traits(
         units=device.max_compute_units,
         threads=1 << (threads.bit_length() - 1),
         local_bytes=device.local_mem_size - 64,
+        allocation_bytes=device.max_mem_alloc_size // 1024 * 1024,
+        arguments=device.max_parameter_size // 8,
         is_gpu=is_gpu,
-        has_float64="cl_khr_fp64" in device.extensions,
-        exact_division=bool(exact),
+        has_float16=has_float16 and not nvidia,
+        has_float64="cl_khr_fp64" in extensions,
+        has_fma=bool(device.single_fp_config & floats.FMA),
+        exact_division=bool(device.single_fp_config & floats.CORRECTLY_ROUNDED_DIVIDE_SQRT),
+        dot_products="cl_khr_integer_dot_product" in extensions and is_version_3 and not nvidia,
         matrix_units=nvidia,
         persistent=nvidia,
     )

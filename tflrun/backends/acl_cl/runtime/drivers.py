@@ -6,6 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 _LISTING = "/etc/OpenCL/vendors"
+_RUSTICL_ADVICE = (
+    "Mesa's rusticl offers only the drivers that RUSTICL_ENABLE names, such as radeonsi for AMD, "
+    "iris for Intel or panfrost for Mali"
+)
 
 
 def driver_fault(working: int) -> str | None:
@@ -18,7 +22,10 @@ def driver_fault(working: int) -> str | None:
             ctypes.CDLL(library)
         except (OSError, ValueError) as error:
             return f"an OpenCL driver cannot be loaded: {error}"
-    return f"an OpenCL driver offers no device: {' or '.join(libraries)}"
+    fault = f"an OpenCL driver offers no device: {' or '.join(libraries)}"
+    if any("rusticl" in name.lower() for name in libraries) and "RUSTICL_ENABLE" not in os.environ:
+        fault += f" ({_RUSTICL_ADVICE})"
+    return fault
 
 
 def _installed() -> list[str]:

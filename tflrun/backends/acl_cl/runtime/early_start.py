@@ -23,7 +23,7 @@ class _Starter(threading.Thread):
     def run(self) -> None:
         with postponing_forks(), suppress(OSError, AttributeError):
             try:
-                gpu = self._api.largest_gpu()
+                gpu = self._api.best_gpu()
                 self.gpu = gpu if self._open_gpu else None
             finally:
                 self.drivers_loaded.set()
@@ -35,7 +35,7 @@ _starter: _Starter | None = None
 
 
 def start_drivers(open_gpu: bool, defer: bool = False) -> None:
-    """Load the drivers, unless that has begun. `open_gpu` also opens the largest GPU.
+    """Load the drivers, unless that has begun. `open_gpu` also opens the best GPU.
 
     With `defer`, a model is planned without waiting for that GPU, so a failure to open it is raised
     by the first run. That suits a caller who would report it in the same way from either.

@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.executable import SEPARATE_LAUNCHES, Executable, LaunchEntry
+from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.runtime.transfers import EarlyTransfers, Transfers
@@ -34,16 +35,14 @@ class DeviceProgram(Program):
         self.arena_bytes, self.weights = self._layout.size, blocks
         self._input_bytes = sum(math.prod(p.shape) * p.dtype.itemsize for p in self._layout.inputs)
         with driver_errors(f"allocating {self.arena_bytes:,} bytes"):
-            self._arena = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, self.arena_bytes)
+            self._arena = DeviceArena(device, self._layout.allocations, self.arena_bytes)
             self._transfers = Transfers(device, self._arena, self._layout)
             for offset in (0, self._layout.stall_flag):  # the barrier's counter, and its flag
-                cl.enqueue_copy(
-                    device.queue, self._arena, np.zeros(32, np.uint32), dst_offset=offset
-                )
+                cl.wait_for_events(self._arena.write(device.queue, offset, np.zeros(128, np.uint8)))
         self._has_stalled = False
         self._idle: list[Transfers] = []
         self._bound: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
-        buffers = [self._arena, *(block.storage for block in blocks)]
+        buffers = [*self._arena.buffers, *(block.storage for block in blocks)]
         with driver_errors("binding kernels"):
             for launch in self.launches:
                 kernel = cl.Kernel(programs[launch.program], launch.name)
@@ -68,7 +67,7 @@ class DeviceProgram(Program):
                 yield finish_last()
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
-        uploads, launched, download = self._execute(self._device.timing_queue, inputs)
+        uploads, launched, downloads = self._execute(self._device.timing_queue, inputs)
         zero = (uploads or launched)[0].profile.start
 
         def span(first: cl.Event, last: cl.Event) -> tuple[float, float]:
@@ -85,7 +84,7 @@ class DeviceProgram(Program):
                 timings.append(Timing(label, start, seconds * share, kernels))
                 start += seconds * share
         moved = self._transfers.downloaded_bytes
-        timings.append(Timing("download", *span(download, download), moved_bytes=moved))
+        timings.append(Timing("download", *span(downloads[0], downloads[-1]), moved_bytes=moved))
         return self._transfers.results(), timings
 
     def _start(self, inputs: Sequence[Value]) -> Callable[[], list[Value]]:
@@ -93,11 +92,11 @@ class DeviceProgram(Program):
         queue, transfers = self._device.queue, self._idle_transfers()
         uploads = transfers.upload(queue, inputs)
         self._launch(queue)
-        download = transfers.download(queue, wait=False)
+        downloads = transfers.download(queue, wait=False)
         queue.flush()
 
         def finish() -> list[Value]:
-            cl.wait_for_events([*uploads, download])
+            cl.wait_for_events([*uploads, *downloads])
             if transfers.stalled:  # the flag stays set, so the repeated run reports it
                 raise Retry(SEPARATE_LAUNCHES, lasting=True)
             results = transfers.results()
@@ -117,12 +116,12 @@ class DeviceProgram(Program):
 
     def _execute(
         self, queue: cl.CommandQueue, inputs: Sequence[Value]
-    ) -> tuple[list[cl.Event], list[cl.Event], cl.Event]:
+    ) -> tuple[list[cl.Event], list[cl.Event], list[cl.Event]]:
         require_own_driver()
         try:
             uploads = self._transfers.upload(queue, inputs)
             launched = self._launch(queue)
-            download = self._transfers.download(queue)
+            downloads = self._transfers.download(queue)
             if self._transfers.stalled:
                 self._restore_resident_inputs(inputs)
                 cause = f"{self._device.name} did not run a launch's work-groups together"
@@ -132,7 +131,7 @@ class DeviceProgram(Program):
                 raise Retry(SEPARATE_LAUNCHES, lasting=True)
         except cl.Error as error:
             raise BackendError(f"OpenCL failed while running: {error}") from error
-        return uploads, launched, download
+        return uploads, launched, downloads
 
     def _restore_resident_inputs(self, inputs: Sequence[Value]) -> None:
         """Undo a failed run's writes to the inputs that are this program's own last results.
@@ -147,6 +146,6 @@ class DeviceProgram(Program):
         if len(launch.phases) == 1:
             return [1.0]
         stamps = np.empty(len(launch.phases) + 1, np.uint32)
-        cl.enqueue_copy(self._device.queue, stamps, self._arena, src_offset=launch.stamps)
+        self._arena.read(self._device.queue, launch.stamps, stamps.view(np.uint8), wait=True)
         cycles = np.diff(stamps).astype(float)
         return [float(share) for share in cycles / cycles.sum()]

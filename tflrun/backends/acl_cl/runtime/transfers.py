@@ -13,6 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.executable import Arena, Port
+from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
 from tflrun.backends.values import DeviceArray, Value
 from tflrun.ir.types import Array, DType, Shape
@@ -30,7 +31,7 @@ T = TypeVar("T")
 @dataclass(eq=False)
 class ArenaArray(DeviceArray):
     device: Device
-    arena: cl.Buffer
+    arena: DeviceArena
     offset: int
     shape: Shape
     dtype: DType
@@ -38,18 +39,22 @@ class ArenaArray(DeviceArray):
     def download(self) -> Array:
         array = np.empty(self.shape, self.dtype)
         with driver_errors("reading a result"):
-            cl.enqueue_copy(self.device.queue, array, self.arena, src_offset=self.offset)
+            self.arena.read(self.device.queue, self.offset, array.ravel().view(np.uint8), wait=True)
         return array
 
 
 class Transfers:
     """Copies through pinned memory that mirrors the arena's inputs and fetched outputs."""
 
-    def __init__(self, device: Device, arena: cl.Buffer, layout: Arena) -> None:
+    def __init__(self, device: Device, arena: DeviceArena, layout: Arena) -> None:
         self._device, self._arena, self._layout = device, arena, layout
         self._destination = arena
-        self._pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, layout.fetched_end)
-        self._staging = _mapped(device.queue, self._pinned)
+        size = layout.fetched_end
+        if size <= device.traits.allocation_bytes:
+            self._pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+            self._staging = _mapped(device.queue, self._pinned)
+        else:  # pinned memory is an allocation too
+            self._staging = np.empty(size, np.uint8)
         self._inputs = [(port.offset, self._mirror(port)) for port in layout.inputs]
         self._incoming = self._staging[layout.stall_flag :]
         self._outputs: list[Value] = [
@@ -82,7 +87,7 @@ class Transfers:
                     events += self._send(queue, start, end)
                     start = end = 0
                     if value.arena is not self._arena or value.offset != offset:
-                        events.append(self._copy(queue, value, offset, mirror.nbytes))
+                        events += self._copy(queue, value, offset, mirror.nbytes)
                     continue
                 value = value.download()
             if mirror.nbytes >= 2 * _LEAST_CHUNK:
@@ -94,11 +99,8 @@ class Transfers:
                 start, end = start or offset, offset + mirror.nbytes
         return events + self._send(queue, start, end)
 
-    def download(self, queue: cl.CommandQueue, wait: bool = True) -> cl.Event:
-        start = self._layout.stall_flag
-        return cl.enqueue_copy(
-            queue, self._incoming, self._arena, src_offset=start, is_blocking=wait
-        )
+    def download(self, queue: cl.CommandQueue, wait: bool = True) -> list[cl.Event]:
+        return self._arena.read(queue, self._layout.stall_flag, self._incoming, wait)
 
     def results(self) -> list[Value]:
         return [out if isinstance(out, DeviceArray) else _copied(out) for out in self._outputs]
@@ -106,8 +108,9 @@ class Transfers:
     def copy_back(self, value: Value, port: Port) -> None:
         """Rewrite a value that lies in this arena from the input that it was last copied to."""
         if isinstance(value, ArenaArray) and value.arena is self._arena:
-            source = ArenaArray(self._device, self._arena, port.offset, port.shape, port.dtype)
-            self._copy(self._device.queue, source, value.offset, self._mirror(port).nbytes).wait()
+            queue, size = self._device.queue, self._mirror(port).nbytes
+            self._arena.copy(queue, value.offset, self._arena, port.offset, size)
+            queue.finish()
 
     def _without_aliases(self, inputs: Sequence[Value]) -> list[Value]:
         """Download a buffer that is updated in place, wherever it is also given as another input.
@@ -127,21 +130,15 @@ class Transfers:
         size = math.prod(port.shape) * port.dtype.itemsize
         return np.asarray(self._staging[port.offset :][:size]).view(port.dtype).reshape(port.shape)
 
-    def _copy(self, queue: cl.CommandQueue, value: ArenaArray, offset: int, size: int) -> cl.Event:
-        return cl.enqueue_copy(
-            queue,
-            self._destination,
-            value.arena,
-            byte_count=size,
-            src_offset=value.offset,
-            dst_offset=offset,
-        )
+    def _copy(
+        self, queue: cl.CommandQueue, value: ArenaArray, offset: int, size: int
+    ) -> list[cl.Event]:
+        return self._destination.copy(queue, offset, value.arena, value.offset, size)
 
     def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
         if start == end:
             return []
-        staged, destination = self._staging[start:end], self._destination
-        return [cl.enqueue_copy(queue, destination, staged, dst_offset=start, is_blocking=False)]
+        return self._destination.write(queue, start, self._staging[start:end])
 
     def _send_in_chunks(
         self, queue: cl.CommandQueue, content: Array, offset: int
@@ -164,22 +161,15 @@ class EarlyTransfers(Transfers):
 
     LEAST_BYTES = 2 * _LEAST_CHUNK
 
-    def __init__(self, device: Device, arena: cl.Buffer, layout: Arena) -> None:
+    def __init__(self, device: Device, arena: DeviceArena, layout: Arena) -> None:
         super().__init__(device, arena, layout)
-        self._destination = cl.Buffer(device.context, cl.mem_flags.READ_WRITE, layout.stall_flag)
+        self._destination = DeviceArena(device, layout.allocations, layout.stall_flag)
 
     def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
         if sent := super().upload(self._device.upload_queue, inputs):
             cl.wait_for_events(sent)
             start, end = self._layout.inputs_start, self._layout.stall_flag
-            cl.enqueue_copy(
-                queue,
-                self._arena,
-                self._destination,
-                byte_count=end - start,
-                src_offset=start,
-                dst_offset=start,
-            )
+            self._arena.copy(queue, start, self._destination, start, end - start)
         return []
 
 
