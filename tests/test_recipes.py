@@ -10,6 +10,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from test_models import demo
@@ -68,3 +69,14 @@ def test_profiling(recipe):
     shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
     (report,) = recipe("Find where the time goes")
     assert re.search(r"% +2  CONV_2D\n", report)
+
+
+def test_checking_a_devices_dump(recipe):
+    shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
+    shutil.copy(DEMO / "seven.npy", "sample.npy")
+    main("compare classifier.tflite -i sample.npy --dump all.npz".split())
+    Path("dump").mkdir()
+    for name, array in np.load("all.npz").items():
+        (array * 2 if name == "pooled" else array).tofile(f"dump/{name}.bin")
+    (report,) = recipe("Where does my device go wrong?", [1])
+    assert "First wrong: MAX_POOL_2D (operator 2)" in report

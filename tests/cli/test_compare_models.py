@@ -69,6 +69,23 @@ def test_shows_a_range_that_is_too_narrow(compare):
     status, text = compare(chain(), narrow, "--min-snr", "20", as_json=False)
     (marked,) = (line for line in text.splitlines() if "<- largest drop" in line)
     assert (status, marked.split()[:2]) == (1, ["1", "FULLY_CONNECTED"])
+    assert "The outputs differ by more than --min-snr 20 allows." in text
+
+
+def test_the_verdict_names_each_limit(compare):
+    _, report = compare(chain(), chain(quantized=True), "--min-snr", "20", "--atol", "1e-4")
+    assert report["limits"] == {"--min-snr 20": True, "--atol 0.0001": False}
+
+
+@pytest.mark.parametrize("factor", [1e-30, 1, 1e30])
+def test_the_snr_is_that_of_all_steps_on_any_backend(compare, backend, rng, factor):
+    def scaling(by):
+        net = Net()
+        return net.model(net.op("MUL", net.input((70_000,)), np.float32(by)))
+
+    np.save("x.npy", rng.normal(0, factor, (3, 70_000)).astype("float32"))
+    _, report = compare(scaling(1), scaling(1.01), "-i", "x.npy", "--stream", "-b", backend)
+    assert report["layers"][0]["snr"] == pytest.approx(40, abs=0.01)
 
 
 def export(swapped, factor=3.0):

@@ -6,14 +6,54 @@ from collections.abc import Sequence
 
 from tflrun.cli.terminal import say, table
 from tflrun.cli.units import counted
-from tflrun.devtools.comparing.backends import Comparison, Fault, Operator
+from tflrun.devtools.comparing.backends import Comparison, Fault, Layer, Operator
 from tflrun.devtools.comparing.models import ModelComparison
 
 _CHART_WIDTH, _CHART_DECIBELS = 20, 60
 _NAME_WIDTH = 32
+_MOST_MISMATCHES = 10
 
 
 def show_backend_comparison(comparison: Comparison) -> None:
+    _show_layers(comparison.layers)
+    for placement in comparison.fallbacks:
+        say(f"Not checked: {placement.op} (operator {placement.index}): {placement.reason}", "dim")
+    if comparison.first_wrong:
+        _show_fault(comparison.first_wrong)
+    elif not comparison.passed:
+        say("The outputs differ though every layer is exact: the fault is between them.", "red")
+    elif not comparison.layers:
+        say("Nothing to compare: no operator ran on a backend other than the reference.", "yellow")
+    else:
+        say(f"No operator is wrong, in {counted(len(comparison.layers), 'layer')}.", "green")
+        if comparison.outputs:
+            say("Rounding errors accumulate past the outputs' tolerance:", "yellow")
+    for found in comparison.outputs if not comparison.first_wrong else ():
+        say(f"  {found}")
+
+
+def show_dump_comparison(comparison: Comparison) -> None:
+    layers, fault = comparison.layers, comparison.first_wrong
+    _show_layers(layers)
+    if comparison.inputs:
+        say("The dump's input is not the given one: check the device's preprocessing.", "red")
+    for found in comparison.inputs:
+        say(f"  {found.output}: {found.message}")
+    if fault:
+        say(f"First wrong: {fault}", "red")
+        say(f"  {fault.mismatch}")
+        if len(fault.piece) > 1:
+            before = _brief(fault.piece[:-1], ", ")
+            say(f"  The fault may be earlier, since the dump has no result of {before}.")
+        return
+    say(f"No operator is wrong, in {counted(len(layers), 'layer')}.", "green")
+    if comparison.outputs and not comparison.inputs:
+        say("Its kernels round differently, which adds up at the outputs:", "yellow")
+        for found in comparison.outputs:
+            say(f"  {found}")
+
+
+def _show_layers(layers: Sequence[Layer]) -> None:
     rows = [
         (
             _brief(layer.operators),
@@ -22,25 +62,11 @@ def show_backend_comparison(comparison: Comparison) -> None:
             "" if layer.drift is None else f"{layer.drift:.2g}",
             "WRONG" if layer.mismatch else "ok",
         )
-        for layer in comparison.layers
+        for layer in layers
     ]
     if rows:
         table(rows, ("operators", "backend", "own error", "accumulated", ""), right=(2, 3))
         say()
-    for placement in comparison.fallbacks:
-        say(f"Not checked: {placement.op} (operator {placement.index}): {placement.reason}", "dim")
-    if comparison.first_wrong:
-        _show_fault(comparison.first_wrong)
-    elif not comparison.passed:
-        say("The outputs differ though every layer is exact: the fault is between them.", "red")
-    elif not rows:
-        say("Nothing to compare: no operator ran on a backend other than the reference.", "yellow")
-    else:
-        say(f"No operator is wrong, in {counted(len(rows), 'layer')}.", "green")
-        if comparison.outputs:
-            say("Rounding errors accumulate past the outputs' tolerance:", "yellow")
-    for found in comparison.outputs if not comparison.first_wrong else ():
-        say(f"  {found}")
 
 
 def _show_fault(fault: Fault) -> None:
@@ -80,12 +106,16 @@ def show_model_comparison(comparison: ModelComparison) -> None:
         say(f"Output {name}: {'identical' if snr == math.inf else _decibels(snr) + ' dB'}")
     if worst:
         say(f"Largest drop: {worst.drop:.1f} dB at {worst.first}", "yellow")
-    for found in comparison.mismatches or ():
+    mismatches = comparison.mismatches or ()
+    for found in mismatches[:_MOST_MISMATCHES]:
         say(f"  {found}")
-    if not comparison.passed:
-        say("The outputs differ by more than is allowed.", "red")
-    elif comparison.mismatches is not None:
-        say("The outputs agree.", "green")
+    if len(mismatches) > _MOST_MISMATCHES:
+        say(f"  and {len(mismatches) - _MOST_MISMATCHES:,} more")
+    for limit, kept in comparison.limits.items():
+        if kept:
+            say(f"The outputs agree, within {limit}.", "green")
+        else:
+            say(f"The outputs differ by more than {limit} allows.", "red")
 
 
 def _brief(operators: Sequence[Operator], separator: str = " + ") -> str:

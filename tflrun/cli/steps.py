@@ -1,9 +1,9 @@
 """The options that `record` and `compare` share: how many runs to make, and on which inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
+from itertools import chain, islice, repeat
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -36,13 +36,16 @@ class StepOptions(NamedTuple):
         bool, Option("--stream", help="Run on each row of an array, or each file of a folder.")
     ] = False
 
-    def arrays(
+    def arrays(self, model: tflrun.Model, inputs: InputOptions) -> list[list[Array]]:
+        return list(self.each(model, inputs))
+
+    def each(
         self,
         model: tflrun.Model,
         inputs: InputOptions,
         draw: Callable[[int], list[Array]] | None = None,
-    ) -> list[list[Array]]:
-        """Return each step's inputs.
+    ) -> Iterator[list[Array]]:
+        """Yield each step's inputs.
 
         Without --stream, a file feeds every step, and a random input gets a new seed in each.
         """
@@ -50,17 +53,20 @@ class StepOptions(NamedTuple):
             return self._streamed(model, inputs)
         steps = self.steps or (_STATEFUL_STEPS if keeps_state(model) else 1)
         if inputs.files and not inputs.random:
-            return [inputs.arrays(model)] * steps
+            return repeat(inputs.arrays(model), steps)
         draw = draw or partial(random_inputs, inputs.ports(model))
         drawn = [draw(inputs.seed + step) for step in range(steps)]
         first, _ = read_inputs(inputs.targets(model), inputs.files or (), drawn[0])
         given = {i: array for i, array in enumerate(first) if array is not drawn[0][i]}
-        return [[given.get(i, array) for i, array in enumerate(arrays)] for arrays in drawn]
+        return ([given.get(i, array) for i, array in enumerate(arrays)] for arrays in drawn)
 
-    def _streamed(self, model: tflrun.Model, inputs: InputOptions) -> list[list[Array]]:
+    def _streamed(self, model: tflrun.Model, inputs: InputOptions) -> Iterator[list[Array]]:
         if inputs.random or not inputs.files:
             raise InputError("--stream takes every input from --input")
         with ExitStack() as closing:
             samples = open_samples(inputs.targets(model), inputs.files, 1, closing)
             rows = (row for block in samples.blocks for row in zip(*block.columns, strict=True))
-            return [[np.array(array) for array in row] for row in islice(rows, self.steps)]
+            if (first := next(rows, None)) is None:
+                raise InputError("the stream has no samples")
+            for row in islice(chain([first], rows), self.steps):
+                yield [np.array(array) for array in row]

@@ -98,7 +98,7 @@ def operators(model: Model) -> list[Operator]:
                 macs=macs,
                 input_types=list(map(_type_name, activations)),
                 output_types=list(map(_type_name, node.outputs)),
-                weight_type=largest and _type_name(largest),
+                weight_type=_type_name(largest) if largest else None,
             )
         )
     return found
@@ -114,7 +114,7 @@ def footprint(model: Model) -> Footprint:
     return Footprint(
         module.weight_bytes,
         size,
-        peak and f"{peak.op} {place(peak.subgraph, peak.index)}",
+        f"{peak.op} {place(peak.subgraph, peak.index)}" if peak else None,
         sorted({node.op for graph in module.graphs for node in graph.nodes}),
     )
 

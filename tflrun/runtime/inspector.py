@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from tflrun.runtime.session import Session
 if TYPE_CHECKING:
     from tflrun.ir.graph import Graph, Module, Tensor
     from tflrun.ir.kernel import Segment
-    from tflrun.runtime.tracing import TracedStep
+    from tflrun.runtime.tracing import Observer
 
 
 class Inspector:
@@ -114,9 +114,7 @@ class Inspector:
         parts = [step.partition for step in self.steps if step.partition]
         return [(part.backend, part.segment) for part in parts if part.backend and part.segment]
 
-    def traced(
-        self, observer: Callable[[TracedStep], None], backend: str | None = None
-    ) -> Inspector:
+    def traced(self, observer: Observer, backend: str | None = None) -> Inspector:
         """Return a copy with state of its own, which calls `observer` after each step.
 
         It has the same `module`. With `backend`, it puts every operator there.

@@ -33,6 +33,10 @@ class TracedStep(NamedTuple):
     views: Mapping[Tensor, View] = {}  # how a segment lays out each tensor
 
 
+# After an operator in NumPy, an observer may return values that replace the operator's results.
+Observer = Callable[[TracedStep], Arrays | None]
+
+
 class TracingExecutor(Executor):
     """Making every tensor an output would undo fusion, and with it any fault that needs fusion.
 
@@ -42,7 +46,7 @@ class TracingExecutor(Executor):
 
     may_replay = False
 
-    def __init__(self, cache: PlanCache, observer: Callable[[TracedStep], None]) -> None:
+    def __init__(self, cache: PlanCache, observer: Observer) -> None:
         super().__init__(cache)
         self._observer = observer
         self._tapped: dict[Step, tuple[Step | None, list[Tensor]]] = {}
@@ -52,7 +56,8 @@ class TracingExecutor(Executor):
         if (part := step.partition) is None or step.call is None:
             super()._run_step(step, values)
             outputs = _copies(values, (tensor for node in nodes for tensor in node.outputs))
-            self._observer(TracedStep(nodes, None, {}, outputs))
+            replaced = self._observer(TracedStep(nodes, None, {}, outputs)) or {}
+            values.update({tensor.id: array for tensor, array in replaced.items()})
             return step
         inputs = _copies(values, (tensor for node in nodes for tensor in filter(None, node.inputs)))
         super()._run_step(step, values)

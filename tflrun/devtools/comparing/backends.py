@@ -39,6 +39,12 @@ class Layer:
     drift: float | None
     mismatch: Mismatch | None
 
+    @staticmethod
+    def of(check: Check, drift: float | None) -> Layer:
+        operators = [Operator.of(node) for node in check.nodes]
+        name = check.tensor.name
+        return Layer(operators, name, check.backend, check.error, drift, check.mismatch)
+
 
 @dataclass(frozen=True)
 class Fault(Operator):
@@ -60,6 +66,7 @@ class Comparison:
     outputs: Sequence[Mismatch]
     layers: Sequence[Layer]
     fallbacks: Sequence[Placement]  # to the reference, where there is nothing to compare
+    inputs: Sequence[Mismatch] = ()  # those of a dump that are not the given ones
 
 
 def compare_with_reference(
@@ -85,16 +92,11 @@ def compare_with_reference(
         if watcher.failure:
             fault, repro = _blame(watcher, step)
             break
-    layers = [_layer(check, drift.get(tensor)) for tensor, check in watcher.checks.items()]
+    layers = [Layer.of(check, drift.get(tensor)) for tensor, check in watcher.checks.items()]
     exact = not any(layer.error for layer in layers)
     unexplained = bool(outputs) and exact and _repeatable(reference, steps)
     fallbacks = [p for p in watcher.inspector.placements if p.reason and p.backend == REFERENCE]
     return Comparison(not (fault or unexplained), fault, outputs, layers, fallbacks), repro
-
-
-def _layer(check: Check, drift: float | None) -> Layer:
-    operators = [Operator.of(node) for node in check.nodes]
-    return Layer(operators, check.tensor.name, check.backend, check.error, drift, check.mismatch)
 
 
 def _blame(watcher: Watcher, step: int) -> tuple[Fault, Case]:

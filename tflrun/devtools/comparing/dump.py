@@ -1,18 +1,16 @@
-"""Picks the tensors of a watched run that a user asks for."""
+"""Picks the tensors of a run that a user asks for."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from tflrun.devtools.comparing.watch import Watcher
 from tflrun.errors import InputError
-from tflrun.ir.graph import Tensor
+from tflrun.ir.graph import Graph, Tensor
 from tflrun.ir.types import Array
 
 
-def chosen_tensors(watcher: Watcher, patterns: Sequence[str]) -> list[Tensor]:
+def chosen_tensors(graph: Graph, patterns: Sequence[str]) -> list[Tensor]:
     """Select tensors by index, name or glob. With no pattern, select all that operators write."""
-    graph = watcher.graph
     if not patterns:
         made = {tensor for node in graph.nodes for tensor in node.outputs}
         return [tensor for tensor in graph.tensors if tensor in made or tensor.variable]
@@ -27,17 +25,15 @@ def chosen_tensors(watcher: Watcher, patterns: Sequence[str]) -> list[Tensor]:
     return list(dict.fromkeys(chosen))
 
 
-def dumped(watcher: Watcher, tensors: Sequence[Tensor]) -> dict[str, Array]:
-    """Return their last values by name. An empty or shared name gains "#" and the index.
-
-    A tensor that fusion never stores is computed by the reference, from those that are stored.
-    """
-    graph = watcher.graph
+def dumped(
+    graph: Graph, values: Mapping[Tensor, Array], tensors: Sequence[Tensor]
+) -> dict[str, Array]:
+    """Return the tensors' values by name. An empty or shared name gains "#" and the index."""
     uses = Counter(tensor.name for tensor in graph.tensors)
     after = {slot.before: slot.after for slot in graph.state}
     arrays = {}
     for tensor in (after.get(tensor, tensor) for tensor in tensors):
-        if (value := watcher.latest.get(tensor, tensor.data)) is not None:
+        if (value := values.get(tensor, tensor.data)) is not None:
             unique = tensor.name and uses[tensor.name] == 1
             arrays[tensor.name if unique else f"{tensor.name}#{tensor.index}"] = value
     return arrays

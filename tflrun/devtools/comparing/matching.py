@@ -8,8 +8,9 @@ from difflib import SequenceMatcher
 from typing import Literal, NamedTuple
 
 from tflrun.errors import InputError
-from tflrun.ir.graph import Graph, Node, Tensor
+from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.types import Array
+from tflrun.model import Model, introspect
 from tflrun.runtime.ports import Port, position_of
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
@@ -21,13 +22,26 @@ class Match(NamedTuple):
 
 
 class Layers:
-    """The numeric results of a run, other than those that only change a tensor's type."""
+    """Runs a model so that it returns every operator's results, on its usual backend.
 
-    def __init__(self, graph: Graph, values: Mapping[Tensor, Array]) -> None:
-        self.graph, self.values = graph, values
+    `tensors` are the numeric ones, other than those that only change a tensor's type.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self._inspector = model, introspect(model)
+        graph = self.graph = self._inspector.graph
         self.producers = {t: node for node in (*graph.folded, *graph.nodes) for t in node.outputs}
-        computed = (t for node in graph.nodes if node.op not in _CONVERSIONS for t in node.outputs)
-        self.tensors = [t for t in computed if t in values and t.dtype.kind in "biuf"]
+        numeric = [t for node in graph.nodes for t in node.outputs if t.dtype.kind in "biuf"]
+        self.tensors = [t for t in numeric if self.producers[t].op not in _CONVERSIONS]
+        self.values: dict[Tensor, Array] = {}  # of the last run
+        self._inner = [tensor for tensor in numeric if tensor not in graph.outputs]
+        self._inspector.replan(also_returning=self._inner)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        graph, results = self.graph, self._inspector.execute(inputs)
+        tensors = (*graph.inputs, *graph.outputs, *self._inner)
+        self.values = dict(zip(tensors, (*inputs, *results), strict=True))
+        return results[: len(graph.outputs)]
 
     def unconverted(self, tensor: Tensor) -> Tensor:
         while (producer := self.producers.get(tensor)) and producer.op in _CONVERSIONS:

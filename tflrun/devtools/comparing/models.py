@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tflrun.devtools.comparing.backends import Operator
 from tflrun.devtools.comparing.matching import Layers, Match, match_layers, match_ports
-from tflrun.devtools.comparing.watch import Watcher
-from tflrun.devtools.testing.cases import Steps
+from tflrun.devtools.comparing.noise import Noise
 from tflrun.devtools.tolerance import Mismatch, Tolerance, check_outputs
 from tflrun.errors import InputError
-from tflrun.io.quantization import dequantized, quantization_of, quantized, real_range
+from tflrun.io.quantization import dequantized, quantization_of, quantized
 from tflrun.io.random import random_inputs
 from tflrun.ir.graph import Tensor
 from tflrun.ir.types import Array
 from tflrun.model import Model
-from tflrun.runtime.ports import Port, ports
+from tflrun.runtime.ports import Port
 
 _DECIBELS_A_BIT = 5  # 6 in theory, but real tensors do not fill their range
 _LEAST_DROP = 1.0  # decibels
@@ -44,7 +43,10 @@ class Pair:
 
 @dataclass(frozen=True)
 class ModelComparison:
-    """The result. `mismatches` is None if the models' types differ and no tolerance is given."""
+    """The result. `mismatches` is None if the models' types differ and no tolerance is given.
+
+    `limits` names each limit that applied, and says whether the outputs kept within it.
+    """
 
     passed: bool
     layers: Sequence[Pair]
@@ -52,6 +54,7 @@ class ModelComparison:
     largest_drop: Pair | None
     output_snr: Mapping[str, float]
     mismatches: Sequence[Mismatch] | None
+    limits: Mapping[str, bool]
 
 
 def shared_random_inputs(ports: Sequence[Port], second: Model, seed: int) -> list[Array]:
@@ -67,108 +70,78 @@ def shared_random_inputs(ports: Sequence[Port], second: Model, seed: int) -> lis
 
 
 def compare_models(
-    first: Model, second: Model, steps: Steps, watcher: Watcher, min_snr: float | None = None
+    ours: Layers,
+    theirs: Layers,
+    steps: Iterable[Sequence[Array]],
+    rtol: float | None = None,
+    atol: float | None = None,
+    min_snr: float | None = None,
 ) -> ModelComparison:
     """Run both models on the first's `steps`, and compare. `min_snr` replaces the tolerances."""
-    other = Watcher.of(second)
-    graphs = [run.graph for run in (watcher, other)]
+    first, second = ours.model, theirs.model
     in_order = match_ports(second.inputs, first.inputs, "input")
     out_order = match_ports(first.outputs, second.outputs, "output")
-    inputs = {graphs[0].inputs[i]: t for i, t in zip(in_order, graphs[1].inputs, strict=True)}
+    inputs = {ours.graph.inputs[i]: t for i, t in zip(in_order, theirs.graph.inputs, strict=True)}
+    counterparts = [second.outputs[i] for i in out_order]
     names = [port.name for port in first.outputs]
-    outputs = {name: _Noise() for name in names}
-    noise: dict[Tensor, _Noise] = {}
+    outputs = list(map(Noise, first.outputs, counterparts))
+    given_tolerance = (rtol, atol) != (None, None)
+    judged = given_tolerance or (min_snr is None and _types(ours) == _types(theirs))
     mismatches: list[Mismatch] = []
-    matches: dict[Tensor, Match] = {}
     for step, arrays in enumerate(steps):
         pairs = zip(in_order, second.inputs, strict=True)
         given = [port.accept(_converted(arrays[i], first.inputs[i], port)) for i, port in pairs]
-        expected, results = watcher.run(arrays), other.run(given)
-        ours, theirs = Layers(graphs[0], watcher.latest), Layers(graphs[1], other.latest)
-        matches = matches or _matched(ours, theirs, inputs)
-        for tensor, counterpart in (
-            inputs | {t: match.tensor for t, match in matches.items()}
-        ).items():
-            noise.setdefault(tensor, _Noise()).add(
-                *_held(ours, tensor), *_held(theirs, counterpart)
-            )
-        actual = []
-        for port, array, i in zip(first.outputs, expected, out_order, strict=True):
-            outputs[port.name].add(array, port, results[i], second.outputs[i])
-            actual.append(_converted(results[i], second.outputs[i], port))
-        limits = [Tolerance.default(x).overridden(watcher.rtol, watcher.atol) for x in expected]
-        mismatches += check_outputs(names, actual, expected, limits, step if steps[1:] else None)
+        expected, unordered = ours.run(arrays), theirs.run(given)
+        results = [unordered[i] for i in out_order]
+        if step == 0:
+            matches = _matched(ours, theirs, inputs)
+            paired = inputs | {tensor: match.tensor for tensor, match in matches.items()}
+            noise = {tensor: Noise.between(tensor, other) for tensor, other in paired.items()}
+        for tensor, other in paired.items():
+            noise[tensor].add(ours.values[tensor], theirs.values[other])
+        for total, x, y in zip(outputs, expected, results, strict=True):
+            total.add(x, y)
+        if judged:
+            actual = list(map(_converted, results, counterparts, first.outputs))
+            tolerances = [Tolerance.default(x).overridden(rtol, atol) for x in expected]
+            mismatches += check_outputs(names, actual, expected, tolerances, step)
+    if step == 0:
+        mismatches = [replace(found, step=None) for found in mismatches]
     layers = _pairs(ours, theirs, matches, noise)
     worst = max(layers, key=lambda pair: pair.drop, default=None)
-    paired = {*matches, *(match.tensor for match in matches.values())}
+    matched = {*paired, *paired.values()}
     unmatched = {
-        name: [Operator.of(side.producers[t]) for t in side.tensors if t not in paired]
+        name: [Operator.of(side.producers[t]) for t in side.tensors if t not in matched]
         for name, side in (("first", ours), ("second", theirs))
     }
-    alike = min_snr is None and _types(ours) == _types(theirs)
-    judged = alike or (watcher.rtol, watcher.atol) != (None, None)
-    noisy = min_snr is not None and any(total.snr < min_snr for total in outputs.values())
+    limits = {}
+    if min_snr is not None:
+        limits[f"--min-snr {min_snr:g}"] = all(total.snr >= min_snr for total in outputs)
+    if judged:
+        flags = [f"--{n} {v:g}" for n, v in (("rtol", rtol), ("atol", atol)) if v is not None]
+        limits[" ".join(flags) or "the default tolerance"] = not mismatches
     return ModelComparison(
-        not (noisy or (judged and mismatches)),
+        all(limits.values()),
         layers,
         unmatched,
         worst if worst and worst.drop >= _LEAST_DROP else None,
-        {name: total.snr for name, total in outputs.items()},
+        {name: total.snr for name, total in zip(names, outputs, strict=True)},
         mismatches if judged else None,
+        limits,
     )
-
-
-@dataclass
-class _Noise:
-    """Accumulates the signal and the error of one layer over all steps."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-    clipped: int = 0
-    quantized: int = 0
-
-    def add(self, x: Array, x_port: Port, y: Array, y_port: Port) -> None:
-        if x.shape != y.shape or x.dtype.kind not in "biuf" or y.dtype.kind not in "biuf":
-            self.noise += 0 if np.array_equal(x, y) else math.inf
-            return
-        real_x, real_y = dequantized(x, x_port).astype(float), dequantized(y, y_port).astype(float)
-        same = (real_x == real_y) | (np.isnan(real_x) & np.isnan(real_y))
-        with np.errstate(all="ignore"):
-            self.signal += float(np.square(real_x[np.isfinite(real_x)]).sum())
-            self.noise += float(np.square(real_x[~same] - real_y[~same]).sum())
-        for held, port, wanted in ((real_y, y_port, real_x), (real_x, x_port, real_y)):
-            if quantization := quantization_of(port):
-                # A value at a limit was not always clipped: a ReLU rightly puts half of them there.
-                (low, high), step = real_range(port), quantization.scale
-                below = (held <= low) & (wanted < low - step)
-                above = (held >= high) & (wanted > high + step)
-                self.clipped += int((below | above).sum())
-                self.quantized += held.size
-                break
-
-    @property
-    def snr(self) -> float:
-        if self.noise == 0:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if ratio > 0 else -math.inf
-
-
-def _held(layers: Layers, tensor: Tensor) -> tuple[Array, Port]:
-    return layers.values[tensor], ports([tensor], {}, "layer")[0]
 
 
 def _matched(ours: Layers, theirs: Layers, inputs: Mapping[Tensor, Tensor]) -> dict[Tensor, Match]:
     def similarity(tensor: Tensor, counterpart: Tensor) -> float:
-        noise = _Noise()
-        noise.add(*_held(ours, tensor), *_held(theirs, counterpart))
+        noise = Noise.between(tensor, counterpart)
+        noise.add(ours.values[tensor], theirs.values[counterpart])
         return noise.snr
 
     return match_layers(ours, theirs, inputs, similarity)
 
 
 def _pairs(
-    ours: Layers, theirs: Layers, matches: Mapping[Tensor, Match], noise: Mapping[Tensor, _Noise]
+    ours: Layers, theirs: Layers, matches: Mapping[Tensor, Match], noise: Mapping[Tensor, Noise]
 ) -> list[Pair]:
     snr = {tensor: total.snr for tensor, total in noise.items()}
     pairs = []
@@ -181,9 +154,8 @@ def _pairs(
                 best = _DECIBELS_A_BIT * min(_bits(ours, tensor), _bits(theirs, counterpart))
                 start, total = min(before, best), noise[tensor]
                 drop = start - total.snr if total.snr < start else 0.0
-                saturation = total.clipped / total.quantized if total.quantized else None
                 operators = Operator.of(node), Operator.of(theirs.producers[counterpart])
-                pairs.append(Pair(*operators, tensor.name, by, total.snr, drop, saturation))
+                pairs.append(Pair(*operators, tensor.name, by, total.snr, drop, total.saturation))
     return pairs
 
 

@@ -74,11 +74,12 @@ class Watcher:
         self.latest.update(zip(self.graph.inputs, inputs, strict=True))
         return self.inspector.execute(inputs)
 
-    def _observe(self, step: TracedStep) -> None:
+    def _observe(self, step: TracedStep) -> Arrays | None:
         known = dict(step.inputs if step.backend else step.outputs)
         if step.backend:
             self._replay(step, known)
         self.latest |= known
+        return None
 
     def _replay(self, step: TracedStep, known: Arrays) -> None:
         """Fill `known` with the tensors that the step stored, and compute the others from them."""
@@ -104,9 +105,7 @@ class Watcher:
         tolerance = Tolerance.default(expected, precision, floor).overridden(self.rtol, self.atol)
         found = mismatch(actual, expected, tolerance)
         if found and found.worst and (self.rtol, self.atol) == (None, None):
-            found = mismatch(
-                actual, expected, tolerance, _rounding_spread(nodes, tensor, known, precision)
-            )
+            found = mismatch(actual, expected, tolerance, self._slack(nodes, tensor, actual, known))
         error = largest_error(actual, expected)
         check = Check(tensor, nodes, step.backend or REFERENCE, error, tolerance, found)
         before = self.checks.get(tensor)
@@ -114,6 +113,10 @@ class Watcher:
             self.checks[tensor] = check
         if found and self.failure is None:
             self.failure = Failure(check, step, known)
+
+    def _slack(self, nodes: Sequence[Node], tensor: Tensor, actual: Array, known: Arrays) -> Array:
+        """Return how far each element may be off, beyond the default tolerance."""
+        return _rounding_spread(nodes, tensor, known, self.settings.precision)
 
 
 def compute(nodes: Sequence[Node], values: MutableMapping[Tensor, Array]) -> None:
