@@ -12,13 +12,15 @@ import tflrun
 PACKAGE = Path(tflrun.__file__).parent
 LAYERS = """errors log limits atomic forking process_settings plugins ir cache records model_file
     ops loader bundles backends compiler runtime model compat interpreter io postprocess
-    streaming devtools cli""".split()
+    processing streaming devtools cli""".split()
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",
     "logging": "log.py",
     "typer": "cli/",
     "rich": "cli/",
+    "av": ("io/decode/videos.py", "io/write/videos.py"),
+    "soundfile": "io/decode/sounds.py",
     "flatbuffers": "loader/",
     "tflite": "loader/",
     "tflrun.backends.acl_cl": ("backends/acl_cl/", "compiler/", "runtime/", "devtools/", "cli/"),

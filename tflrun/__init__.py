@@ -7,6 +7,7 @@ line can handle Ctrl-C before NumPy loads.
 __version__ = "0.1.0"
 __all__ = [
     "BackendError",
+    "Decoder",
     "Error",
     "InputError",
     "Interpreter",
@@ -14,6 +15,8 @@ __all__ = [
     "ModelError",
     "custom_op",
     "load",
+    "read",
+    "read_stream",
     "set_limits",
 ]
 
@@ -24,9 +27,11 @@ if TYPE_CHECKING:
     from tflrun.limits import set_limits
     from tflrun.model import Model, load
     from tflrun.ops.custom import custom_op
+    from tflrun.processing import Decoder, read, read_stream
 else:
     _MODULES = {
         "BackendError": "tflrun.errors",
+        "Decoder": "tflrun.processing",
         "Error": "tflrun.errors",
         "InputError": "tflrun.errors",
         "Interpreter": "tflrun.interpreter",
@@ -34,6 +39,8 @@ else:
         "ModelError": "tflrun.errors",
         "custom_op": "tflrun.ops.custom",
         "load": "tflrun.model",
+        "read": "tflrun.processing",
+        "read_stream": "tflrun.processing",
         "set_limits": "tflrun.limits",
     }
 

@@ -1,10 +1,13 @@
 """Detectors and poses, on small models whose outputs are constants."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
 
+import tflrun
 from test_models.metadata import feature, flatbuffer, picture, thresholded, with_metadata
 from tests.heads import CELLS, SIDE, exported, returning, yolov8
 from tflrun.postprocess.labels import parse_labels
@@ -206,3 +209,19 @@ def test_a_mask_covers_what_the_model_saw(how, share, tinted, run):
 )
 def test_label_maps(text):
     assert parse_labels(text.encode(), "x.pbtxt").by_class() == {0: "cat", 2: "dog"}
+
+
+def test_python_reads_decodes_and_draws_as_the_command_line_does(run):
+    content = exported(returning(yolov8(BOXES)), "detect")
+    printed = run(content, "-i wide.png --draw out.png").json["detections"]
+    model = tflrun.load(content, "reference")
+    decoder = tflrun.Decoder(model)
+    (streamed,) = tflrun.read_stream(model, "wide.*", keep_pictures=True)
+    for sample in tflrun.read(model, Path("wide.png"), std=255), streamed:
+        results = decoder.decode(model.run(*sample), sample)
+        assert [list(d.box) for d in results.detections] == [d["box"] for d in printed]
+        assert decoder.draw(results, sample).tobytes() == Image.open("out.png").tobytes()
+    (outputs,) = model.stream([streamed])
+    assert tflrun.Decoder(model, labels=["a", "b"]).decode(outputs).detections[0].label == "b"
+    with pytest.raises(tflrun.InputError, match="no option 'size'"):
+        tflrun.read(model, "wide.png", size=3)

@@ -208,7 +208,10 @@ def test_an_empty_path_is_an_error(flag, stream, shell):
 def test_help_lists_the_options_in_groups(shell):
     sections = [section.splitlines() for section in shell("run --help").out.split("\n\n")]
     flags = {lines[0]: " ".join(lines[1:]).split() for lines in sections}
-    assert "--mean" in flags["Inputs:"]
-    assert "--top" in flags["Outputs:"]
+    assert "--shape" in flags["Inputs:"]
+    assert "--mean" in flags["Pictures:"]
+    assert "--hop" in flags["Sounds:"]
+    assert "--draw" in flags["Outputs:"]
+    assert "--top" in flags["Classes, boxes and masks:"]
     assert "--strict" in flags["Model and backend:"]
     assert "--json" in flags["Options:"]

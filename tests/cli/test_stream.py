@@ -215,7 +215,8 @@ def test_memory_does_not_grow_with_the_stream(shell):
         return most
 
     peak(1)  # the first run also imports and compiles
-    assert peak(400) < peak(40) + (2 << 20)  # holding the stream would take 24 MB more
+    # The shorter stream is long enough to fill the queues between the threads.
+    assert peak(800) < peak(200) + (2 << 20)  # holding the stream would take 39 MB more
 
 
 @pytest.mark.parametrize(

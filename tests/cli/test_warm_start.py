@@ -10,7 +10,7 @@ import numpy as np
 import tflrun
 from tests.models import Net
 
-UNUSED = """typer rich PIL yaml distributed pyopencl llvmlite
+UNUSED = """typer rich PIL yaml av soundfile soxr distributed pyopencl llvmlite
     csv glob logging pathlib shlex shutil statistics tempfile traceback unicodedata zipfile
     numpy.random flatbuffers tflrun.ops tflrun.compiler tflrun.loader
     tflrun.devtools tflrun.plugins tflrun.streaming

@@ -164,7 +164,7 @@ BAD_FILES = {
     "text.npy": (lambda name: Path(name).write_text("1 2 3"), "not a .npy file"),
     "damaged.npz": (damaged_archive, "CRC"),
     "nothing.npz": (lambda name: zipfile.ZipFile(name, "w").close(), "no .npy arrays"),
-    "x.csv": (lambda name: Path(name).write_text("1,2"), "kind is not known"),
+    "x.xlsx": (lambda name: Path(name).write_text("1,2"), "kind is not known"),
     "short.bin": (CLEAN.ravel()[:59].tofile, "takes 240 bytes, but the file has 236"),
     "float64.bin": (CLEAN.astype("float64").tofile, "another type"),
     "folder": (lambda name: Path(name).mkdir(), "add --stream"),

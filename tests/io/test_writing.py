@@ -9,7 +9,7 @@ import pytest
 
 from tflrun import InputError
 from tflrun.io.write.files import replacing, write_arrays
-from tflrun.io.write.streams import ArraysFile, LinesFile
+from tflrun.io.write.streams import ArraysFile, RecordsFile
 
 
 def test_an_npz_keeps_order_and_names_and_needs_no_pickle():
@@ -87,5 +87,5 @@ def test_stacks_keep_the_samples_before_a_change_of_shape():
 def test_a_stream_with_no_results_leaves_the_old_file():
     Path("y.npy").write_text("old")
     ArraysFile(Path("y.npy"), ["y"]).close()
-    LinesFile(Path("y.npy")).close()
+    RecordsFile(Path("y.npy")).close()
     assert Path("y.npy").read_text() == "old"

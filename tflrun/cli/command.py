@@ -38,8 +38,12 @@ class Command:
         self.examples: str = getattr(module, "EXAMPLES", "")
         declared = [*parameters(self._function), (_DEBUG, None)]
         self.parameters = [parameter for parameter, _ in declared]
-        # In the help, an option stands under the first line of its group's docstring.
-        self.headings = {p.name: group.__doc__.partition(".")[0] for p, group in declared if group}
+        # A group's heading in the help is the first sentence of its docstring.
+        self.headings = {
+            p.name: p.annotation.__metadata__[-1].heading or group.__doc__.partition(".")[0]
+            for p, group in declared
+            if group
+        }
 
     def run(self, values: Mapping[str, Any]) -> int:
         try:

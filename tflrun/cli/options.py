@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from tflrun.backends.table import BACKENDS
@@ -16,9 +17,11 @@ from tflrun.model import Model, load
 from tflrun.runtime.ports import Port
 
 
-def one_of(*choices: str) -> dict[str, Any]:
+def _one_of(*choices: str) -> dict[str, Any]:
     return {"metavar": "|".join(choices), "autocompletion": lambda: list(choices)}
 
+
+_picture, _sound = partial(Option, heading="Pictures"), partial(Option, heading="Sounds")
 
 # The paths of a plain run are strings, since importing pathlib takes several milliseconds.
 ModelPath = Annotated[
@@ -49,7 +52,7 @@ class ModelOptions(NamedTuple):
             "--backend",
             "-b",
             help="The preferred backend. An operator that it cannot run falls back to the next.",
-            **one_of("auto", *BACKENDS),
+            **_one_of("auto", *BACKENDS),
         ),
     ] = "auto"
     op_backend: Annotated[
@@ -64,7 +67,7 @@ class ModelOptions(NamedTuple):
         int | None, Option(metavar="N", help="The number of threads on the cpu backend.")
     ] = None
     precision: Annotated[
-        str, Option(help="The precision of float tensors.", **one_of("float32", "float16"))
+        str, Option(help="The precision of float tensors.", **_one_of("float32", "float16"))
     ] = "float32"
     no_winograd: Annotated[
         bool, Option("--no-winograd", help="Use only direct convolution on the cpu backend.")
@@ -103,14 +106,18 @@ class ModelOptions(NamedTuple):
 class InputOptions(NamedTuple):
     """Inputs."""
 
-    files: Annotated[
+    given: Annotated[
         list[str] | None,
         Option(
             "--input",
             "-i",
             metavar="[NAME=]FILE...",
-            help="Read an .npy, .npz, raw .bin, picture or WAV file, or - for standard input.",
+            help="Read an array (.npy, .npz, .csv, .json, raw .bin), a picture, a sound, a video,"
+            " a value such as '[0.5]', or - for standard input.",
         ),
+    ] = None
+    text: Annotated[
+        str | None, Option(metavar="TEXT", help="Give this text to a model that takes text.")
     ] = None
     random: Annotated[
         bool, Option("--random", help="Use random values for inputs without a file.")
@@ -118,29 +125,40 @@ class InputOptions(NamedTuple):
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of random inputs.")] = 0
     shape: Shapes = None
     layout: Annotated[
-        str, Option(help="The axis order of 4-D array files.", **one_of("nhwc", "nchw"))
+        str, Option(help="The axis order of 4-D array files.", **_one_of("nhwc", "nchw"))
     ] = "nhwc"
-    mean: Annotated[
-        str | None, Option(metavar="M|R,G,B", help="Normalize pixels as (pixel - mean) / std.")
-    ] = None
-    std: Annotated[str | None, Option(metavar="S|R,G,B", help="The divisor for --mean.")] = None
-    resize: Annotated[
-        str | None,
-        Option(help="How a picture gets the input's size.", **one_of(*RESIZINGS)),
-    ] = None
-    bgr: Annotated[bool, Option("--bgr", help="Give pictures as blue, green, red.")] = False
-    alpha: Annotated[
-        int | None,
-        Option(metavar="0..255", help="The pixel value of a picture's fourth channel."),
-    ] = None
     dtype: Annotated[
         str | None,
-        Option(metavar="TYPE", help="The element type of raw files, if not the input's."),
+        Option(metavar="TYPE", help="The element type of raw files, or of numbers in text."),
+    ] = None
+    mean: Annotated[
+        str | None, _picture(metavar="M|R,G,B", help="Normalize pixels as (pixel - mean) / std.")
+    ] = None
+    std: Annotated[str | None, _picture(metavar="S|R,G,B", help="The divisor for --mean.")] = None
+    resize: Annotated[
+        str | None, _picture(help="How a picture gets the input's size.", **_one_of(*RESIZINGS))
+    ] = None
+    bgr: Annotated[bool, _picture("--bgr", help="Give the channels as blue, green, red.")] = False
+    alpha: Annotated[
+        int | None, _picture(metavar="0..255", help="The pixel value of a fourth channel.")
     ] = None
     rate: Annotated[
         int | None,
-        Option(min=1, metavar="HZ", help="The sample rate of the waveform that the model takes."),
+        _sound(min=1, metavar="HZ", help="The sample rate of the waveform that the model takes."),
     ] = None
+    hop: Annotated[
+        float | None,
+        _sound(metavar="SECONDS", help="The step between windows. Default: a window's length."),
+    ] = None
+
+    @property
+    def files(self) -> list[str]:
+        """The `[NAME=]FILE` arguments, with --text as a JSON string."""
+        if self.text is None:
+            return self.given or []
+        import json
+
+        return [*(self.given or ()), json.dumps(self.text, ensure_ascii=False)]
 
     def targets(self, model: Model, keep_pictures: bool = False) -> list[Target]:
         mean, std = _numbers(self.mean, "mean"), _numbers(self.std, "std")
@@ -155,6 +173,7 @@ class InputOptions(NamedTuple):
             shapes=shapes,
             resize=self.resize,
             bgr=self.bgr,
+            hop=self.hop,
             keep_pictures=keep_pictures,
         )
         return targets_of(model, options)
@@ -175,7 +194,7 @@ class InputOptions(NamedTuple):
             from tflrun.io.random import random_inputs
 
             spare = random_inputs([target.port for target in targets], self.seed)
-        return read_inputs(targets, self.files or (), spare)
+        return read_inputs(targets, self.files, spare)
 
 
 class StreamOptions(NamedTuple):
@@ -183,7 +202,7 @@ class StreamOptions(NamedTuple):
 
     stream: Annotated[
         bool,
-        Option("--stream", help="Run on each row of an array, or each file of a folder or glob."),
+        Option("--stream", help="Run on each row, window or frame, or each file of a folder."),
     ] = False
     batch: Annotated[
         int, Option(min=1, metavar="N", help="Run N samples at once, if the model allows.")
@@ -191,13 +210,16 @@ class StreamOptions(NamedTuple):
     reset_each: Annotated[
         bool, Option("--reset-each", help="Reset the model's state before each sample.")
     ] = False
+    events: Annotated[
+        bool, Option("--events", help="List when each class is present in a sound or a video.")
+    ] = False
     cluster: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spread the stream over a Dask cluster.")
     ] = None
 
     def check(self) -> None:
-        if not self.stream and (self.batch > 1 or self.reset_each or self.cluster):
-            raise InputError("--batch, --reset-each and --cluster go with --stream")
+        if not self.stream and (self.batch > 1 or self.reset_each or self.events or self.cluster):
+            raise InputError("--batch, --reset-each, --events and --cluster go with --stream")
 
 
 class ToleranceOptions(NamedTuple):

@@ -16,10 +16,13 @@ _UNDERSTOOD = {"help", "metavar", "show_default", "autocompletion", "min"}
 
 
 class Option:
-    """Describes a parameter inside `Annotated`. It takes the arguments of `typer.Option`."""
+    """Describes a parameter inside `Annotated`. It takes the arguments of `typer.Option`.
 
-    def __init__(self, *flags: str, **details: Any) -> None:
-        self.flags, self.details = flags, details
+    In the help it stands under `heading`, or else under that of its group.
+    """
+
+    def __init__(self, *flags: str, heading: str | None = None, **details: Any) -> None:
+        self.flags, self.heading, self.details = flags, heading, details
 
 
 class Argument(Option):

@@ -1,6 +1,7 @@
 """Shows a run's outputs: in full, on one line, or as JSON."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
@@ -16,11 +17,15 @@ from tflrun.postprocess.postprocessor import HEADS, Postprocessor, Results
 from tflrun.runtime.ports import Port
 
 if TYPE_CHECKING:
+    from tflrun.io.write.tables import CsvTable
     from tflrun.postprocess.boxes import Detection, Keypoint
     from tflrun.postprocess.masks import Region
 
 _SHOWN_WHOLE, _SHOWN_AT_EACH_END = 16, 4  # values
 _SHOWN_ROWS = 8  # of a batch of scores
+
+
+_decoding = partial(Option, heading="Classes, boxes and masks")
 
 
 class OutputOptions(NamedTuple):
@@ -32,72 +37,82 @@ class OutputOptions(NamedTuple):
             "--output",
             "-o",
             metavar="FILE",
-            help="Write an .npz, or an .npy for one output. With --stream, a .jsonl file or -"
-            " gets JSON lines.",
+            help="Write an .npz, an .npy for one output, a .csv or a raw .bin. With --stream, a"
+            " .jsonl file or - gets JSON lines.",
         ),
     ] = None
     dequantize: Annotated[
         bool, Option("--dequantize", help="Convert quantized outputs to floats.")
     ] = False
+    no_values: Annotated[
+        bool, Option("--no-values", help="Leave the outputs' values out of JSON and CSV.")
+    ] = False
+    draw: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|DIR",
+            help="Draw boxes, keypoints or a mask over the input: to a picture, or with --stream"
+            " to a video or a folder.",
+        ),
+    ] = None
     top: Annotated[
-        int | None, Option(min=1, metavar="K", help="Show the K best classes or detections.")
+        int | None, _decoding(min=1, metavar="K", help="Show the K best classes or detections.")
     ] = None
     labels: Annotated[
-        str | None, Option(metavar="FILE", help="Use these class names instead of the model's.")
+        str | None, _decoding(metavar="FILE", help="Use these class names instead of the model's.")
     ] = None
     threshold: Annotated[
         float | None,
-        Option(metavar="SCORE", help="The lowest score that counts. Default: the model's, or 0.5."),
+        _decoding(metavar="SCORE", help="The lowest score to keep. Default: the model's, or 0.5."),
     ] = None
     iou: Annotated[
         float | None,
-        Option(metavar="0..1", help="The overlap above which two boxes are the same object."),
+        _decoding(metavar="0..1", help="The overlap above which two boxes are the same object."),
     ] = None
     head: Annotated[
         str | None,
-        Option(
+        _decoding(
             metavar="KIND",
             help=f"Decode the output as this head: {', '.join(HEADS)}.",
             autocompletion=lambda: list(HEADS),
         ),
     ] = None
-    draw: Annotated[
-        str | None, Option(metavar="FILE.png", help="Draw the results over the input picture.")
-    ] = None
 
 
 class Presenter:
     def __init__(
-        self, model: Model, options: OutputOptions, inputs: Sequence[Port], default_top: int = 5
+        self, model: Model, options: OutputOptions, inputs: Sequence[Port], one_line: bool = False
     ) -> None:
+        """With `one_line`, only the best class is shown, unless --top asks for more."""
         labels = None
         if options.labels is not None:
             from tflrun.postprocess.labels import read_labels
 
             labels = read_labels(options.labels)
-        self._ports, self._dequantize = model.outputs, options.dequantize
+        self.ports, self.names = model.outputs, [port.name for port in model.outputs]
+        self._dequantize, self._values = options.dequantize, not options.no_values
         self.postprocessor = Postprocessor(
             model,
             labels,
             options.top,
             options.threshold,
-            bool(options.draw),
-            default_top,
-            options.head,
-            options.iou,
-            inputs,
+            masks=bool(options.draw),
+            default_top=1 if one_line else 5,
+            head=options.head,
+            iou=options.iou,
+            inputs=inputs,
         )
 
     def arrays(self, outputs: Sequence[Array]) -> Sequence[Array]:
         """Return the outputs as they are written: dequantized, if the user asked for that."""
-        return list(map(dequantized, outputs, self._ports)) if self._dequantize else outputs
+        return list(map(dequantized, outputs, self.ports)) if self._dequantize else outputs
 
     def as_data(
         self, outputs: Sequence[Array], results: Results, values: bool = True
     ) -> dict[str, Any]:
         described = []
         for position, (port, array) in enumerate(
-            zip(self._ports, self.arrays(outputs), strict=True)
+            zip(self.ports, self.arrays(outputs), strict=True)
         ):
             entry: dict[str, Any] = {
                 "name": port.name,
@@ -106,7 +121,7 @@ class Presenter:
             }
             if not self._dequantize:
                 entry |= quantization_data(port)
-            if values:
+            if values and self._values:
                 entry["values"] = array
             if position in results.top:
                 entry["top"] = results.top[position]
@@ -116,12 +131,25 @@ class Presenter:
         found = {"detections": results.detections, "keypoints": results.keypoints}
         return {"outputs": described} | {k: v for k, v in found.items() if v is not None}
 
+    def as_csv(
+        self,
+        table: "CsvTable",
+        place: Mapping[str, object],
+        outputs: Sequence[Array],
+        results: Results,
+    ) -> str:
+        from tflrun.postprocess.rows import as_rows
+
+        values = self.arrays(outputs) if self._values else ()
+        columns, rows = as_rows(results, self.postprocessor.keypoint_count, self.names, values)
+        return table.lines([*place, *columns], ({**place, **row} for row in rows))
+
     def show(self, outputs: Sequence[Array], results: Results) -> None:
         if results.detections is not None:
             self._show_detections(results.detections)
         if results.keypoints:
             _show_keypoints(results.keypoints)
-        for position, (port, stored) in enumerate(zip(self._ports, outputs, strict=True)):
+        for position, (port, stored) in enumerate(zip(self.ports, outputs, strict=True)):
             if position in self.postprocessor.head_outputs:
                 continue
             form = f"{type_name(stored.dtype)}{extents(stored.shape)}"
@@ -142,7 +170,7 @@ class Presenter:
             parts.append(_scored(results.detections) or "nothing")
         if results.keypoints:
             parts.append(" ".join(f"{x:.3f},{y:.3f}" for x, y, _ in results.keypoints))
-        for position, (port, stored) in enumerate(zip(self._ports, outputs, strict=True)):
+        for position, (port, stored) in enumerate(zip(self.ports, outputs, strict=True)):
             if position in results.top:
                 parts.append(_scored(results.top[position]) or "nothing")
             elif position in results.masks:

@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 
-from tflrun.cli.options import InputOptions, ModelOptions, StreamOptions
+from tflrun.cli.options import InputOptions, ModelOptions, StreamOptions, ToleranceOptions
 from tflrun.cli.results import OutputOptions, Presenter
-from tflrun.cli.terminal import emit_json, say, to_json
+from tflrun.cli.sinks import (
+    STANDARD_OUTPUT,
+    Delivery,
+    Sink,
+    drawing_sink,
+    events_sink,
+    results_sink,
+)
+from tflrun.cli.terminal import emit_json
 from tflrun.cli.units import counted, duration
 from tflrun.errors import InputError
-from tflrun.io.fit.source import Origin
+from tflrun.io.binding import parse_arguments
+from tflrun.io.decode.files import RAW_SUFFIXES
 from tflrun.io.samples import Block, open_samples
-from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination
-from tflrun.io.write.streams import ArraysFile, LinesFile
+from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination, suffix_of
 from tflrun.log import note
 from tflrun.model import Model, introspect
 from tflrun.streaming import batches as streaming
 from tflrun.streaming.batches import Deliver, Finished
 from tflrun.streaming.threads import reading_ahead, writing_behind
-
-_STANDARD_OUTPUT = Path("-")
 
 
 def run_stream(
@@ -33,43 +40,60 @@ def run_stream(
     shown: OutputOptions,
     stream: StreamOptions,
     options: ModelOptions,
+    expect: Sequence[str],
+    limits: ToleranceOptions,
     as_json: bool,
-) -> None:
+) -> int:
     output = None if shown.output is None else Path(shown.output)
-    if inputs.random or shown.draw is not None:
-        raise InputError("--random and --draw are for one run, not for --stream")
-    if as_json and output == _STANDARD_OUTPUT:
-        raise InputError("choose --json for one JSON value, or --output - for JSON lines")
+    _check_options(inputs, shown, output, as_json)
     # With a cluster, the model here only describes the inputs and outputs.
     local = ModelOptions("reference", signature=options.signature, plugin=options.plugin)
     model = (local if stream.cluster else options).load(path)
-    if output and output != _STANDARD_OUTPUT:
-        check_destination(output, (*ARRAY_SUFFIXES, ".jsonl"), len(model.outputs))
+    if output and output != STANDARD_OUTPUT:
+        arrays = () if stream.events else (*ARRAY_SUFFIXES, *RAW_SUFFIXES)
+        check_destination(output, (*arrays, ".jsonl", ".csv"), len(model.outputs))
     batch = streaming.allowed_batch(model, stream.batch)
     run = _engine(model, stream._replace(batch=batch), options)
-    # The brief form is one line for each sample, so it shows only the best class.
-    brief = not (as_json or output)
-    presenter = Presenter(model, shown, inputs.ports(model), default_top=1 if brief else 5)
-    written = 0
+    targets = inputs.targets(model, keep_pictures=shown.draw is not None)
+    one_line = suffix_of(output) == ".csv" if output else not as_json
+    presenter = Presenter(model, shown, [target.port for target in targets], one_line)
+    written, checker, sinks = 0, None, list[Sink]()
 
     def write(finished: Finished) -> None:
         nonlocal written
-        sink(finished)
+        checks = list(map(checker.check, finished.outputs)) if checker else ()
+        delivery = Delivery(finished, presenter, checks)
+        for sink in sinks:
+            sink(delivery)
         written += len(finished.outputs)
         advance(len(finished.outputs))
 
     start = time.perf_counter()
     with ExitStack() as stack:
-        samples = open_samples(inputs.targets(model), inputs.files or (), batch, stack)
-        sink = stack.enter_context(_sink(model, presenter, output, as_json))
-        to_terminal = output in (None, _STANDARD_OUTPUT) and sys.stdout.isatty()
+        if expect:
+            from tflrun.cli.expectations import Checker
+
+            checker = Checker(expect, presenter, options.precision, limits, True, stack)
+        samples = open_samples(targets, inputs.files, batch, stack)
+        if shown.draw is not None:
+            sinks.append(stack.enter_context(drawing_sink(shown.draw)))
+        if stream.events:
+            sinks.append(stack.enter_context(events_sink(presenter, output, as_json)))
+        else:
+            series = samples.total is None
+            sinks.append(stack.enter_context(results_sink(presenter, output, as_json, series)))
+        to_terminal = output in (None, STANDARD_OUTPUT) and sys.stdout.isatty()
         advance = stack.enter_context(_progress(Path(path).name, samples.total, to_terminal))
-        bursts = stack.enter_context(reading_ahead(samples.blocks))
-        run(bursts, stack.enter_context(writing_behind(write)))
+        with reading_ahead(samples.blocks) as bursts, writing_behind(write) as deliver:
+            run(bursts, deliver)
+        verdict = {"expect": checker.finish()} if checker else {}
     seconds = time.perf_counter() - start
     if as_json and output:
-        emit_json({"samples": written, "seconds": seconds, "output": output})
+        emit_json({"samples": written, "seconds": seconds, "output": output, **verdict})
     note(f"{counted(written, 'sample')} in {duration(seconds * 1000)}")
+    if checker:
+        checker.report(aside=as_json or output == STANDARD_OUTPUT)
+    return 1 if checker and not checker.passed else 0
 
 
 def _engine(
@@ -101,67 +125,18 @@ def _engine(
     return run_remotely
 
 
-@contextmanager
-def _sink(
-    model: Model, presenter: Presenter, output: Path | None, as_json: bool
-) -> Iterator[Deliver]:
-    """Yield the function that writes results. What it has written stays if the stream fails."""
-
-    def records(finished: Finished) -> Iterator[str]:
-        for offset, outputs in enumerate(finished.outputs):
-            origin = finished.origins[offset] if finished.origins else Origin()
-            data = presenter.as_data(
-                outputs, presenter.postprocessor.process(outputs, origin.window)
-            )
-            yield to_json({"sample": finished.start + offset, **origin.place, **data})
-
-    def print_briefly(finished: Finished) -> None:
-        for offset, outputs in enumerate(finished.outputs):
-            origin = finished.origins[offset] if finished.origins else Origin()
-            results = presenter.postprocessor.process(outputs, origin.window)
-            say(f"{str(origin) or finished.start + offset}  {presenter.in_brief(outputs, results)}")
-        sys.stdout.flush()
-
-    if output is None:
-        with _json_list(records) if as_json else nullcontext(print_briefly) as sink:
-            yield sink
-    elif output == _STANDARD_OUTPUT:
-        yield lambda finished: print(*records(finished), sep="\n", flush=True)
-    elif output.suffix.lower() == ".jsonl":
-        with _saving(lines := LinesFile(output), output):
-            yield lambda finished: lines.extend(records(finished))
-    else:
-        with _saving(stacks := ArraysFile(output, [port.name for port in model.outputs]), output):
-            yield lambda finished: stacks.extend(list(map(presenter.arrays, finished.outputs)))
-
-
-@contextmanager
-def _saving(file: LinesFile | ArraysFile, path: Path) -> Iterator[None]:
-    stopped_early = True
-    try:
-        yield
-        stopped_early = False
-    finally:
-        file.close()
-        if stopped_early and file.count:
-            kept = counted(file.count, "sample")
-            note(f"stopped early; {path} has the results of the first {kept}")
-
-
-@contextmanager
-def _json_list(records: Callable[[Finished], Iterator[str]]) -> Iterator[Deliver]:
-    opened = False
-
-    def extend(finished: Finished) -> None:
-        nonlocal opened
-        print(",\n" if opened else "[\n", ",\n".join(records(finished)), sep="", end="")
-        opened = True
-
-    try:
-        yield extend
-    finally:
-        if opened:
-            print("\n]")
+def _check_options(
+    inputs: InputOptions, shown: OutputOptions, output: Path | None, as_json: bool
+) -> None:
+    if inputs.random:
+        raise InputError("--random is for one run, not for --stream")
+    if as_json and output == STANDARD_OUTPUT:
+        raise InputError("choose --json for one JSON value, or --output - for JSON lines")
+    for path in filter(None, (shown.draw, shown.output)):
+        given = (file.path for file in parse_arguments(inputs.files) if os.path.exists(file.path))
+        overwrites = os.path.exists(path) and any(os.path.samefile(path, file) for file in given)
+        if overwrites and suffix_of(path) not in ARRAY_SUFFIXES:
+            raise InputError(f"{path} is an input: write the results somewhere else")
 
 
 @contextmanager

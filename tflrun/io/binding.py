@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tflrun.errors import InputError
-from tflrun.io.decode.files import STANDARD_INPUT, Decoded, display_name
+from tflrun.io.decode.files import STANDARD_INPUT, Decoded, display_name, is_literal
 from tflrun.log import note, warn
 from tflrun.runtime.ports import Port, position_of
 
@@ -104,7 +104,7 @@ def _position(name: str, ports: Sequence[Port]) -> int | None:
 
 def _parse_argument(text: str) -> Argument:
     """Split NAME=FILE. Either side may contain an equals sign, so what exists on disk decides."""
-    if "=" not in text:
+    if "=" not in text or is_literal(text):
         return Argument(None, text)
     import glob
 

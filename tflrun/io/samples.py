@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import os
-import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +15,13 @@ import numpy as np
 
 from tflrun.errors import InputError
 from tflrun.io.binding import Argument, parse_arguments
-from tflrun.io.decode.files import STANDARD_INPUT, SUFFIXES
+from tflrun.io.decode.files import SOUND_SUFFIXES, STANDARD_INPUT, VIDEO_SUFFIXES
 from tflrun.io.decode.reading import check_size, naming_errors
 from tflrun.io.fit.source import Chunk, Origin, Source, origins_of
 from tflrun.io.fit.target import Target
-from tflrun.io.inputs import open_sources
+from tflrun.io.folders import expand
+from tflrun.io.inputs import open_sources, share_one_text
 from tflrun.ir.types import Array, ceil_div, round_up
-from tflrun.log import note
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,7 +30,8 @@ _Sample = tuple[Origin, list[Array]]
 # A block is large enough to hide the cost of passing it between threads, yet takes little memory.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 16384
 _MOST_DECODERS = 4
-_SERIES_SUFFIXES = (".wav", ".gif", ".tif", ".tiff")  # such files often hold several samples
+# Such files often hold several samples.
+_SERIES_SUFFIXES = (*SOUND_SUFFIXES, *VIDEO_SUFFIXES, ".gif", ".tif", ".tiff")
 
 
 class Block(NamedTuple):
@@ -65,9 +64,11 @@ def open_samples(
     with naming_errors(f"--batch {batch}"):
         check_size(batch * sum(target.nbytes for target in targets))
     parsed = parse_arguments(arguments)
-    lists = [_expand(argument) for argument in parsed]
+    lists = [[Argument(name, file) for file in expand(path)] for name, path in parsed]
     unnamed = [argument.name is None for argument in parsed]
-    if sum(unnamed) > len(targets):  # the shell has expanded a wildcard
+    if sum(unnamed) > (
+        1 if share_one_text(targets) and _all_text(lists) else len(targets)
+    ):  # the shell has expanded a wildcard
         merged = [file for files in itertools.compress(lists, unnamed) for file in files]
         lists = [merged, *(files for files in lists if files[0].name is not None)]
     elif lists == [[argument] for argument in parsed]:
@@ -107,32 +108,11 @@ def _unbatched(target: Target, batch: int) -> Target:
     if batch == 1 or port.shape_signature[:1] != (batch,):
         return target
     shape, free = (1, *port.shape[1:]), (1, *port.shape_signature[1:])
-    port = replace(port, shape=shape, shape_signature=free)
-    return Target(port, target.options, target.metadata, target.preset)
+    return target.changed(replace(port, shape=shape, shape_signature=free))
 
 
-def _expand(argument: Argument) -> list[Argument]:
-    """List the files in a folder, or those that a wildcard matches."""
-    name, path = argument
-    if os.path.isdir(path):
-        entries = [entry for entry in os.listdir(path) if not entry.startswith(".")]
-        paths = [os.path.join(path, entry) for entry in entries if entry.lower().endswith(SUFFIXES)]
-        if others := sorted(entry for entry in entries if not entry.lower().endswith(SUFFIXES)):
-            more = f" and {len(others) - 1} more" if others[1:] else ""
-            note(f"skipping {others[0]}{more} in {path}: not of a known kind")
-    elif not os.path.exists(path) and re.search(r"[*?[]", path):
-        paths = [match for match in glob.glob(path, recursive=True) if not os.path.isdir(match)]
-    else:
-        return [argument]
-    if not paths:
-        raise InputError(f"{path}: there are no input files ({', '.join(SUFFIXES)})")
-    return [Argument(name, path) for path in sorted(paths, key=_natural_order)]
-
-
-def _natural_order(path: str) -> tuple[list[int | str], str]:
-    """Return a sort key by which frame2 comes before frame10."""
-    parts = re.split(r"(\d+)", path)
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
+def _all_text(lists: Sequence[Sequence[Argument]]) -> bool:
+    return all(file.path.lower().endswith(".txt") for files in lists for file in files)
 
 
 def _from_one_file_each(

@@ -34,7 +34,8 @@ class Output:
         ports: Sequence[Port],
     ) -> None:
         self.port, self.metadata = port, metadata
-        self.producer, self.slot = (producer[0], producer[1]) if producer else (None, 0)
+        self.producer = producer[0] if producer else None
+        self.slot = producer[1] if producer else 0
         self.threshold = metadata.threshold if metadata else None
         self.labels: Labels | None = None
         self.calibration: Calibration | None = None

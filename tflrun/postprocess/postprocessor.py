@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tflrun.errors import InputError
 from tflrun.io.fit.source import Window
 from tflrun.io.fit.target import picture_axes, picture_size
@@ -101,6 +103,11 @@ class Postprocessor:
     def is_detector(self) -> bool:
         return self._detector is not None
 
+    @property
+    def keypoint_count(self) -> int:
+        """The number of keypoints that each detection has."""
+        return self._detector.keypoint_count if self._detector else 0
+
     def process(self, arrays: Sequence[Array], window: Window | None = None) -> Results:
         """Decode the outputs of one run. `window` is the part of the picture that the model saw."""
         results, outputs = Results(), self._outputs
@@ -131,6 +138,25 @@ class Postprocessor:
         if (self._has_labels or self._top) and not decoded:
             warn("no output holds scores, detections or a mask for --top or --labels")
         return results
+
+    def present(
+        self, arrays: Sequence[Array], results: Results
+    ) -> list[tuple[int, str | None, float]]:
+        """List the class, label and score of all that reaches the threshold in one run.
+
+        These are a detector's detections, or else the classes of the first output of scores.
+        """
+        if results.detections is not None:
+            return [(found.index, found.label, found.score) for found in results.detections]
+        for position in (*results.top, *range(len(arrays))):
+            output = self._outputs[position]
+            real = np.atleast_1d(dequantized(arrays[position], output.port))
+            if real.dtype.kind == "f" and real.size:
+                scores = output.calibrated(real).reshape(-1, real.shape[-1]).max(axis=0)
+                names, best = output.names(len(scores)), np.argsort(-scores, kind="stable")
+                best = best[scores[best] >= self._threshold_of(output)][: self._top]
+                return [(at, names.get(at), float(scores[at])) for at in best.tolist()]
+        raise InputError("no output holds scores or detections for --events")
 
     def _best_classes(self, output: Output, stored: Array, real: Array) -> list[RankedClass]:
         best = top_classes(output, stored, real, self._top or self._default_top)

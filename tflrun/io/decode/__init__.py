@@ -1,1 +1,1 @@
-"""Opens a file or a pipe as an array, raw bytes, a picture or a sound. Knows no model."""
+"""Opens a file or a pipe as an array, raw bytes, text, a picture, a video or a sound."""

@@ -20,11 +20,13 @@ def check_size(size: int) -> None:
 
 def seekable(file: IO[bytes]) -> IO[bytes]:
     """Return the file itself if it can seek. Otherwise read it into memory."""
-    if file.seekable():
-        return file
+    return file if file.seekable() else io.BytesIO(read_whole(file))
+
+
+def read_whole(file: IO[bytes]) -> bytes:
     content = read_up_to(file, limit("input_bytes") + 1)
     check_size(len(content))
-    return io.BytesIO(content)
+    return content
 
 
 def bytes_left(file: IO[bytes]) -> int:

@@ -33,6 +33,11 @@ def needs_transpose(target: Target) -> bool:
     return target.options.layout == "nchw" and four_axes and target.picture_axes != "nchw"
 
 
+def stored_shape(target: Target, shape: Shape) -> Shape:
+    """Put one of the input's shapes in the order of the user's arrays."""
+    return to_nchw(shape) if needs_transpose(target) else shape
+
+
 def to_nchw(shape: Shape) -> Shape:
     return shape[0], shape[3], shape[1], shape[2]
 

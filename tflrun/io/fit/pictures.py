@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -11,46 +12,32 @@ from PIL import Image
 from tflrun.errors import InputError
 from tflrun.io.decode.pictures import Frame, Picture
 from tflrun.io.fit.resizing import resized, window_of
-from tflrun.io.fit.source import Origin, Source, Window
+from tflrun.io.fit.source import Origin, Source, Window, in_groups
 from tflrun.io.fit.target import Target
 from tflrun.io.fit.values import from_pixels
 from tflrun.ir.types import Array
+
+if TYPE_CHECKING:
+    from tflrun.io.decode.videos import Video
 
 
 class PictureSource(Source):
     """As a stream, each frame is a sample."""
 
-    def __init__(self, name: str, target: Target, picture: Picture) -> None:
+    def __init__(self, name: str, target: Target, picture: Picture | Video) -> None:
         super().__init__(name, target)
         self._picture, self.is_series = picture, picture.frame_count != 1
 
     def read(self) -> Array:
         if self.is_series:
-            message = f"took the first of {self.count() or 'its'} frames; --stream runs on all"
+            message = f"took the first of {self.count() or 'its'} frames; --stream runs on each one"
             self.target.note(message, "warning", key="frames")
         return next(self.chunks(1))[0]
 
     def chunks(self, size: int) -> Iterator[list[Array]]:
-        width, height = _sides(self.target)
-        frames = self._picture.frames((width, height) if min(width, height) > 0 else None)
-        chunk, self.origins = list[Array](), []
-        try:
-            for number, frame in enumerate(frames):
-                array, window = _fit_frame(frame, width, height, self.target)
-                place = number if self.is_series else None
-                chunk.append(array)
-                self.origins.append(
-                    Origin(None, place, frame.time, frame.end, window, self._kept(frame))
-                )
-                if len(chunk) == size:
-                    yield chunk
-                    chunk, self.origins = [], []
-        except InputError:
-            if chunk:  # the frames before a damaged one still run
-                yield chunk
-            raise
-        if chunk:
-            yield chunk
+        for group in in_groups(self._samples(), size):
+            self.origins = [origin for origin, _ in group]
+            yield [array for _, array in group]
 
     def count(self) -> int | None:
         return self._picture.frame_count
@@ -59,10 +46,20 @@ class PictureSource(Source):
         # An input with free sides declares a size far below the picture's.
         return max(self.target.nbytes, 4 * math.prod(self._picture.size))
 
+    def _samples(self) -> Iterator[tuple[Origin, Array]]:
+        width, height = _sides(self.target)
+        least = (width, height) if min(width, height) > 0 else None
+        for number, frame in enumerate(self._picture.frames(least)):
+            array, window = _fit_frame(frame, width, height, self.target)
+            place = number if self.is_series else None
+            yield Origin(None, place, frame.time, frame.end, window, self._kept(frame)), array
+
     def _kept(self, frame: Frame) -> Image.Image | None:
         if not self.target.options.keep_pictures:
             return None
-        return frame.image if frame.image.size == frame.size else self._picture.unreduced()
+        if frame.image.size != frame.size and isinstance(self._picture, Picture):
+            return self._picture.unreduced()
+        return frame.image
 
 
 def _sides(target: Target) -> tuple[int, int]:

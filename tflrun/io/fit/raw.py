@@ -9,12 +9,12 @@ import numpy as np
 
 from tflrun.errors import InputError
 from tflrun.io.decode.arrays import Raw
-from tflrun.io.fit.axes import fit_axes, needs_transpose, to_nchw
+from tflrun.io.fit.axes import fit_axes, stored_shape
 from tflrun.io.fit.source import Source
 from tflrun.io.fit.target import Target
 from tflrun.io.fit.values import from_array
 from tflrun.io.shapes import has_only_free_batch, is_resizable, note_assumed_shape
-from tflrun.ir.types import BOOL, STRING, UINT8, Array, DType, Shape
+from tflrun.ir.types import BOOL, STRING, UINT8, Array, DType
 
 _FEWEST_JUDGED, _MOST_JUDGED = 8, 1 << 14  # nonzero values that the type check looks at
 
@@ -28,8 +28,8 @@ class RawSource(Source):
 
     def read(self) -> Array:
         target, size = self.target, self._raw.size()
-        shape, dtype = list(_stored_shape(target, target.port.shape)), _raw_type(target)
-        free = _stored_shape(target, target.port.shape_signature)
+        shape, dtype = list(stored_shape(target, target.port.shape)), _raw_type(target)
+        free = stored_shape(target, target.port.shape_signature)
         if free.count(-1) == 1 and (step := -math.prod(free) * dtype.itemsize):
             shape[free.index(-1)] = size // step or 1
         if size != math.prod(shape) * dtype.itemsize:
@@ -40,7 +40,7 @@ class RawSource(Source):
         target = self.target
         if not has_only_free_batch(target.port):  # a stream's sample is a batch of one
             note_assumed_shape(target.port)
-        shape = _stored_shape(target, target.port.shape)
+        shape = stored_shape(target, target.port.shape)
         yield from map(self._fit, self._raw.rows(_raw_type(target), shape, size, self.count()))
 
     def count(self) -> int | None:
@@ -98,10 +98,6 @@ def _is_implausible(floats: Array) -> bool:
     alike = np.abs(octets[:, 0] - octets[:, -1]) <= 8
     varied = len(np.unique(floats)) >= _FEWEST_JUDGED
     return bool(huge.mean() > 0.02 or tiny.mean() > 0.9 or (varied and alike.mean() > 0.7))
-
-
-def _stored_shape(target: Target, shape: Shape) -> Shape:
-    return to_nchw(shape) if needs_transpose(target) else shape
 
 
 def _raw_type(target: Target) -> DType:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
+from tflrun.errors import InputError
 from tflrun.io.fit.target import Target
 from tflrun.ir.types import Array
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+T = TypeVar("T")
 # Consecutive samples for one input: along an array's first axis, or in a list if shapes may differ.
 Chunk: TypeAlias = Array | Sequence[Array]
 
@@ -97,3 +99,20 @@ def origins_of(sources: Iterable[Source]) -> Sequence[Origin]:
     """Return the origins of the samples just read: those of the first series, or picture."""
     ordered = sorted(sources, key=lambda source: not source.is_series)
     return next((source.origins for source in ordered if source.origins), ())
+
+
+def in_groups(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    """Yield lists of `size` items. Those that precede the end or a bad input make a shorter one."""
+    group: list[T] = []
+    try:
+        for item in items:
+            group.append(item)
+            if len(group) == size:
+                yield group
+                group = []
+    except InputError:
+        if group:
+            yield group
+        raise
+    if group:
+        yield group

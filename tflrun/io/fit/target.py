@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from tflrun.errors import InputError
 from tflrun.io.quantization import quantization_of
+from tflrun.ir.types import STRING
 from tflrun.log import Level, log
 from tflrun.runtime.ports import Port
 
@@ -37,6 +39,7 @@ class FitOptions(NamedTuple):
     shapes: tuple[str, ...] = ()
     resize: str | None = None
     bgr: bool = False
+    hop: float | None = None
     keep_pictures: bool = False
 
     @property
@@ -48,6 +51,8 @@ class FitOptions(NamedTuple):
             raise InputError(f"--layout must be nhwc or nchw, not {self.layout!r}")
         if self.resize not in (None, *RESIZINGS):
             raise InputError(f"--resize must be one of {', '.join(RESIZINGS)}, not {self.resize!r}")
+        if self.hop is not None and not 0 < self.hop < 1e9:
+            raise InputError(f"--hop is a number of seconds above 0, not {self.hop}")
         if 0 in self.std or not all(map(math.isfinite, self.mean + self.std)):
             raise InputError("--mean and --std must be finite, and --std must not be 0")
         if self.alpha is not None and not 0 <= self.alpha <= 255:
@@ -64,7 +69,10 @@ class Preset(NamedTuple):
 
 
 class Target:
-    """One input. Its `mean`, `std` and `rate` come from the options, or else from the metadata."""
+    """One input. Its `mean`, `std` and `rate` come from the options, or else from the metadata.
+
+    `vocabulary` maps tokens to ids, if the metadata has a tokenizer for the input.
+    """
 
     def __init__(
         self,
@@ -72,8 +80,10 @@ class Target:
         options: FitOptions,
         metadata: TensorMetadata | None,
         preset: Preset | None = None,
+        vocabulary: Callable[[], Mapping[str, int]] | None = None,
     ) -> None:
         self.port, self.options, self.metadata, self.preset = port, options, metadata, preset
+        self.vocabulary, self.takes_text = vocabulary, bool(vocabulary) or port.dtype == STRING
         given = metadata if metadata and not options.normalizes else options
         self.mean, self.std = given.mean, given.std
         self.rate = options.rate or (metadata.sample_rate if metadata else 0)
@@ -84,6 +94,10 @@ class Target:
 
     def __str__(self) -> str:
         return f"input {self.port.name!r} is {self.port}"
+
+    def changed(self, port: Port | None = None, options: FitOptions | None = None) -> Target:
+        port, options = port or self.port, options or self.options
+        return Target(port, options, self.metadata, self.preset, self.vocabulary)
 
     def note(self, message: str, level: Level = "note", key: str = "") -> None:
         """Log a message only once in a stream. A message whose text varies needs a `key`."""

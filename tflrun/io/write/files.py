@@ -42,6 +42,13 @@ def save_arrays(file: IO[bytes], path: StrPath, arrays: Mapping[str, Array]) -> 
         np.save(member, _storable(array), allow_pickle=False)
 
 
+def raw_bytes(arrays: Sequence[Array]) -> bytes:
+    """Join the arrays' elements, little-endian and in C order."""
+    if any(array.dtype == STRING for array in arrays):
+        raise InputError("a raw file cannot hold strings")
+    return b"".join(a.astype(a.dtype.newbyteorder("<"), copy=False).tobytes() for a in arrays)
+
+
 def check_destination(path: StrPath, suffixes: Sequence[str] = (), arrays: int = 1) -> None:
     """Refuse a path that cannot be written, so that no work is wasted on it."""
     suffix, folder = suffix_of(path), os.path.dirname(path) or "."

@@ -6,9 +6,8 @@ import io
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -19,20 +18,19 @@ from tflrun.errors import InputError
 from tflrun.io.write.files import array_files, naming_write_errors, replacing
 from tflrun.ir.types import STRING, Array
 
-_LINES_AT_ONCE = 256
-_LEAST_ALONE = 1 << 16  # bytes; smaller arrays are joined, to save system calls
+_LEAST_ALONE = 1 << 16  # bytes; smaller pieces are joined, to save system calls
 
 
 class _Growing(ABC):
-    """A file of `count` results, which replaces `path` when closed unless it is empty."""
+    """A file of `count` results, which replaces `path` when it is closed."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._closing, self.count = path, ExitStack(), 0
         self._file = self._closing.enter_context(replacing(path))
 
-    def close(self) -> None:
+    def close(self, keep_empty: bool = False) -> None:
         with suppress(_NoResults), self._closing:
-            if not self.count:
+            if not (self.count or keep_empty):
                 raise _NoResults
             self._finish()
 
@@ -40,17 +38,30 @@ class _Growing(ABC):
     def _finish(self) -> None: ...
 
 
-class LinesFile(_Growing):
-    def __init__(self, path: Path) -> None:
+class RecordsFile(_Growing):
+    """Text or bytes, after an optional header. Each record is written whole or not at all."""
+
+    def __init__(self, path: Path, header: str = "") -> None:
         super().__init__(path)
         self._appender = _Appender(self._file)
+        self._append(header.encode())
 
-    def extend(self, lines: Iterator[str]) -> None:
-        while some := list(islice(lines, _LINES_AT_ONCE)):
-            with naming_write_errors(self._path):
-                self._appender.write("".join(f"{line}\n" for line in some).encode())
-            self._appender.commit()
-            self.count += len(some)
+    def extend(self, records: Iterable[str | bytes]) -> None:
+        held, size = list[bytes](), 0
+        try:
+            for record in records:
+                held.append(record.encode(errors="replace") if isinstance(record, str) else record)
+                if (size := size + len(held[-1])) >= _LEAST_ALONE:
+                    full, held, size = held, [], 0
+                    self._append(*full, count=len(full))
+        finally:  # the records before a failing one are kept
+            self._append(*held, count=len(held))
+
+    def _append(self, *pieces: bytes, count: int = 0) -> None:
+        with naming_write_errors(self._path):
+            self._appender.write(b"".join(pieces))
+        self._appender.commit()
+        self.count += count
 
     def _finish(self) -> None:
         self._appender.rewind()

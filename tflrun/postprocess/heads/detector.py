@@ -31,6 +31,7 @@ class Detector(ABC):
     labelled: Output
     scored: Output
     iou: float | None = None
+    keypoint_count = 0
     clips = True  # whether boxes are cut off at the picture's edges
 
     @abstractmethod

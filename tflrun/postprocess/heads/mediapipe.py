@@ -58,6 +58,7 @@ class Anchored(Detector):
     def __init__(self, outputs: Sequence[Output], positions: Sequence[int], coding: Coding) -> None:
         self.positions, self._coding = positions, coding
         self.labelled = self.scored = outputs[positions[1]]
+        self.keypoint_count = len(coding.columns) - 2
 
     def candidates(self, reals: Sequence[Array]) -> tuple[Candidates, int]:
         coding = self._coding
@@ -68,7 +69,7 @@ class Anchored(Detector):
         sizes = (np.exp(sizes) if coding.exponential else sizes) * coding.anchors[:, 2:]
         best = 1 / (1 + np.exp(-scores.max(axis=1))) if coding.sigmoid else scores.max(axis=1)
         keypoints = None
-        if count := len(coding.columns) - 2:  # they have no scores of their own
+        if count := self.keypoint_count:  # they have no scores of their own
             keypoints = np.dstack([points[:, 2:], best[:, None].repeat(count, axis=1)])
         found = Candidates(corners(points[:, 0], sizes), scores.argmax(axis=1), best, keypoints)
         return found, scores.shape[1]

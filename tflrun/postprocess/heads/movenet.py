@@ -18,6 +18,8 @@ ONE_BODY, SIX_BODIES = (1, 1, 17, 3), (1, 6, 56)  # the output's shape
 class MultiPose(Detector):
     """A body's keypoints are followed by top, left, bottom, right and its score."""
 
+    keypoint_count = 17
+
     def __init__(self, output: Output, position: int) -> None:
         self.positions, self.labelled, self.scored = [position], output, output
 

@@ -39,6 +39,7 @@ class Yolo(Detector):
         self.positions, self.labelled, self.scored = positions, output, output
         self.iou = _USUAL_IOU[kind]
         self._kind, self._size, self._keypoints = kind, size, keypoints
+        self.keypoint_count = keypoints[0] if keypoints else 0
         self._extras = keypoints[0] * keypoints[1] if keypoints else masks
 
     def candidates(self, reals: Sequence[Array]) -> tuple[Candidates, int | None]:
