@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -69,7 +70,7 @@ class Model:
                 yield self.run(sample)
 
     def reset(self) -> None:
-        """Return variable tensors and resource variables to how they were after loading."""
+        """Return variables and carried inputs to how they were after loading."""
         self._session.reset()
 
     @property
@@ -84,6 +85,8 @@ class Model:
 
     def signature(self, name: str) -> Model:
         """Return a model for another signature of the file, with the same options and state."""
+        if name == self._executor.cache.signature:
+            return self
         with self._session.lock:
             if name not in self._by_signature:
                 if self._executor.cache.unsaved:  # or a signature that never runs is never stored
@@ -107,6 +110,7 @@ def load(
     signature: str | None = None,
     *,
     winograd: bool = True,
+    carry: Mapping[str, str] | None = None,
 ) -> Model:
     """Load a .tflite model from a path or from its bytes.
 
@@ -114,9 +118,13 @@ def load(
     `backend` is the preferred backend. `op_backends` overrides it by operator type or index, and an
     index wins. With `strict`, any fallback is an error. `winograd=False` makes the CPU compute
     every convolution directly.
+
+    `carry` maps outputs to the inputs that they feed in the next run, by name. Both leave the
+    model's ports. Such an input starts as zeros, and a run may still be given it.
     """
     overrides = dict(op_backends or {})
     options = Options(backend, overrides, strict, device, threads, precision, signature, winograd)
+    options = options._replace(carry=copy(carry or {}))
     options.check()
     file = open_model(path)
     source = os.path.abspath(path) if isinstance(path, str | os.PathLike) else bytes(path)

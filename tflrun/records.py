@@ -37,6 +37,8 @@ def encode(value: object) -> bytes:
             return item.item()
         if isinstance(item, np.ndarray) and item.dtype.hasobject:
             return {"objects": [item.shape, tree(item.ravel().tolist())]}
+        if isinstance(item, np.ndarray) and item.size > 1 and not any(item.strides):
+            return {"broadcast": [tree(np.array(item.flat[0])), item.shape]}
         if isinstance(item, np.ndarray):
             content = item.tobytes()  # a model's state is often megabytes of zeros
             place = blob(content) if content.count(0) < len(content) else None
@@ -64,6 +66,8 @@ def decode(content: bytes, record_types: Iterable[type]) -> Any:
             return blobs[slice(*parts)]
         if tag in ("dict", "dtype"):
             return dict(parts) if tag == "dict" else np.dtype(parts)
+        if tag == "broadcast":
+            return np.broadcast_to(*parts)
         if tag == "objects":
             array = np.array(parts[1], object).reshape(parts[0])
         else:

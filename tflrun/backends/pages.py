@@ -14,9 +14,9 @@ _HUGE_PAGE = 1 << 21
 _PREFAULT_STEP = 8 * _HUGE_PAGE  # between two steps, the thread must wait for the GIL
 
 
-def allocate(size: int) -> Array:
-    """Return aligned bytes with slack after them, since a dot product may overread its operand."""
-    alignment = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else ALIGNMENT
+def allocate(size: int, huge_pages: bool = True) -> Array:
+    """Return aligned zeros with slack after them, since a dot product may overread its operand."""
+    alignment = _HUGE_PAGE if huge_pages and size >= _HUGE_PAGE // 2 else ALIGNMENT
     try:
         if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             block = np.frombuffer(_map_huge_pages(size), np.uint8)

@@ -43,6 +43,11 @@ def same_numbers(value: Value, numbers: Array) -> bool:
     return value.shape == numbers.shape and on_host(value).tobytes() == numbers.tobytes()
 
 
+def is_broadcast_zero(array: Array) -> bool:
+    """Whether it is one zero repeated, as a carried input is at first, and so needs no copying."""
+    return not any(array.strides) and not any(array.flat[:1].tobytes())
+
+
 def placeholder(shape: Shape, dtype: DType) -> Array:
     """Return an array that has a shape and a type, but takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tflrun.backends.table import BackendTable
@@ -45,6 +45,10 @@ class GraphAnalysis:
         self.last_read.update(
             dict.fromkeys([*graph.outputs, *self._state_results], len(graph.nodes))
         )
+        results = Counter([*graph.outputs, *(slot.after for slot in graph.state)])
+        self._carried = {
+            s.after: s.before for s in graph.state if s.carried and results[s.after] == 1
+        }
         self._last_read_next_iteration: dict[Tensor, int] = defaultdict(int)
         for output, successor in zip(
             graph.outputs if loop_body else (), graph.inputs, strict=False
@@ -54,6 +58,11 @@ class GraphAnalysis:
 
     def candidates(self, node: Node, on_host: bool = False) -> Sequence[str]:
         return self.table.candidates(node, on_host or node in self._counters)
+
+    def may_overwrite(self, result: Tensor, end: int) -> Tensor | None:
+        """Return the carried input that a result replaces, if nothing needs it from `end` on."""
+        old = self._carried.get(result)
+        return old if old and self.last_read.get(old, end) < end else None
 
     def may_be_resident(self, tensor: Tensor, end: int, may_fail: bool) -> bool:
         """Whether a result of the segment that ends at `end` can stay in its program's memory.

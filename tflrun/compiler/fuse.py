@@ -42,10 +42,11 @@ def fuse(segment: Segment) -> Segment:
     outputs = {view.buffer for view in segment.outputs}
     kernels = without_dead_stores(_without_duplicates(segment.kernels, outputs), outputs)
     # Epilogues of cores come first: a map that is inlined into its reader can no longer become one.
-    kernels = without_dead_stores(_join_producers(kernels, _fuse_core_epilogue), outputs)
+    donated = set(segment.donated)
+    kernels = without_dead_stores(_join_producers(kernels, _fuse_core_epilogue, donated), outputs)
     kernels = _inline_into_readers(kernels, outputs)
     for join in (_fuse_epilogue, _fuse_rows):
-        kernels = without_dead_stores(_join_producers(kernels, join), outputs)
+        kernels = without_dead_stores(_join_producers(kernels, join, donated), outputs)
     return replace(segment, kernels=kernels)
 
 
@@ -78,8 +79,11 @@ def _without_duplicates(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list
     return kept
 
 
-def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:
-    """Try to merge each kernel that has no core into the last of its producers."""
+def _join_producers(kernels: Sequence[Kernel], join: Join, donated: set[Buffer]) -> list[Kernel]:
+    """Try to merge each kernel that has no core into the last of its producers.
+
+    A kernel that writes a window of a donated buffer merges with neither producer nor consumer.
+    """
     writers = _count_writers(kernels)
     fused: list[Kernel] = []
     finished_by: dict[Buffer, int] = {}
@@ -90,7 +94,8 @@ def _join_producers(kernels: Sequence[Kernel], join: Join) -> list[Kernel]:
         if place >= 0 and kernel.core is None and kernel.stores:
             producer = fused[place]
             shared = set(producer.writes).intersection(kernel.reads)
-            if all(writers[buffer] == 1 for buffer in shared):
+            is_window = not donated.isdisjoint((*producer.writes, *kernel.writes))
+            if not is_window and all(writers[buffer] == 1 for buffer in shared):
                 joined = join(producer, kernel)
         if joined is None:
             place = len(fused)

@@ -10,10 +10,14 @@ The input's old content is destroyed, so three things must hold:
   rollback of a failed one. A program copies in any input that is not its own last result.
 - No other kernel reads the old content.
 - The segment is never repeated, so a backend compiles it without speculation.
+
+A carried tensor is *donated* instead: its buffer belongs to the run, so that every signature's
+program writes the same one. It is updated in place even where a run may fail or be repeated. No
+kernel reads the old content, so a repetition writes the same window again.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tflrun.ir.blocks import loops
@@ -21,9 +25,42 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, substitute
 from tflrun.ir.index import Index, as_index, coordinates, positioned
 from tflrun.ir.kernel import Kernel, Segment, Store
-from tflrun.ir.view import Load
+from tflrun.ir.view import Load, load
 
 _LEAST_BYTES = 1 << 14  # a smaller copy costs less than giving up speculation may
+_MOST_AWAITED_CHECKS = 4  # each is one more argument of every kernel that writes a window
+
+
+def donate(segment: Segment, carried: Mapping[Buffer, Buffer], checks: Sequence[Buffer]) -> Segment:
+    """Update in place each carried output that is its input with a window overwritten.
+
+    `carried` maps an output to an input that nothing needs after this segment. `checks` hold the
+    run's checks. If one of the first has failed, such as a token's, no window is written.
+    """
+    readers = Counter(buffer for kernel in segment.kernels for buffer in kernel.reads)
+    readers.update(buffer for jump in segment.jumps for buffer in jump.buffers)
+    writers = Counter(buffer for kernel in segment.kernels for buffer in kernel.writes)
+    kernels, donated = list(segment.kernels), dict[Buffer, Buffer]()
+    last_block = segment.jumps[-1].position if segment.jumps else 0  # it runs exactly once
+    awaited, passed = set(checks[:_MOST_AWAITED_CHECKS]), TRUE
+    for position, kernel in enumerate(kernels):
+        for buffer in kernel.writes:
+            if buffer in awaited and writers[buffer] == 1:
+                passed &= load(buffer, as_index(0))
+        old = carried.get(new := kernel.writes[0]) if position >= last_block else None
+        if old and readers[old] == writers[new] == 1 and _copied_buffer(kernel) is old:
+            kernels[position], donated[new] = _overwritten_window(kernel, passed), old
+    return replace(
+        segment,
+        inputs=[*donated, *(b for b in segment.inputs if b not in donated.values())],
+        outputs=[
+            *(view for new in donated for view in segment.outputs if view.buffer is new),
+            *(view for view in segment.outputs if view.buffer not in donated),
+        ],
+        kernels=kernels,
+        resident=segment.resident.difference(donated),
+        donated=tuple(donated),
+    )
 
 
 def update_in_place(segment: Segment) -> Segment:
@@ -83,7 +120,7 @@ def _copied_buffer(kernel: Kernel) -> Buffer | None:
     return old if alone and old.size == store.buffer.size else None
 
 
-def _overwritten_window(kernel: Kernel) -> Kernel:
+def _overwritten_window(kernel: Kernel, allowed: Expr = TRUE) -> Kernel:
     """Return a kernel that stores only where the condition holds, and visits only its window."""
     (store,) = kernel.stores
     condition, update, _ = store.value.args
@@ -91,7 +128,8 @@ def _overwritten_window(kernel: Kernel) -> Kernel:
     windows = [_window(condition, *axis) for axis in axes]
     starts, shape = [start for start, _ in windows], tuple(length for _, length in windows)
     moved = positioned([start + at for start, at in zip(starts, coordinates(shape), strict=True)])
-    masked = replace(kernel, stores=(Store(store.buffer, store.address, update, condition),))
+    window = Store(store.buffer, store.address, update, condition & allowed)
+    masked = replace(kernel, stores=(window,))
     return replace(masked.with_expressions(lambda parts: substitute(parts, moved)), shape=shape)
 
 

@@ -17,6 +17,7 @@ from tflrun.backends.values import Order, Value, placeholder
 from tflrun.compiler.analysis import GraphAnalysis
 from tflrun.compiler.control_flow import ControlFlowLowering, is_loop_or_branch
 from tflrun.compiler.guards import GuardRecorder, Unstable, ValueNeeded
+from tflrun.compiler.in_place import donate
 from tflrun.compiler.pipeline import run_kernel_passes
 from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.buffer import Buffer
@@ -113,7 +114,6 @@ class Partition:
                         self.constants[tensor] = data
                         data.flags.writeable = False
         if self.backend is not None and (results or self.checks or self.has_open_loops):
-            self.results = list(results)
             self.segment = self._optimized(self.backend, results)
 
     def _add(self, node: Node) -> bool:
@@ -275,13 +275,28 @@ class Partition:
             if self._analysis.may_be_resident(tensor, self.end, may_fail)
         )
         segment = Segment(list(self.guards.inputs), outputs, self._kernels, resident, self._jumps)
+        sources = dict(self.guards.inputs)
+        if carried := self._carried(results):
+            segment = donate(segment, carried, [check.passed.buffer for check in self.checks])
+            sources |= {new: sources[carried[new]] for new in segment.donated}
+        given = [sources[buffer] for buffer in segment.inputs]
+        tensors = {view.buffer: tensor for tensor, view in results.items()}
+        self.results = [tensors[view.buffer] for view in segment.outputs[: len(results)]]
         segment, self._kernels = run_kernel_passes(segment, backend), []
         _check_memory(segment)
         touched = {b for kernel in segment.kernels for b in (*kernel.reads, *kernel.writes)}
-        pairs = zip(segment.inputs, self.guards.inputs.values(), strict=True)
+        pairs = zip(segment.inputs, given, strict=True)
         used = {buffer: source for buffer, source in pairs if buffer in touched}
         self.inputs = list(used.values())
         return replace(segment, inputs=list(used))
+
+    def _carried(self, results: Mapping[Tensor, View]) -> dict[Buffer, Buffer]:
+        """Return the input that each carried result may overwrite."""
+        inputs = {tensor: b for b, (tensor, order) in self.guards.inputs.items() if order is None}
+        olds = {
+            view.buffer: self._analysis.may_overwrite(t, self.end) for t, view in results.items()
+        }
+        return {new: inputs[old] for new, old in olds.items() if old in inputs}
 
 
 def _lower(build: Builder, operands: Iterable[View | None]) -> list[View]:

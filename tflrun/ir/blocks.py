@@ -35,6 +35,7 @@ def basic_blocks(segment: Segment) -> list[Segment]:
             [buffer for buffer in seen if writers[buffer] > (buffer in own)],
             [View(buffer, Layout.dense((buffer.size,))) for buffer in own if users[buffer] > 1],
             run,
+            donated=segment.donated,
         )
         for run, own, seen in zip(runs, written, touched, strict=True)
     ]

@@ -77,6 +77,7 @@ class StateSlot:
     before: Tensor
     after: Tensor
     initial: Array
+    carried: bool = False  # whether it was an input and an output, which `carry` has joined
 
     @property
     def stored_key(self) -> Hashable:

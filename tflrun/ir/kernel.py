@@ -241,10 +241,13 @@ class Segment:
     kernels: Sequence[Kernel]
     resident: frozenset[Buffer] = frozenset()  # outputs that may stay in the program's memory
     jumps: Sequence[Jump] = ()  # its loops and branches, by position
+    # The first inputs, which are also the first outputs. Their memory is the run's, not the
+    # program's, and kernels overwrite only a window of each.
+    donated: Sequence[Buffer] = ()
 
     @property
     def updates_in_place(self) -> bool:
-        """Whether an input is also an output. Kernels then overwrite only a part of that buffer."""
+        """Whether a resident output is also an input. Kernels overwrite only a part of it."""
         return not self.resident.isdisjoint(self.inputs)
 
     def numbered(self) -> Segment:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from tflrun.limits import CYCLE_CHECK_INTERVAL, Budget
 from tflrun.log import warn
 from tflrun.runtime.plan import Call, Plan, Step
 from tflrun.runtime.plan_cache import PlanCache
-from tflrun.runtime.ports import bind
+from tflrun.runtime.ports import bind, bind_some
 from tflrun.runtime.replay import Replay
 
 
@@ -49,9 +49,9 @@ class Executor:
         with self._lock:
             if self._replay and not named and (outputs := self._replay.run(ordered)) is not None:
                 return outputs
-        inputs = bind(self.interface.inputs, ordered, named or {})
+        inputs, carried = self._bind(ordered, named or {})
         try:
-            return self.execute(inputs)
+            return self._execute_from(carried, inputs) if carried else self.execute(inputs)
         except ModelError as error:
             # A model that fails on shapes other than those it declares was given a bad input.
             for port, array in zip(self.interface.inputs, inputs, strict=True):
@@ -70,6 +70,7 @@ class Executor:
             if replay and (replayed := replay.run(inputs)) is not None:
                 return replayed
             self.trace, self._replay = {}, None
+            self._require_carried_to_fit()
             self._budget.restart(inputs)
             try:
                 plan = self.cache.plan(self.interface.subgraph)
@@ -151,13 +152,47 @@ class Executor:
                 inputs[position] = on_host(inputs[position])
             spent = self._budget.discount_iteration(spent)
 
+    def _bind(
+        self, ordered: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[list[Array], dict[Hashable, Value]]:
+        """Return the inputs, and the values that are given for carried ones, by their slots."""
+        interface = self.interface
+        if not interface.carried:
+            return bind(interface.inputs, ordered, named), {}
+        keys = {carried.position: carried.key for carried in interface.carried}
+        given = bind_some(interface.all_inputs, ordered, named, optional=keys)
+        inputs = [array for position, array in given.items() if position not in keys]
+        return inputs, {key: _frozen(given[at]) for at, key in keys.items() if at in given}
+
+    def _execute_from(self, carried: dict[Hashable, Value], inputs: Sequence[Array]) -> list[Array]:
+        """Run with these carried values. If the run fails, those that it had before come back."""
+        with self._lock:
+            before = {key: on_host(self._state[key]) for key in carried if key in self._state}
+            try:
+                self._state.update(carried)
+                return self.execute(inputs)
+            except BaseException:
+                for key in carried:
+                    self._state.pop(key, None)
+                self._state.update(before)
+                raise
+
+    def _require_carried_to_fit(self) -> None:
+        """An output with a free axis may have grown beyond what its input takes."""
+        for carried in self.interface.carried:
+            value, port = self._state.get(carried.key), carried.port
+            if value is not None and not port.fits(value.shape):
+                problem = f"the value carried to it has shape {list(value.shape)}"
+                raise InputError(f"input {port.name!r} must be {port}, but {problem}")
+
     def _evaluate(self, plan: Plan, inputs: Sequence[Value]) -> tuple[Values, Step | None]:
         """Run a subgraph, and return its values and its last step."""
         values: Values = dict(zip(plan.inputs, inputs))  # noqa: B905
         if plan.constants:
             values.update(plan.constants)
-        for key, before, _, initial in plan.state:
-            values[before] = self._state.get(key, initial)
+        for key, before, _, initial, passed_on in plan.state:
+            value = self._state.get(key, initial)
+            values[before] = on_host(value) if passed_on else value  # the run may overwrite it
         position, step = 0, None
         while position < plan.length:
             variants = plan.steps.get(position)

@@ -15,7 +15,6 @@ from tflrun.ir.types import Array
 from tflrun.runtime.executor import Executor, TimedPhase
 from tflrun.runtime.plan import Step
 from tflrun.runtime.plan_cache import PlanCache
-from tflrun.runtime.session import Session
 
 if TYPE_CHECKING:
     from tflrun.ir.graph import Graph, Module, Tensor
@@ -121,7 +120,7 @@ class Inspector:
         """
         from tflrun.runtime.tracing import TracingExecutor
 
-        session = Session(self._session.file, self._session.options, self.module)
+        session = self._session.with_own_state()
         table = self._session.table
         session.table = BackendTable(
             backend or table.preferred,

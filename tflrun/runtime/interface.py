@@ -18,6 +18,18 @@ _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "CAST")
 _LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "EMBEDDING_LOOKUP_SPARSE")
 
 
+class Carried(NamedTuple):
+    """An input that `carry` feeds. `position` is among all the inputs of its subgraph."""
+
+    position: int
+    port: Port
+
+    @property
+    def key(self) -> tuple[str, str]:
+        """The key of its state slot."""
+        return "carried", self.port.name
+
+
 class Interface(NamedTuple):
     subgraph: int
     inputs: tuple[Port, ...]
@@ -29,6 +41,16 @@ class Interface(NamedTuple):
     metadata: dict[str, tuple[int, int]]  # by name: an offset in the file, and a size
     stored_bytes: int  # of the file, and of those that hold its weights
     multiply_adds: int  # a rough count, over all subgraphs
+    carried: tuple[Carried, ...] = ()  # left out of `inputs`
+    carried_outputs: tuple[int, ...] = ()  # the positions of those left out of `outputs`
+
+    @property
+    def all_inputs(self) -> list[Port]:
+        """The inputs with the carried ones, in the subgraph's order."""
+        inputs = list(self.inputs)
+        for position, port in self.carried:
+            inputs.insert(position, port)
+        return inputs
 
 
 def describe(module: Module, file: ModelFile, signature: str | None) -> Interface:

@@ -27,12 +27,18 @@ class Options(NamedTuple):
     precision: Precision
     signature: str | None
     winograd: bool
+    carry: Mapping[str, str] = {}
 
     def check(self) -> None:
         if not isinstance(self.winograd, bool | np.bool_):
             raise InputError(f"winograd must be True or False, not {self.winograd!r}")
         if self.precision not in get_args(Precision):
             raise InputError(f"precision must be float32 or float16, not {self.precision!r}")
+        names = [*self.carry, *self.carry.values()] if isinstance(self.carry, Mapping) else [None]
+        if not all(isinstance(name, str) for name in names):
+            raise InputError(
+                f"carry must map names of outputs to names of inputs, not {self.carry!r}"
+            )
         threads = self.threads
         if threads is not None and not (isinstance(threads, Integral) and threads >= 1):
             raise InputError(f"threads must be at least 1, not {threads!r}")

@@ -106,6 +106,7 @@ class StateSlot(NamedTuple):
     before: int
     after: int
     initial: Array
+    passed_on: bool  # whether `before` is itself an output, or the `after` of another slot
 
 
 class Plan(NamedTuple):

@@ -20,7 +20,7 @@ from tflrun.cache import DiskCache, cache_key, installation_key
 from tflrun.ir.quantization import Quantization
 from tflrun.limits import limits_in_force
 from tflrun.model_file import ModelFile
-from tflrun.runtime.interface import Interface
+from tflrun.runtime.interface import Carried, Interface
 from tflrun.runtime.options import Options, nnfw_variables
 from tflrun.runtime.plan import RECORD_TYPES, Plan, Step
 from tflrun.runtime.ports import Port
@@ -63,7 +63,7 @@ class PlanStore:
     def read(self) -> StoredPlans | None:
         if (content := self._disk.get(self._key)) is None:
             return None
-        types = (StoredPlans, Interface, Port, Quantization, *RECORD_TYPES)
+        types = (StoredPlans, Interface, Carried, Port, Quantization, *RECORD_TYPES)
         stored: StoredPlans = records.decode(content, types)
         return stored
 

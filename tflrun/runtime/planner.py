@@ -49,7 +49,13 @@ class Planner:
             output_types=tuple(tensor.dtype for tensor in graph.outputs),
             constants={tensor.id: tensor.data for tensor in results if tensor.data is not None},
             state=tuple(
-                StateSlot(slot.stored_key, slot.before.id, slot.after.id, slot.initial)
+                StateSlot(
+                    slot.stored_key,
+                    slot.before.id,
+                    slot.after.id,
+                    slot.initial,
+                    passed_on=results.count(slot.before) > (slot.after is slot.before),
+                )
                 for slot in graph.state
             ),
             folded=tuple(placed(node, None) for node in graph.folded),
@@ -185,13 +191,14 @@ def _call(part: Partition) -> Call | None:
         return None
     results = dict(zip(part.results, segment.outputs, strict=False))
     counted = list(zip(segment.kernels, repeats(segment), strict=True))
+    resident = {*segment.resident, *segment.donated}
     starts = 1 + sum(jump.repeats - 1 for jump in segment.jumps)  # an iteration counts as one
     return Call(
         part.backend.name,
         inputs=tuple((tensor.id, order) for tensor, order in part.inputs),
         results=tuple(tensor.id for tensor in results),
         result_shapes=tuple(view.shape for view in results.values()),
-        resident=tuple(t.id for t, view in results.items() if view.buffer in segment.resident),
+        resident=tuple(t.id for t, view in results.items() if view.buffer in resident),
         checks=tuple(f"{check.node}: {check.message}" for check in part.checks),
         kernels=_summaries(counted),
         work=PROGRAM_START * starts + sum(kernel.work * count for kernel, count in counted),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +46,7 @@ class Port:
             raise InputError(f"input {self.name!r} is not an array: {error}") from error
         if array.dtype != self.dtype:
             array = self._converted(array, typed=isinstance(value, np.ndarray | np.generic))
-        if self.has_rank and array.shape != self.shape and not self._fits(array.shape):
+        if not self.fits(array.shape):
             raise InputError(
                 f"input {self.name!r} must be {self}, but has shape {list(array.shape)}"
             )
@@ -63,7 +63,9 @@ class Port:
                 return converted
         raise InputError(f"input {self.name!r} must be {self}, but is {array.dtype}")
 
-    def _fits(self, shape: tuple[int, ...]) -> bool:
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        if shape == self.shape or not self.has_rank:
+            return True
         pairs = zip(shape, self.shape_signature, strict=False)
         return len(shape) == len(self.shape) and all(wanted in (-1, n) for n, wanted in pairs)
 
@@ -102,18 +104,37 @@ def bind(inputs: Sequence[Port], ordered: Sequence[Any], named: Mapping[str, Any
     """Match arguments to inputs, and return their arrays in the subgraph's order."""
     if not named and len(ordered) == len(inputs):
         return [port.accept(value) for port, value in zip(inputs, ordered, strict=True)]
-    wanted = ", ".join(f"{port.name!r} ({port})" for port in inputs) or "none"
-    given = dict(enumerate(ordered))
+    return list(bind_some(inputs, ordered, named).values())
+
+
+def bind_some(
+    inputs: Sequence[Port],
+    ordered: Sequence[Any],
+    named: Mapping[str, Any],
+    optional: Collection[int] = (),
+) -> dict[int, Array]:
+    """Return the arrays that are given, by their positions and in that order.
+
+    `ordered` skips the `optional` positions, unless it has more arrays than the others take.
+    """
+    required = [position for position in range(len(inputs)) if position not in optional]
+    places = required if len(ordered) <= len(required) else range(len(ordered))
+    given = dict(zip(places, ordered, strict=False))
+
+    def wanted() -> str:
+        return ", ".join(f"{inputs[at].name!r} ({inputs[at]})" for at in required) or "none"
+
     for name, value in named.items():
         position = position_of(name, inputs)
         if position is None:
-            raise InputError(f"there is no input {name!r}; the inputs are: {wanted}")
+            raise InputError(f"there is no input {name!r}; the inputs are: {wanted()}")
         if position in given:
             raise InputError(f"input {name!r} is given twice")
         given[position] = value
-    if sorted(given) != list(range(len(inputs))):
-        raise InputError(f"the model takes {len(inputs)} inputs, not {len(given)}: {wanted}")
-    return [port.accept(given[position]) for position, port in enumerate(inputs)]
+    if len(given) > len(inputs) or not given.keys() >= set(required):
+        count = sum(position not in optional for position in given)
+        raise InputError(f"the model takes {len(required)} inputs, not {count}: {wanted()}")
+    return {position: inputs[position].accept(given[position]) for position in sorted(given)}
 
 
 class Outputs(Sequence[Array]):

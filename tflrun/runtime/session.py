@@ -10,6 +10,7 @@ from tflrun.backends.base import Backend
 from tflrun.backends.table import BackendTable
 from tflrun.backends.values import Value
 from tflrun.backends.weights import WeightCache
+from tflrun.errors import InputError
 from tflrun.forking import postponing_forks, run_lock
 from tflrun.model_file import ModelFile
 from tflrun.process_settings import collector_paused
@@ -23,12 +24,13 @@ if TYPE_CHECKING:
 class Session:
     table: BackendTable  # from the first call of `open_table` on
 
-    def __init__(self, file: ModelFile, options: Options, module: Module | None = None) -> None:
+    def __init__(self, file: ModelFile, options: Options) -> None:
         self.file, self.options = file, options
         self.lock = run_lock()  # runs take turns, since they share state and scratch memory
         self.state: dict[Hashable, Value] = {}  # by slot; one that is absent has its initial value
         self.resources: dict[Hashable, Any] = {}  # what operators on the host keep
-        self._module = module
+        self._module: Module | None = None
+        self._carrying: dict[str | None, Interface | InputError] = {}  # by signature
         self._operator_types: list[list[str]] = []
         self._may_warm_up, self._after_loading = False, ExitStack()
 
@@ -58,11 +60,27 @@ class Session:
 
                 module = read_module(self.file)
                 self._operator_types = [[node.op for node in g.nodes] for g in module.graphs]
-                self._module = run_graph_passes(module)
+                run_graph_passes(module)
+                if self.options.carry:
+                    from tflrun.runtime.carry import expose_carried
+
+                    names = [self.options.signature, None, *module.signatures]
+                    declared = {n: describe(module, self.file, n) for n in dict.fromkeys(names)}
+                    self._carrying = expose_carried(module, declared, self.options.carry)
+                self._module = module
         return self._module
 
     def describe(self, signature: str | None) -> Interface:
-        return describe(self.module, self.file, signature)
+        module = self.module
+        if isinstance(found := self._carrying.get(signature), InputError):
+            raise found
+        return found or describe(module, self.file, signature)
+
+    def with_own_state(self) -> Session:
+        """Return a session of the same module, which has no backend table yet."""
+        other = Session(self.file, self.options)
+        other._module, other._carrying = self.module, self._carrying
+        return other
 
     def open_table(self, interface: Interface) -> None:
         """Choose the backends for the first signature that is opened. The others follow it."""

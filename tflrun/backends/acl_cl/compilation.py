@@ -61,6 +61,7 @@ class Compilation:
             tuple(_entry(launch, numbers) for launch in self.launches),
             self._memory.arena,
             tuple(self._layouts),
+            tuple((v.shape, v.dtype) for v in self._segment.outputs[: len(self._segment.donated)]),
         )
         program = DeviceProgram(device, executable, programs, blocks)
         program.executable = records.encode(executable)
@@ -159,7 +160,13 @@ def _entry(launch: Launch, programs: Mapping[str, int]) -> LaunchEntry:
         )
         for phase in launch.phases
     )
-    size = (launch.groups, launch.threads)
     return LaunchEntry(
-        programs[launch.name], launch.name, *size, tuple(launch.offsets), launch.stamps, phases
+        programs[launch.name],
+        launch.name,
+        launch.groups,
+        launch.threads,
+        tuple(launch.offsets),
+        launch.stamps,
+        phases,
+        tuple(launch.donated),
     )

@@ -27,7 +27,7 @@ class Arena(NamedTuple):
     - the other outputs, and then temporaries, which share space by their lifetimes.
 
     An output that is updated in place lies among the inputs. It is one allocation, unless the
-    device allows none so large.
+    device allows none so large. Donated buffers lie outside it.
     """
 
     size: int
@@ -47,6 +47,7 @@ class LaunchEntry(NamedTuple):
     offsets: tuple[int, ...]  # its arguments, after the arena and the blocks of weights
     stamps: int  # where a persistent launch notes its start and the end of each phase
     phases: tuple[tuple[str, tuple[int, ...]], ...]  # a label, and the positions of its kernels
+    donated: tuple[int, ...]  # the numbers of the donated buffers that are its last arguments
 
 
 class Executable(NamedTuple):
@@ -54,6 +55,7 @@ class Executable(NamedTuple):
     launches: tuple[LaunchEntry, ...]
     arena: Arena
     blocks: tuple[BlockLayout, ...]
+    donated: tuple[tuple[Shape, DType], ...]
 
 
 RECORD_TYPES = (Port, Arena, LaunchEntry, Executable, BlockLayout)

@@ -33,9 +33,12 @@ class MemoryMap:
         self._allocation_bytes, self._allocations = allocation_bytes, [0]
         self.block_of = {buffer: block for buffer, (block, _) in constants.items()}
         self.offsets = {buffer: offset for buffer, (_, offset) in constants.items()}
-        outputs = [view.buffer for view in segment.outputs]
+        self.donated = {buffer: number for number, buffer in enumerate(segment.donated)}
+        self.offsets.update(dict.fromkeys(self.donated, 0))  # each is an allocation of its own
+        inputs, results = segment.inputs[len(self.donated) :], segment.outputs[len(self.donated) :]
+        outputs = [view.buffer for view in results]
         self._end = inputs_start = self.stamps + round_up(8 * len(phases), _ALIGNMENT)
-        self._place(segment.inputs)
+        self._place(inputs)
         stall_flag = self._take(_ALIGNMENT)
         self._place(buffer for buffer in outputs if buffer not in segment.resident)
         fetched_end = self._end
@@ -47,10 +50,10 @@ class MemoryMap:
             inputs_start,
             stall_flag,
             fetched_end,
-            tuple(Port(self.offsets[b], (b.size,), b.dtype) for b in segment.inputs),
+            tuple(Port(self.offsets[b], (b.size,), b.dtype) for b in inputs),
             tuple(
                 Port(self.offsets[v.buffer], v.shape, v.dtype, v.buffer in segment.resident)
-                for v in segment.outputs
+                for v in results
             ),
         )
         self._first_used: dict[Phase, list[Buffer]] = {}

@@ -65,4 +65,5 @@ class CpuBackend(Backend):
         ]
 
     def _variant_for(self, segment: Segment) -> Variant:
-        return Variant.DIRECT if segment.updates_in_place else self._first_variant
+        in_place = segment.updates_in_place or segment.donated
+        return Variant.DIRECT if in_place else self._first_variant

@@ -69,6 +69,7 @@ class Compilation:
             ),
             tuple(block.layout for block in blocks),
             tuple(bindings),
+            len(segment.donated),
         )
         return executable, list(blocks)
 

@@ -114,6 +114,7 @@ class Executable(NamedTuple):
     outputs: tuple[Port, ...]  # one that shares an input's cell is updated in place
     blocks: tuple[BlockLayout, ...]
     weights: tuple[tuple[int, int, int], ...]  # a cell, a block's number or IN_FILE, an offset
+    donated: int = 0  # how many of the first inputs and outputs are
 
 
 IN_FILE = -1

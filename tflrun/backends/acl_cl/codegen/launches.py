@@ -24,6 +24,7 @@ class Launch:
     body: Sequence[str]
     offsets: Sequence[int] = ()  # the arguments after those
     stamps: int = 0  # where a persistent launch notes its start and the end of each phase
+    donated: Sequence[int] = ()  # the numbers of the donated buffers, which are its last arguments
 
     @property
     def routines(self) -> list[Routine]:
@@ -44,10 +45,11 @@ class Launch:
     @property
     def source(self) -> str:
         offsets = "".join(f", uint offset{n}" for n in range(len(self.offsets)))
+        donated = "".join(f", global char* donated{n}" for n in range(len(self.donated)))
         scratch = max(routine.scratch_bytes for routine in self.routines)
         lines = [
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
-            f"void {self.name}({', '.join(self.allocations)}{offsets}) {{",
+            f"void {self.name}({', '.join(self.allocations)}{offsets}{donated}) {{",
             f"    local uint4 scratch[{max(ceil_div(scratch, 16), 1)}];",
             *(f"    {line}" for line in self.body),
         ]
@@ -73,13 +75,15 @@ def _plain(phase: Phase, memory: MemoryMap) -> Launch:
         offsets.append(offset // _OFFSET_UNIT)
         return f"(size_t)offset{len(offsets) - 1} * {_OFFSET_UNIT}"
 
-    body = ["const int group = get_group_id(0);", *_dispatch(phase, memory, argument)]
-    return Launch([phase], phase.groups, _allocations(memory), body, offsets)
+    donated = _donated([phase], memory)
+    body = ["const int group = get_group_id(0);", *_dispatch(phase, memory, donated, argument)]
+    return Launch([phase], phase.groups, _allocations(memory), body, offsets, donated=donated)
 
 
 def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: int) -> Launch:
     """Return one launch that runs these phases in order, with a barrier after each."""
     groups = min(units, max(phase.groups for phase in phases))
+    donated = _donated(phases, memory)
     flag_allocation, flag = memory.locate(memory.arena.stall_flag)
     body = [
         f"global uint* counter = (global uint*)(arena + {memory.counter});",
@@ -98,7 +102,7 @@ def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: 
         body.append(
             f"ROLLED for (int group = get_group_id(0); group < {phase.groups}; {onward}) {{"
         )
-        body += [f"    {line}" for line in _dispatch(phase, memory, str)]
+        body += [f"    {line}" for line in _dispatch(phase, memory, donated, str)]
         if phase.groups > groups and any(routine.scratch_bytes for routine in phase.routines):
             body.append("    barrier(CLK_LOCAL_MEM_FENCE);")
         body.append("}")
@@ -107,7 +111,12 @@ def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: 
         elif following:
             body.append("wait_for_all(counter, stalled, goal += ROUND);")
         body.append(f"stamp(stamps + {position});")
-    return Launch(phases, groups, _allocations(memory), body, stamps=stamps)
+    return Launch(phases, groups, _allocations(memory), body, stamps=stamps, donated=donated)
+
+
+def _donated(phases: Sequence[Phase], memory: MemoryMap) -> list[int]:
+    used = dict.fromkeys(buffer for phase in phases for buffer in phase.buffers)
+    return [memory.donated[buffer] for buffer in used if buffer in memory.donated]
 
 
 def _allocations(memory: MemoryMap) -> list[str]:
@@ -123,14 +132,18 @@ def _block(number: int) -> str:
     return f"constants{number or ''}"
 
 
-def _dispatch(phase: Phase, memory: MemoryMap, emit_offset: Callable[[int], str]) -> list[str]:
+def _dispatch(
+    phase: Phase, memory: MemoryMap, donated: Sequence[int], emit_offset: Callable[[int], str]
+) -> list[str]:
     """Emit the calls that give each routine of a phase its range of work-groups."""
     lines: list[str] = []
     first = 0
     for routine in phase.routines:
         pointers = []
         for buffer, start in routine.pointers.starts.items():
-            if buffer.data is None:
+            if buffer in memory.donated:
+                base, at = f"donated{donated.index(memory.donated[buffer])}", 0
+            elif buffer.data is None:
                 allocation, at = memory.locate(memory.offsets[buffer])
                 base = _arena(allocation)
             else:
@@ -138,6 +151,11 @@ def _dispatch(phase: Phase, memory: MemoryMap, emit_offset: Callable[[int], str]
             offset = emit_offset(at + start * buffer.dtype.itemsize)
             pointers.append(f"({routine.pointers.kind(buffer)})({base} + {offset})")
         call = f"{routine.name}({', '.join(pointers)}, scratch, group - {first});"
+        if not memory.donated.keys().isdisjoint(routine.kernel.writes):
+            # After a stall the window's position may be wrong, and no repetition would undo that.
+            allocation, at = memory.locate(memory.arena.stall_flag)
+            flag = f"{_arena(allocation)} + {emit_offset(at)}"
+            call = f"{{ if (!*(volatile global uint*)({flag})) {call} }}"
         first += routine.groups
         condition = f"if (group < {first}) " if first < phase.groups else ""
         lines.append(f"{'else ' if lines else ''}{condition}{call}")

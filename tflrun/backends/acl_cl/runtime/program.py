@@ -11,6 +11,7 @@ import pyopencl as cl
 from tflrun.backends.acl_cl.executable import SEPARATE_LAUNCHES, Executable, LaunchEntry
 from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
+from tflrun.backends.acl_cl.runtime.donation import DonatedBuffers
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.runtime.transfers import EarlyTransfers, Transfers
 from tflrun.backends.base import Program, Retry, Timing
@@ -21,8 +22,6 @@ from tflrun.log import warn
 
 
 class DeviceProgram(Program):
-    overlaps_runs = True
-
     def __init__(
         self,
         device: Device,
@@ -39,20 +38,24 @@ class DeviceProgram(Program):
             self._transfers = Transfers(device, self._arena, self._layout)
             for offset in (0, self._layout.stall_flag):  # the barrier's counter, and its flag
                 cl.wait_for_events(self._arena.write(device.queue, offset, np.zeros(128, np.uint8)))
-        self._has_stalled = False
+        self._has_stalled, self.overlaps_runs = False, not executable.donated
+        self._donated = DonatedBuffers(device, executable.donated)
         self._idle: list[Transfers] = []
         self._bound: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
         buffers = [*self._arena.buffers, *(block.storage for block in blocks)]
         with driver_errors("binding kernels"):
             for launch in self.launches:
                 kernel = cl.Kernel(programs[launch.program], launch.name)
-                for position, argument in enumerate([*buffers, *map(np.uint32, launch.offsets)]):
+                arguments = [*buffers, *map(np.uint32, launch.offsets)]
+                for position, argument in enumerate(arguments):
                     kernel.set_arg(position, argument)
+                self._donated.add_kernel(kernel, len(arguments), launch.donated)
                 self._bound.append((kernel, (launch.groups * launch.threads,), (launch.threads,)))
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
-        self._execute(self._device.queue, inputs)
-        return self._transfers.results()
+        donated = self._donated.bind(inputs)
+        self._execute(self._device.queue, inputs[len(donated) :])
+        return [*donated, *self._transfers.results()]
 
     def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
         """Run each sample, queuing it before waiting for the last, so the device never idles."""
@@ -67,7 +70,8 @@ class DeviceProgram(Program):
                 yield finish_last()
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
-        uploads, launched, downloads = self._execute(self._device.timing_queue, inputs)
+        donated, queue = self._donated.bind(inputs), self._device.timing_queue
+        uploads, launched, downloads = self._execute(queue, inputs[len(donated) :])
         zero = (uploads or launched)[0].profile.start
 
         def span(first: cl.Event, last: cl.Event) -> tuple[float, float]:

@@ -29,7 +29,7 @@ from tflrun.backends.cpu.executable import (
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.loops import LoopMonitor
 from tflrun.backends.cpu.runtime.pool import bind_phases, load_dispatcher, run_phases
-from tflrun.backends.values import DeviceArray, Value, on_host
+from tflrun.backends.values import DeviceArray, Value, is_broadcast_zero, on_host
 from tflrun.backends.weights import Block
 from tflrun.ir.types import Array
 from tflrun.model_file import ModelFile
@@ -37,6 +37,8 @@ from tflrun.model_file import ModelFile
 # Up to this size, copying an array costs less than asking NumPy for its address.
 _MOST_COPIED_BYTES = 1 << 13
 _MOST_RESIDENT_BYTES = 1 << 18  # a program holds two of each, so a larger one is a new array
+
+_DONATED = object()  # the side of an array that belongs to no program
 
 _RunCode = Callable[[int, int, int, int], int | None]  # as `run_phases`
 
@@ -88,7 +90,9 @@ class ResidentArray(DeviceArray):
 
     def __init__(self, port: Port, side: object = None) -> None:
         self.side = side  # identifies the set of outputs that it belongs to
-        self.array, self.shape, self.dtype = _array_for(port), port.shape, port.dtype
+        self.shape, self.dtype = port.shape, port.dtype
+        # A cache has many arrays and fills slowly, so huge pages would waste memory.
+        self.array = _array_for(port, huge_pages=side is not _DONATED)
         self.address = self.array.ctypes.data
 
     def download(self) -> Array:
@@ -124,6 +128,11 @@ class CpuProgram(Program):
             self._cells[cell] = bases[block] + offset
         self.arena_bytes, self.weights = binary.arena_bytes, blocks
 
+        self._donated = executable.outputs[: executable.donated]
+        executable = executable._replace(
+            inputs=executable.inputs[executable.donated :],
+            outputs=executable.outputs[executable.donated :],
+        )
         read = {port.cell for port in executable.inputs}
         self._in_place = {p.cell: ResidentArray(p) for p in executable.outputs if p.cell in read}
         self._inputs = [self._input(port) for port in executable.inputs]
@@ -138,7 +147,10 @@ class CpuProgram(Program):
 
     def run(self, inputs: Sequence[Any], run_code: _RunCode | None = None) -> list[Value]:
         cells, held, (first, second) = self._cells, [], self._sides
-        side = first
+        side, donated = first, None
+        if self._donated:
+            donated = list(map(self._bind_donated, self._donated, inputs))
+            inputs = inputs[len(donated) :]
         if self._in_place:
             inputs = self._with_updated_buffers_loaded(inputs)
         for (cell, fixed, address), x in zip(self._inputs, inputs):  # noqa: B905
@@ -168,7 +180,7 @@ class CpuProgram(Program):
             raise self._retry()
         for position, array in self._copied:
             results[position] = array.copy()
-        return results
+        return [*donated, *results] if donated else results
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
         """A phase that a loop repeats has one timing, which starts at its first run."""
@@ -208,6 +220,15 @@ class CpuProgram(Program):
             return Retry(Variant.DIRECT.value, lasting=False)
         # A model that has met large values will meet more, and should not run twice each time.
         return Retry(Variant.CHECKED.value, lasting=True)
+
+    def _bind_donated(self, port: Port, value: Value) -> ResidentArray:
+        """Return the array to update: the value itself if a program has made it, or else a copy."""
+        if type(value) is not ResidentArray or value.side is not _DONATED:
+            content, value = on_host(value), ResidentArray(port, _DONATED)
+            if not is_broadcast_zero(content):
+                value.array.reshape(content.shape)[...] = content
+        self._cells[port.cell] = value.address
+        return value
 
     def _with_updated_buffers_loaded(self, inputs: Sequence[Value]) -> list[Value]:
         """Put each input that is updated in place into its buffer, unless it is there already."""
@@ -255,5 +276,5 @@ def _bytes(port: Port) -> int:
     return math.prod(port.shape) * port.dtype.itemsize
 
 
-def _array_for(port: Port) -> Array:
-    return pages.allocate(_bytes(port)).view(port.dtype).reshape(port.shape)
+def _array_for(port: Port, huge_pages: bool = True) -> Array:
+    return pages.allocate(_bytes(port), huge_pages).view(port.dtype).reshape(port.shape)

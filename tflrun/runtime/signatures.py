@@ -1,0 +1,33 @@
+"""Lists a file's signatures before it is loaded, so that a caller can choose what to carry."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tflrun import records
+from tflrun.cache import DiskCache, cache_key, installation_key
+from tflrun.forking import postponing_forks
+from tflrun.ir.quantization import Quantization
+from tflrun.model_file import ModelFile
+from tflrun.runtime.interface import describe
+from tflrun.runtime.ports import Port
+
+
+class Ports(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+
+@postponing_forks()
+def read_signatures(file: ModelFile) -> dict[str, Ports]:
+    """Return each signature's ports. They are stored with the plans, so a warm start is quick."""
+    disk, key = DiskCache("plans"), cache_key(file.identity, installation_key(), "signatures")
+    if (stored := disk.get(key)) is None:
+        from tflrun.loader.module import read_module
+
+        module = read_module(file)
+        described = {name: describe(module, file, name) for name in module.signatures}
+        stored = records.encode({name: Ports(d.inputs, d.outputs) for name, d in described.items()})
+        disk.put(key, stored)
+    signatures: dict[str, Ports] = records.decode(stored, (Ports, Port, Quantization))
+    return signatures
