@@ -13,7 +13,7 @@ from tflrun.io.fit.source import Source
 from tflrun.io.fit.target import RESIZINGS, FitOptions, Target
 from tflrun.io.inputs import read_inputs, targets_of
 from tflrun.ir.types import Array
-from tflrun.model import Model, load
+from tflrun.model import Model, introspect, load
 from tflrun.runtime.ports import Port
 
 
@@ -75,6 +75,10 @@ class ModelOptions(NamedTuple):
     signature: Annotated[
         str | None, Option(metavar="NAME", help="Run this signature instead of the first subgraph.")
     ] = None
+    carry: Annotated[
+        list[str] | None,
+        Option(metavar="OUTPUT=INPUT", help="Feed this output to that input of the next run."),
+    ] = None
     plugin: Plugins = None
 
     @property
@@ -89,7 +93,12 @@ class ModelOptions(NamedTuple):
             "precision": self.precision,
             "signature": self.signature,
             "winograd": not self.no_winograd,
+            "carry": _carried(self.carry or ()),
         }
+
+    def refuse_carry(self) -> None:
+        if self.carry:
+            raise InputError("a case holds all of a model's inputs and outputs: leave out --carry")
 
     def load_plugins(self) -> None:
         for name in self.plugin or ():
@@ -178,6 +187,14 @@ class InputOptions(NamedTuple):
         )
         return targets_of(model, options)
 
+    def without_carried(self, model: Model) -> "InputOptions":
+        """Give the model the files for its carried inputs, and return the options for the rest."""
+        if not introspect(model).interface.carried:
+            return self
+        from tflrun.cli.carry import give_carried
+
+        return give_carried(model, self)
+
     def ports(self, model: Model) -> list[Port]:
         """Return the model's inputs, sized by --shape."""
         return [target.port for target in self.targets(model)]
@@ -252,6 +269,17 @@ def _overrides(pairs: Sequence[str]) -> dict[str | int, str]:
             raise InputError(f"--op-backend takes KEY=BACKEND, such as CONV_2D=cpu, not {pair!r}")
         overrides[_index_or_name(key)] = backend
     return overrides
+
+
+def _carried(pairs: Sequence[str]) -> dict[str, str]:
+    carried: dict[str, str] = {}
+    for pair in pairs:
+        output, _, target = pair.partition("=")
+        if not output or not target:
+            raise InputError(f"--carry takes OUTPUT=INPUT, such as state_out=state, not {pair!r}")
+        if carried.setdefault(output, target) != target:
+            raise InputError(f"--carry names the output {output!r} twice")
+    return carried
 
 
 def _numbers(text: str | None, option: str) -> tuple[float, ...]:

@@ -47,8 +47,13 @@ def run_stream(
     output = None if shown.output is None else Path(shown.output)
     _check_options(inputs, shown, output, as_json)
     # With a cluster, the model here only describes the inputs and outputs.
-    local = ModelOptions("reference", signature=options.signature, plugin=options.plugin)
+    local = ModelOptions(
+        "reference", signature=options.signature, carry=options.carry, plugin=options.plugin
+    )
     model = (local if stream.cluster else options).load(path)
+    inputs = inputs.without_carried(model)
+    if stream.reset_each and introspect(model).state:
+        raise InputError("--reset-each would zero the carried input that is given")
     if output and output != STANDARD_OUTPUT:
         arrays = () if stream.events else (*ARRAY_SUFFIXES, *RAW_SUFFIXES)
         check_destination(output, (*arrays, ".jsonl", ".csv"), len(model.outputs))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tflrun.model import Model, introspect
+from tflrun.runtime.interface import omitting
 
 if TYPE_CHECKING:
     from tflrun.loader.metadata import Metadata
@@ -26,8 +28,13 @@ def metadata_of(model: Model) -> Metadata:
     """Parse the model's metadata. Without any, each input and output gets an empty entry."""
     from tflrun.loader.metadata import read_metadata
 
-    subgraph = introspect(model).subgraph
-    return read_metadata(_flatbuffer(model), len(model.inputs), len(model.outputs), subgraph)
+    interface = introspect(model).interface
+    fed, feeding = dict(interface.carried), interface.carried_outputs
+    counts = len(model.inputs) + len(fed), len(model.outputs) + len(feeding)
+    found = read_metadata(_flatbuffer(model), *counts, interface.subgraph)
+    return replace(
+        found, inputs=omitting(found.inputs, fed), outputs=omitting(found.outputs, feeding)
+    )
 
 
 def custom_metadata_of(model: Model, name: str) -> memoryview | None:

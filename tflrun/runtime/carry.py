@@ -6,8 +6,7 @@ signatures share a value by the name of its input.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -16,10 +15,9 @@ from tflrun.errors import InputError
 from tflrun.ir.graph import Graph, Module, StateSlot
 from tflrun.ir.strings import as_strings
 from tflrun.ir.types import Array
-from tflrun.runtime.interface import Carried, Interface
+from tflrun.runtime.interface import Carried, Interface, omitting
 from tflrun.runtime.ports import Port, position_of
 
-T = TypeVar("T")
 _MOST_LISTED = 12
 
 
@@ -104,8 +102,8 @@ def _make_slots(graph: Graph, pairs: Mapping[int, Carried]) -> None:
     for at, carried in pairs.items():
         before, after = graph.inputs[carried.position], graph.outputs[at]
         graph.state.append(StateSlot(carried.key, before, after, _zeros(carried.port), True))
-    graph.inputs = _omitting(graph.inputs, [carried.position for carried in pairs.values()])
-    graph.outputs = _omitting(graph.outputs, pairs)
+    graph.inputs = omitting(graph.inputs, [carried.position for carried in pairs.values()])
+    graph.outputs = omitting(graph.outputs, pairs)
 
 
 def _zeros(port: Port) -> Array:
@@ -119,17 +117,12 @@ def _zeros(port: Port) -> Array:
 
 def _without(interface: Interface, pairs: Mapping[int, Carried]) -> Interface:
     return interface._replace(
-        inputs=_omitting(interface.inputs, [carried.position for carried in pairs.values()]),
-        outputs=_omitting(interface.outputs, pairs),
-        output_producers=_omitting(interface.output_producers, pairs),
+        inputs=omitting(interface.inputs, [carried.position for carried in pairs.values()]),
+        outputs=omitting(interface.outputs, pairs),
+        output_producers=omitting(interface.output_producers, pairs),
         carried=tuple(sorted(pairs.values(), key=lambda carried: carried.position)),
         carried_outputs=tuple(sorted(pairs)),
     )
-
-
-def _omitting(items: Sequence[T], positions: Iterable[int]) -> tuple[T, ...]:
-    omitted = set(positions)
-    return tuple(item for position, item in enumerate(items) if position not in omitted)
 
 
 def _listed(ports: Sequence[Port]) -> str:

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from tflrun.backends.base import Backend, Settings
 from tflrun.backends.placement import Placement
 from tflrun.backends.table import BackendTable
@@ -27,7 +29,7 @@ class Inspector:
 
     def __init__(self, executor: Executor) -> None:
         self._executor, self._session = executor, executor.session
-        self.subgraph = executor.interface.subgraph
+        self.interface, self.subgraph = executor.interface, executor.interface.subgraph
         self.output_producers = executor.interface.output_producers
         self.file, self.content = self._session.file, self._session.file.content
 
@@ -65,6 +67,11 @@ class Inspector:
     @property
     def placements(self) -> list[Placement]:
         return self._executor.placements
+
+    def give_carried(self, position: int, value: Array) -> None:
+        """Set a carried input for the next run. `position` is among all the subgraph's inputs."""
+        (carried,) = (each for each in self.interface.carried if each.position == position)
+        self.state[carried.key] = np.array(carried.port.accept(value), order="C")
 
     def backend(self, name: str) -> Backend:
         return self._executor.cache.backend(name)

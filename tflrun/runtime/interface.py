@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from tflrun.runtime.ports import Port, ports
 if TYPE_CHECKING:
     from tflrun.ir.graph import Graph, Module, Node, Tensor
     from tflrun.model_file import ModelFile
+
+T = TypeVar("T")
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "CAST")
 _LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "EMBEDDING_LOOKUP_SPARSE")
@@ -76,6 +79,11 @@ def describe(module: Module, file: ModelFile, signature: str | None) -> Interfac
         module.stored_bytes,
         sum(map(_multiply_adds, module.graphs)),
     )
+
+
+def omitting(items: Sequence[T], positions: Iterable[int]) -> tuple[T, ...]:
+    omitted = set(positions)
+    return tuple(item for position, item in enumerate(items) if position not in omitted)
 
 
 def _producer(tensor: Tensor, producers: dict[Tensor, Node]) -> tuple[str, int] | None:

@@ -62,7 +62,7 @@ def command(
     start = time.perf_counter()
     model = options.load(path)
     load_ms = (time.perf_counter() - start) * 1000
-    arrays = inputs.arrays(model, random_by_default=True)
+    arrays = inputs.without_carried(model).arrays(model, random_by_default=True)
     with working("Compiling"):
         (first_ms,) = benchmark.time_runs(model, arrays, 0, runs=1)
     # No spinner from here on: its thread would be part of what is measured.

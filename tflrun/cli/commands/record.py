@@ -33,6 +33,7 @@ def command(
 
     Without --input, the inputs are random. Without --backend, the reference computes the outputs.
     """
+    options.refuse_carry()
     if not force:
         check_vacant(to)
     model = options.load(path, backend=REFERENCE if options.backend == "auto" else options.backend)

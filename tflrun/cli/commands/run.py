@@ -67,6 +67,7 @@ def command(
     if inputs.hop is not None:
         raise InputError("--hop goes with --stream")
     model = options.load(path)
+    inputs = inputs.without_carried(model)
     if shown.output is not None:
         suffixes = (*ARRAY_SUFFIXES, ".csv", *RAW_SUFFIXES)
         check_destination(shown.output, suffixes, len(model.outputs))

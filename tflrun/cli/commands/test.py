@@ -70,6 +70,7 @@ def command(
 
     With --update and no --backend, the reference computes the new expected values.
     """
+    options.refuse_carry()
     if tap and as_json:
         raise InputError("choose --tap or --json: both go to standard output")
     patterns = [pattern for text in only or () for pattern in text.split(",")]
