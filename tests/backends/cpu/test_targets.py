@@ -1,11 +1,14 @@
 """Every kind of routine, on every kind of processor."""
 
+from types import SimpleNamespace
+
 import pytest
 from llvmlite import binding as llvm
 
 from tests.backends.cpu.sketches import SKETCHES, sketched
 from tests.backends.cpu.targets import FOREIGN, compile_for
 from tests.segments import Sketch
+from tflrun.backends.cpu import host
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.llvm import jit, public_api
 from tflrun.backends.cpu.target import Target
@@ -49,6 +52,18 @@ def test_integer_products_use_the_best_instructions(name, instructions, monkeypa
 )
 def test_a_family_needs_all_of_its_features(triple, features, expected):
     assert str(Target.of(triple, "any", features)) == expected
+
+
+@pytest.mark.parametrize(("capabilities", "dot"), [(0x119FFB, " with dot products"), (0x8FB, "")])
+def test_arm_linux_is_asked_for_dot_products(capabilities, dot, monkeypatch):
+    """These are what Linux reports for a Cortex-A76 and an A72. LLVM's list is the same."""
+    described = ["0.50", "aarch64-unknown-linux-gnu", "generic", "-aes", "-sve"]
+    libc = SimpleNamespace(getauxval=lambda kind: capabilities * (kind.value == 16))
+    monkeypatch.setattr(jit, "describe_host", lambda: described)
+    monkeypatch.setattr(host, "_host_key", lambda: None)
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr("ctypes.CDLL", lambda name: libc)
+    assert str(host.host_target.__wrapped__()) == f"generic (NEON{dot})"
 
 
 def test_float16_is_refused_where_llvm_would_call_a_missing_library():

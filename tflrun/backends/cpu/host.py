@@ -17,6 +17,7 @@ from tflrun.cache import DiskCache, cache_key
 from tflrun.errors import BackendError
 
 _CPUINFO_FIELDS = (b"vendor_id", b"cpu family", b"model", b"stepping", b"flags")
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 def import_jit() -> ModuleType:
@@ -38,6 +39,8 @@ def host_target() -> Target:
         if key:
             cache.put(key, stored)
     version, triple, processor, *features = stored.decode().split("\n")
+    if triple.startswith(("aarch64", "arm64")) and _has_arm_dot_products():
+        features = [*(feature for feature in features if feature[1:] != "dotprod"), "+dotprod"]
     target = Target.of(triple, processor, features)
     amx = target.amx and _request_amx()
     return target._replace(amx=amx, cache_bytes=_l2_bytes() or target.cache_bytes, llvmlite=version)
@@ -59,6 +62,13 @@ def _host_key() -> str | None:
         return None
     fields = [line for line in first_core.splitlines() if line.startswith(_CPUINFO_FIELDS)]
     return cache_key("host", repr((fields, cpuid, installed)))
+
+
+def _has_arm_dot_products() -> bool:
+    """Ask the system whether every core has `sdot`. LLVM does not list it among the features."""
+    if sys.platform != "linux":
+        return sys.platform == "darwin"  # every Apple processor has it
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
 
 
 def _request_amx() -> bool:

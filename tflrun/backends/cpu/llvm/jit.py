@@ -30,8 +30,6 @@ _idle_compilers: dict[tuple[str, ...], list[Any]] = {}  # each takes millisecond
 def describe_host() -> list[str]:
     """Return llvmlite's version, then the host's triple, its processor and each of its features."""
     triple, processor, features = _api.describe_host()
-    if sys.platform == "darwin" and triple.startswith(("arm64", "aarch64")):
-        features += ",+dotprod"  # every Apple processor has it, but LLVM lists no features
     return [llvmlite.__version__, triple, processor, *filter(None, features.split(","))]
 
 
