@@ -116,3 +116,4 @@ class Module:
     content: memoryview = field(default=memoryview(b""), repr=False)
     stored_bytes: int = 0  # of the file, and of those that hold its weights
     weight_bytes: int = 0  # of its constants as they are stored, counting a shared buffer once
+    warnings: tuple[str, ...] = ()  # about the file, for every load of it to repeat

@@ -14,6 +14,7 @@ from tflrun.loader.identify import check_identity
 from tflrun.loader.options import read_options
 from tflrun.loader.schema import enum_names
 from tflrun.loader.tensors import TensorReader
+from tflrun.loader.versions import version_warnings
 from tflrun.model_file import ModelFile, Source, check_crc
 
 _SCHEMA_VERSION = 3
@@ -29,6 +30,13 @@ class _Model(IntEnum):
     SIGNATURES = 7
     EXTERNAL_GROUPS = 8
     EXTERNAL_BUFFERS = 9
+
+
+class _Code(IntEnum):
+    OLD_NUMBER = 0  # deprecated: it has only 8 bits
+    CUSTOM_NAME = 1
+    VERSION = 2
+    NUMBER = 3
 
 
 class _Subgraph(IntEnum):
@@ -57,7 +65,10 @@ def read_module(source: ModelFile | Source) -> Module:
     if (version := model.integer(_Model.VERSION, "I")) != _SCHEMA_VERSION:
         raise ModelError(f"the file has schema version {version}; only {_SCHEMA_VERSION} is known")
     buffers = [_payload(table, inline=0, outside=1) for table in model.tables(_Model.BUFFERS)]
-    codes = [_operator_name(table) for table in model.tables(_Model.OPERATOR_CODES)]
+    code_tables = model.tables(_Model.OPERATOR_CODES)
+    codes = [_operator_name(table) for table in code_tables]
+    versions = zip(codes, (table.integer(_Code.VERSION) for table in code_tables), strict=True)
+    warnings = version_warnings((op, version) for (op, custom), version in versions if not custom)
     subgraphs = model.tables(_Model.SUBGRAPHS)
     count = sum(table.length(_Subgraph.OPERATORS) for table in subgraphs)
     check_limit("operators", count, "the model has {} operators")
@@ -74,7 +85,9 @@ def read_module(source: ModelFile | Source) -> Module:
     by_name = {signature.name: signature for signature in signatures}
     stored_bytes = len(file.content) + reader.external.opened_bytes
     description, weight_bytes = model.text(_Model.DESCRIPTION), sum(reader.stored.values())
-    return Module(graphs, by_name, metadata, description, content, stored_bytes, weight_bytes)
+    return Module(
+        graphs, by_name, metadata, description, content, stored_bytes, weight_bytes, warnings
+    )
 
 
 def _payload(table: Table, inline: int, outside: int) -> memoryview:
@@ -88,11 +101,9 @@ def _payload(table: Table, inline: int, outside: int) -> memoryview:
 
 def _operator_name(code: Table) -> tuple[str, bool]:
     """Return an operator code's name, and whether it is a custom operator."""
-    number = max(
-        code.integer(0, "b"), code.integer(3)
-    )  # the deprecated 8-bit field, and its successor
+    number = max(code.integer(_Code.OLD_NUMBER, "b"), code.integer(_Code.NUMBER))
     name = enum_names("BuiltinOperator").get(number, f"BUILTIN_{number}")
-    return (code.text(1), True) if name == "CUSTOM" else (name, False)
+    return (code.text(_Code.CUSTOM_NAME), True) if name == "CUSTOM" else (name, False)
 
 
 def _read_graph(

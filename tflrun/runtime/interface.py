@@ -44,6 +44,7 @@ class Interface(NamedTuple):
     metadata: dict[str, tuple[int, int]]  # by name: an offset in the file, and a size
     stored_bytes: int  # of the file, and of those that hold its weights
     multiply_adds: int  # a rough count, over all subgraphs
+    warnings: tuple[str, ...]  # the loader's, which a warm start must repeat
     carried: tuple[Carried, ...] = ()  # left out of `inputs`
     carried_outputs: tuple[int, ...] = ()  # the positions of those left out of `outputs`
 
@@ -78,6 +79,7 @@ def describe(module: Module, file: ModelFile, signature: str | None) -> Interfac
         },
         module.stored_bytes,
         sum(map(_multiply_adds, module.graphs)),
+        module.warnings,
     )
 
 

@@ -12,6 +12,7 @@ from tflrun.backends.values import Value
 from tflrun.backends.weights import WeightCache
 from tflrun.errors import InputError
 from tflrun.forking import postponing_forks, run_lock
+from tflrun.log import warn
 from tflrun.model_file import ModelFile
 from tflrun.process_settings import collector_paused
 from tflrun.runtime.interface import Interface, describe
@@ -90,6 +91,8 @@ class Session:
             return self._operator_types[interface.subgraph]
 
         if not hasattr(self, "table"):
+            for warning in interface.warnings:
+                warn(warning)
             self.table = open_table(self.options, interface, operator_types)
 
     def weights(self, backend: Backend, interface: Interface) -> WeightCache:
