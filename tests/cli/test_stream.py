@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from tests import programs
 from tests.models import Net
+from tflrun.io.decode.reading import FileOrPipe
 from tflrun.runtime.executor import Executor
 
 X = np.arange(30, dtype="float32").reshape(10, 1, 3)
@@ -244,3 +245,22 @@ def test_refusals(options, message, shell):
 def test_a_model_with_state_cannot_go_to_a_cluster(shell):
     ending = shell("m.tflite -i x.npy --stream --cluster 127.0.0.1:0", summing())
     assert (ending.status, "--reset-each" in ending.err) == (2, True)
+
+
+def test_the_input_is_closed_before_the_output_replaces_it(shell, monkeypatch):
+    """Windows cannot replace a file that is open."""
+    opened, replace = [], os.replace
+
+    def tracking(path):
+        opened.append(FileOrPipe(path))
+        return opened[-1]
+
+    def replacing(draft, path):
+        assert Path(path).name != "x.npy" or [file.closed for file in opened] == [True]
+        replace(draft, path)
+
+    monkeypatch.setattr("tflrun.io.decode.files.FileOrPipe", tracking)
+    monkeypatch.setattr(os, "replace", replacing)
+    np.save("x.npy", X)
+    assert shell("m.tflite --stream -i x.npy -o x.npy", negating()).status == 0
+    assert_array_equal(np.load("x.npy").ravel(), -X.ravel())

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import os
 import re
+import stat
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -53,11 +55,11 @@ class Command:
                 return status
         except KeyboardInterrupt:
             return _INTERRUPTED
-        except BrokenPipeError:
-            # Python flushes stdout again at exit, and would report the broken pipe there.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return _PIPE_CLOSED
         except Exception as raised:
+            if _is_closed_pipe(raised):
+                # Python flushes stdout again at exit, and would report the broken pipe there.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                return _PIPE_CLOSED
             if values["debug"]:
                 import traceback
 
@@ -88,6 +90,13 @@ def normalized(words: Sequence[str]) -> list[str]:
             expanded.append("last")
         expanded.append(word)
     return [*expanded, "last"] if expanded[-1:] == ["--ir"] else expanded
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        # That is how Windows reports a write to a pipe whose reader has gone.
+        return error.filename is None and stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode)
+    return isinstance(error, BrokenPipeError)
 
 
 def _as_error(error: Exception) -> Error:

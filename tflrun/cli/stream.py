@@ -75,11 +75,12 @@ def run_stream(
 
     start = time.perf_counter()
     with ExitStack() as stack:
+        reading = stack.enter_context(ExitStack())
         if expect:
             from tflrun.cli.expectations import Checker
 
-            checker = Checker(expect, presenter, options.precision, limits, True, stack)
-        samples = open_samples(targets, inputs.files, batch, stack)
+            checker = Checker(expect, presenter, options.precision, limits, True, reading)
+        samples = open_samples(targets, inputs.files, batch, reading)
         if shown.draw is not None:
             sinks.append(stack.enter_context(drawing_sink(shown.draw)))
         if stream.events:
@@ -87,6 +88,7 @@ def run_stream(
         else:
             series = samples.total is None
             sinks.append(stack.enter_context(results_sink(presenter, output, as_json, series)))
+        stack.callback(reading.close)  # before the sinks: Windows cannot replace an open file
         to_terminal = output in (None, STANDARD_OUTPUT) and sys.stdout.isatty()
         advance = stack.enter_context(_progress(Path(path).name, samples.total, to_terminal))
         with reading_ahead(samples.blocks) as bursts, writing_behind(write) as deliver:

@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, TypeAlias
 
 from tflrun.errors import InputError
 from tflrun.io.decode.arrays import Npy, Raw
-from tflrun.io.decode.reading import naming_errors, read_whole, seekable
+from tflrun.io.decode.reading import FileOrPipe, naming_errors, read_whole, seekable
 
 if TYPE_CHECKING:
     from tflrun.io.decode.pictures import Picture
@@ -134,9 +134,9 @@ def _open(path: str, closing: ExitStack) -> io.BufferedReader:
             raise InputError("nothing is piped to it")
         # At Ctrl-C a thread may be blocked reading this, and closing it would wait for that thread.
         # So it stays open, as any pipe does, and is not sys.stdin, which Python closes at exit.
-        return open(sys.stdin.fileno(), "rb", closefd=False)
+        return io.BufferedReader(FileOrPipe(sys.stdin.fileno(), closefd=False))
     try:
-        file: io.BufferedReader = io.BufferedReader(io.FileIO(path), _BUFFER_BYTES)
+        file: io.BufferedReader = io.BufferedReader(FileOrPipe(path), _BUFFER_BYTES)
     except OSError:
         if os.path.isdir(path):
             raise InputError("it is a folder. To run on each file in it, add --stream") from None

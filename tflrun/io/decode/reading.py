@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+import os
+import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +14,13 @@ from tflrun.errors import InputError
 from tflrun.limits import check_limit, limit
 
 _LARGEST_READ = 64 << 20
+
+
+class FileOrPipe(io.FileIO):
+    """A file that seeks only if it is a regular one. On Windows a pipe claims that it can."""
+
+    def seekable(self) -> bool:
+        return stat.S_ISREG(os.fstat(self.fileno()).st_mode)
 
 
 def check_size(size: int) -> None:
