@@ -73,10 +73,11 @@ class Decoder:
         iou: float | None = None,
         head: str | None = None,
     ) -> None:
+        names = None
         if isinstance(labels, str | os.PathLike):
             names = read_labels(labels)
-        else:
-            names = None if labels is None else Labels("labels", tuple(labels))
+        elif labels is not None:
+            names = Labels("labels", tuple(labels))
         self._postprocessor = Postprocessor(
             model, names, top, threshold, masks=True, head=head, iou=iou
         )
@@ -101,7 +102,7 @@ def _origin_of(sample: object) -> Origin:
 def _paths(files: Sequence[StrPath]) -> list[str]:
     if not all(isinstance(file, str | os.PathLike) for file in files):
         raise InputError("each file must be a path. Arrays go straight to Model.run")
-    return list(map(os.fspath, files))
+    return [os.fspath(file) for file in files]
 
 
 def _targets(model: Model, options: dict[str, Any], keep_pictures: bool) -> list[Target]:

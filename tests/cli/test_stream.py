@@ -216,8 +216,7 @@ def test_memory_does_not_grow_with_the_stream(shell):
         return most
 
     peak(1)  # the first run also imports and compiles
-    # The shorter stream is long enough to fill the queues between the threads.
-    assert peak(800) < peak(200) + (2 << 20)  # holding the stream would take 39 MB more
+    assert peak(800) < peak(40) + (2 << 20)  # holding the stream would take 50 MB more
 
 
 @pytest.mark.parametrize(

@@ -140,3 +140,21 @@ def test_a_damaged_flac_is_named(kept, listening):
     Path("x.flac").write_bytes(content[: int(len(content) * kept)])
     with pytest.raises(InputError, match=r"x\.flac: (the sound cannot be decoded|it is cut short)"):
         list(tflrun.read_stream(listening(16000), "x.flac"))
+
+
+def test_samples_may_use_fewer_bits_than_they_take(listening, read):
+    content = bytearray(Path(wav(bits=32)).read_bytes())
+    content[34] = 24
+    Path("x.WAV").write_bytes(content)
+    assert_array_equal(read(listening(6), "x.WAV"), WAVE)
+
+
+def test_an_mp3_whose_decoding_ends_early_gets_a_warning(listening, rng, caplog):
+    wave = np.concatenate([rng.uniform(-0.5, 0.5, 8000), np.zeros(800_000)])
+    soundfile.write("x.mp3", wave, 16000)
+    assert len(list(tflrun.read_stream(listening(16000), "x.mp3"))) == 51
+    assert "more data" not in caplog.text
+    content = Path("x.mp3").read_bytes()
+    Path("x.mp3").write_bytes(content[content.index(content[:2], 100) :])  # without the header
+    windows = len(list(tflrun.read_stream(listening(16000), "x.mp3")))
+    assert (windows < 51) == ("more data" in caplog.text)

@@ -27,6 +27,7 @@ def saved(name, content):
         ("x.csv", "sep=;\nReadings\n\nx;y;Größe\n1,5;-2;3;\n4;5,25;600;\n".encode("cp1252")),
         ("x.csv", ",0,1,2\n0,1.5,-2,3\n1,4,5.25,600\n"),
         ("x.csv", ",a,b,c\n0,1.5,-2,3\n1,4,5.25,600\n"),
+        ("x.csv", "when,a,b,c,kind\n10:00,1.5,-2,3,cat\n10:01,4,5.25,600,dog\n# end, at 5"),
         ("x.txt", "# saved by NumPy\n  1.5e+00 -2   3\n  4 5.25 600\n"),
         ("x.tsv", "1.5\t\N{MINUS SIGN}2\t3\n4\t5.25\t600\n".encode("utf-16")),
         ("x.json", "[[1.5, -2, 3],\r\n [4, 5.25, 600]]".encode("utf-8-sig")),
@@ -44,6 +45,7 @@ def test_tables_as_people_save_them(name, content, taking, read):
     ("name", "content", "message"),
     [
         ("x.csv", "a,b\n1,2\n3,cat", r"line 3, column 2 \(b\) holds 'cat'"),
+        ("x.csv", "1,2\n#DIV/0!,4", "line 2, column 1 holds '#DIV/0!'"),
         ("x.csv", "1,2\n3,", "line 2, column 2 is empty"),
         ("x.csv", "1,x\n3,4", "line 1, column 2"),
         ("x.csv", "1,2\n3\n4,5", "line 2, column 2 is empty"),
@@ -100,10 +102,11 @@ def test_strings_go_to_an_input_of_strings(taking):
 
 def test_words_are_looked_up_in_the_models_vocabulary(caplog):
     net, about = Net(), feature("x") | {4: [tokenizer("v.txt", r"[^\w']+")]}
-    words = b"<PAD> 0\n<START> 1\n<UNKNOWN> 2\nit's 7\ngood 5\n"
+    words = b"<PAD> 0\n<START> 1\n<UNKNOWN> 2\nit's 7\n\xc3\xa9t 8\ngood 5\n"
     content = with_metadata(net.model(net.input((1, 5), "int32")), [about], [], {"v.txt": words})
     model = tflrun.load(content, "reference")
     assert tflrun.read(model, text=" It's so good!")[0].tolist() == [[1, 7, 2, 5, 0]]
+    assert tflrun.read(model, text="e\N{COMBINING ACUTE ACCENT}t")[0].tolist() == [[1, 8, 0, 0, 0]]
     lines = tflrun.read_stream(model, saved("x.txt", "good\r\n\r\na b c d good\r\n"))
     assert [x.tolist() for (x,) in lines] == [[[1, 5, 0, 0, 0]], [[1, 2, 2, 2, 2]]]
     assert "first 5 tokens" in caplog.text

@@ -19,9 +19,10 @@ from tflrun.log import warn
 from tflrun.model import Model, introspect
 from tflrun.ops import operation_of
 
-# Results are delivered in groups, since each delivery wakes the writing thread.
+# Results are delivered in groups, since each delivery wakes the writing thread. Up to three groups
+# are in memory at once, depending on which thread is ahead.
 _LONGEST_HOLD = 0.2  # seconds
-_MOST_HELD_BYTES = 2 << 20
+_MOST_HELD_BYTES = 1 << 19
 _ARRAY_BYTES = 200  # an array's overhead
 _BATCH_TOLERANCE = 1e-3  # of an output's largest value: a batch may sum in another order
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -12,8 +13,9 @@ import numpy as np
 import soundfile
 
 from tflrun.errors import InputError
-from tflrun.io.decode.reading import read_whole
-from tflrun.ir.types import Array
+from tflrun.io.decode.reading import bytes_left, read_whole
+from tflrun.ir.types import Array, ceil_div
+from tflrun.log import warn
 
 _BLOCK_VALUES = 1 << 17
 _LOUDEST = 2**31  # some programs write floats on the scale of integers
@@ -21,7 +23,7 @@ _UNKNOWN_FRAMES = 2**63 - 1
 # A program that writes a WAV file to a pipe gives its size as 0, or as this or more.
 _UNKNOWN_BYTES = 0x7FFF0000
 _HEADER_BYTES = 1 << 16
-_FORMAT_ID = re.compile(rb"(fmt .{4}\xfe\xff.{24})\0{14}", re.DOTALL)
+_PCM, _EXTENSIBLE = 1, 0xFFFE
 _FORMAT_ID_END = bytes.fromhex("000000001000800000aa00389b71")
 
 
@@ -39,8 +41,9 @@ class Sound:
     """
 
     def __init__(self, file: IO[bytes]) -> None:
+        self._file = _standard(file)
         with _decoding():
-            self._opened = opened = _open(file)
+            self._opened = opened = _Sequential(self._file)
         # libsndfile reads what there is of a truncated WAV file, and only logs that.
         short = re.search(r"^data : (\d+) \(should be", opened.extra_info, re.MULTILINE)
         if short and int(short[1]) < _UNKNOWN_BYTES:
@@ -66,21 +69,33 @@ class Sound:
             yield block.astype(np.float32)
         if done < (self.frames or 1):
             raise InputError(f"it is cut short, after {done / self.rate:.3f} s")
+        # Without a header that gives the length, libsndfile stops at an estimate from the bit rate.
+        if self._opened.format == "MP3" and bytes_left(self._file) > self._file.tell() / 100 + 4096:
+            warn(
+                f"an MP3 file has more data after {done / self.rate:.3f} s, where decoding ends."
+                " If the sound is longer, convert it: ffmpeg -i IN.mp3 OUT.flac"
+            )
 
 
-def _open(file: IO[bytes]) -> _Sequential:
-    """Open a sound. A WAV header with no size or with half a format id is completed in memory."""
+def _standard(file: IO[bytes]) -> IO[bytes]:
+    """Return the file, or a copy in memory if libsndfile would misread its WAV header.
+
+    Some programs write no size, half a format id, or the bits that are used instead of stored.
+    """
     head = file.read(_HEADER_BYTES)
-    complete = head
-    if head.startswith(b"RIFF"):
-        before, chunk, after = head.partition(b"data")
-        if after.startswith(bytes(4)):
-            complete = before + chunk + b"\xff" * 4 + after[4:]
-        complete = _FORMAT_ID.sub(lambda found: found[1] + _FORMAT_ID_END, complete, 1)
-    if complete != head:
-        return _Sequential(io.BytesIO(complete + read_whole(file)))
+    fixed, at = bytearray(head), head.find(b"fmt ") + 8
+    if head.startswith(b"RIFF") and 8 <= at <= len(head) - 16:
+        coding, channels, _, _, frame_bytes, bits = struct.unpack_from("<HHIIHH", head, at)
+        if coding == _PCM and channels * ceil_div(bits, 8) < frame_bytes <= 4 * channels:
+            struct.pack_into("<H", fixed, at + 14, 8 * frame_bytes // channels)
+        if coding == _EXTENSIBLE and head[at + 26 : at + 40] == bytes(14):
+            fixed[at + 26 : at + 40] = _FORMAT_ID_END
+        if (size := head.find(b"data", at) + 4) > at and head[size : size + 4] == bytes(4):
+            fixed[size : size + 4] = b"\xff" * 4
+    if fixed != head:
+        return io.BytesIO(fixed + read_whole(file))
     file.seek(0)
-    return _Sequential(file)
+    return file
 
 
 @contextmanager

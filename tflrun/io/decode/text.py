@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tflrun.log import note, warn
 
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_COMMENT = re.compile(r"^#( .*)?$", re.MULTILINE)  # without the space it may be a cell: #DIV/0!
 _BOOLEANS = {"true": "1", "false": "0"}
 _Row = tuple[int, list[str]]  # a line's number, and its cells
 
@@ -50,9 +51,10 @@ def read_json(text: str, lines: bool = False) -> dict[str, Values]:
 
 
 def read_table(text: str) -> Array:
-    """Read rows of numbers. Skip titles and a header above them, and empty rows and columns."""
+    """Read rows of numbers. Skip titles and a header above them, and columns with no number."""
     rows = _rows(text)
-    first = next((at for at, (_, cells) in enumerate(rows) if _is_data(cells)), None)
+    numeric = {at for _, cells in rows for at, cell in enumerate(cells) if _NUMBER.fullmatch(cell)}
+    first = next((at for at, (_, cells) in enumerate(rows) if _is_data(cells, numeric)), None)
     if first is None:
         raise InputError("it holds no row of numbers")
     above, rows = rows[:first], rows[first:]
@@ -60,6 +62,9 @@ def read_table(text: str) -> Array:
     if above:
         note(f"the numbers begin on line {rows[0][0]}, under {', '.join(filter(None, header))!r}")
     columns = sorted({at for _, cells in rows for at, cell in enumerate(cells) if cell})
+    if prose := [_column_name(at, header) for at in columns if at not in numeric]:
+        note(f"leaving out what holds no numbers: {', '.join(prose)}")
+        columns = [at for at in columns if at in numeric]
     if header[:1] == [""] and columns[0] == 0 and columns[1:]:
         note("leaving out the first column: with no name, it numbers the rows")
         columns = columns[1:]
@@ -70,15 +75,16 @@ def read_table(text: str) -> Array:
 
 
 def _rows(text: str) -> list[_Row]:
-    """Split the lines into cells, at the delimiter that the last line has."""
-    last = text.rstrip().rpartition("\n")[2]
+    """Split the lines into cells, at the delimiter of the last line that has a digit."""
+    text = _COMMENT.sub("", text)
+    last = next((line.strip() for line in reversed(text.split("\n")) if re.search(r"\d", line)), "")
     delimiter = next((each for each in "\t;|," if each in last), " ")
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(reader.line_num, [_cleaned(cell) for cell in cells]) for cells in reader]
     except csv.Error as error:
         raise InputError(f"line {reader.line_num} is not a row of a table ({error})") from error
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
+    return [(line, cells) for line, cells in rows if any(cells)]
 
 
 def _cleaned(cell: str) -> str:
@@ -86,21 +92,26 @@ def _cleaned(cell: str) -> str:
     return _BOOLEANS.get(cell.lower(), cell)
 
 
-def _is_data(cells: Sequence[str]) -> bool:
-    """Say whether at least half of a row's cells are numbers. pandas' header `,0,1,2` is not."""
+def _is_data(cells: Sequence[str], numeric: Container[int]) -> bool:
+    """Say whether a row has numbers in half its `numeric` columns. pandas' `,0,1,2` is a header."""
     if cells == ["", *map(str, range(len(cells) - 1))]:
         return False
-    return 2 * sum(map(bool, map(_NUMBER.fullmatch, cells))) >= sum(map(bool, cells))
+    found = [_NUMBER.fullmatch(cell) for at, cell in enumerate(cells) if cell and at in numeric]
+    return any(found) and 2 * found.count(None) <= len(found)
 
 
 def _cell(row: _Row, column: int, header: Sequence[str]) -> str:
     line, cells = row
     cell = cells[column] if column < len(cells) else ""
     if not _NUMBER.fullmatch(cell):
-        name = f" ({header[column]})" if any(header[column : column + 1]) else ""
         found = f"holds {cell[:40]!r}, which is not a plain number" if cell else "is empty"
-        raise InputError(f"line {line}, column {column + 1}{name} {found}")
+        raise InputError(f"line {line}, {_column_name(column, header)} {found}")
     return cell
+
+
+def _column_name(column: int, header: Sequence[str]) -> str:
+    name = f" ({header[column]})" if any(header[column : column + 1]) else ""
+    return f"column {column + 1}{name}"
 
 
 def _numbers(cells: list[str]) -> Array:

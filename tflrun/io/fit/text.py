@@ -63,7 +63,10 @@ class TextSource(Source):
         if samples.dtype != object:
             return _converted(samples, target)
         if target.port.dtype != STRING:
-            raise InputError(f"{target}, and the model has no vocabulary to turn text into numbers")
+            raise InputError(
+                f"{target}, but this is text ({samples.flat[0][:40]!r}), and the model has no"
+                " vocabulary to turn it into numbers"
+            )
         return as_strings(samples)
 
 

@@ -50,6 +50,7 @@ def tokenized(texts: Array, target: Target) -> Array:
 
 def _words(text: str, delimiter: str, ids: Mapping[str, int]) -> Iterator[int]:
     """Look up each word as written, and else in lower case, which most vocabularies are in."""
+    text = unicodedata.normalize("NFC", text)  # a separate accent would split its word
     try:
         gaps = [match.span() for match in re.finditer(delimiter, text)]
     except re.error as error:
