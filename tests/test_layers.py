@@ -12,7 +12,7 @@ import tflrun
 PACKAGE = Path(tflrun.__file__).parent
 LAYERS = """errors log limits atomic forking process_settings plugins ir cache records model_file
     ops loader bundles backends compiler runtime model compat interpreter io postprocess
-    processing streaming devtools cli""".split()
+    processing streaming text devtools cli""".split()
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",
@@ -23,6 +23,7 @@ OWNERS = {
     "soundfile": "io/decode/sounds.py",
     "flatbuffers": "loader/",
     "tflite": "loader/",
+    **dict.fromkeys(("google.protobuf", "jinja2", "sentencepiece", "tokenizers"), "text/"),
     "tflrun.backends.acl_cl": ("backends/acl_cl/", "compiler/", "runtime/", "devtools/", "cli/"),
     "tflrun.backends.cpu": ("backends/cpu/", "compiler/", "runtime/", "devtools/", "cli/"),
     "test_models": (),

@@ -11,6 +11,7 @@ __all__ = [
     "Error",
     "InputError",
     "Interpreter",
+    "LanguageModel",
     "Model",
     "ModelError",
     "custom_op",
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from tflrun.model import Model, load
     from tflrun.ops.custom import custom_op
     from tflrun.processing import Decoder, read, read_stream
+    from tflrun.text.language_model import LanguageModel
 else:
     _MODULES = {
         "BackendError": "tflrun.errors",
@@ -35,6 +37,7 @@ else:
         "Error": "tflrun.errors",
         "InputError": "tflrun.errors",
         "Interpreter": "tflrun.interpreter",
+        "LanguageModel": "tflrun.text.language_model",
         "Model": "tflrun.model",
         "ModelError": "tflrun.errors",
         "custom_op": "tflrun.ops.custom",

@@ -14,7 +14,7 @@ from tflrun.backends.base import Precision
 from tflrun.backends.placement import Placement
 from tflrun.bundles import open_model
 from tflrun.errors import BackendError
-from tflrun.model_file import Source
+from tflrun.model_file import ModelFile, Source
 from tflrun.runtime.executor import Executor
 from tflrun.runtime.inspector import Inspector
 from tflrun.runtime.options import Options
@@ -128,9 +128,17 @@ def load(
     options.check()
     file = open_model(path)
     source = os.path.abspath(path) if isinstance(path, str | os.PathLike) else bytes(path)
+    keywords = {name: value for name, value in options._asdict().items() if name != "asymmetric"}
+    return load_file(file, options, partial(load, source, **keywords))
+
+
+def load_file(
+    file: ModelFile, options: Options, reload: Callable[[], Model] | None = None
+) -> Model:
+    """Load an open file with checked options. It is not a public interface."""
     session = Session(file, options)
     with session.loading():
-        return Model(session, signature, partial(load, source, **options._asdict()))
+        return Model(session, options.signature, reload or partial(load_file, file, options))
 
 
 def introspect(model: Model) -> Inspector:

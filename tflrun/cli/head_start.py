@@ -8,7 +8,7 @@ from itertools import pairwise
 def prepare_opencl(words: Sequence[str]) -> None:
     """Start the drivers if the words plainly run a model on OpenCL. A miss only costs time."""
     parts = [part for word in words for part in word.split("=", 1)]
-    is_run = words and (words[0] == "run" or "." in words[0])
+    is_run = words and (words[0] in ("run", "generate") or "." in words[0])
     if not is_run or "--plugin" in parts:  # a plugin may fork, or set the drivers' variables
         return
     if "--stream" not in parts:

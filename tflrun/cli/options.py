@@ -96,6 +96,13 @@ class ModelOptions(NamedTuple):
             "carry": _carried(self.carry or ()),
         }
 
+    @property
+    def decoder_keywords(self) -> dict[str, Any]:
+        """The arguments of `tflrun.LanguageModel`."""
+        if self.carry:
+            raise InputError("a language model's cache is carried already: leave out --carry")
+        return {name: value for name, value in self.keywords.items() if name != "carry"}
+
     def refuse_carry(self) -> None:
         if self.carry:
             raise InputError("a case holds all of a model's inputs and outputs: leave out --carry")

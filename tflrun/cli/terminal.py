@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,6 +35,14 @@ def printable(text: object) -> str:
 def say(text: object = "", style: str | None = None) -> None:
     """Print one line of results. `style` is bold, dim, red, green, yellow or cyan."""
     _write(_styled(printable(text), style, sys.stdout), sys.stdout)
+
+
+def stream_text(text: str) -> None:
+    """Print part of a generated text at once. A terminal gets its control characters as escapes."""
+    if sys.stdout.isatty():
+        text = re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda found: printable(found[0]), text)
+    _write(text, sys.stdout, end="")
+    sys.stdout.flush()
 
 
 def complain(message: str, kind: str = "error") -> None:
@@ -108,10 +117,10 @@ def showing_notes() -> Iterator[None]:
         yield
 
 
-def _write(line: str, stream: TextIO) -> None:
+def _write(line: str, stream: TextIO, end: str = "\n") -> None:
     encoding = getattr(stream, "encoding", None) or "utf-8"
     # One write, so that two threads' lines cannot mix.
-    stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+    stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + end)
 
 
 def _styled(text: str, style: str | None, stream: TextIO) -> str:

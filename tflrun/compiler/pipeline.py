@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tflrun.backends.base import Backend, RunPasses
 from tflrun.compiler.fuse import fuse
+from tflrun.compiler.graph.activations import quantize_asymmetrically
 from tflrun.compiler.graph.counters import hoist_counters
 from tflrun.compiler.graph.dataflow import check_dataflow
 from tflrun.compiler.graph.inline import inline_and_fold
@@ -51,6 +52,8 @@ GRAPH_PASSES = (
     Pass("rewrite-tensor-lists", each_graph(rewrite_tensor_lists)),
     Pass("number-tensors", number_tensors),
 )
+# It comes first, and only for generating text.
+ASYMMETRIC_PASS = Pass("quantize-asymmetrically", quantize_asymmetrically, verifiable=False)
 
 KERNEL_PASSES = (
     Pass("lower", lambda segment, backend: segment),  # the partitioner has done it
@@ -114,9 +117,9 @@ def observing(observer: Observer) -> Iterator[None]:
         _observers.remove(observer)
 
 
-def run_graph_passes(module: Module) -> Module:
+def run_graph_passes(module: Module, asymmetric: bool = False) -> Module:
     with Budget(module.stored_bytes):
-        for step in GRAPH_PASSES:
+        for step in (ASYMMETRIC_PASS, *GRAPH_PASSES) if asymmetric else GRAPH_PASSES:
             step.run(module)
             _notify(step, module)
     return module

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -102,6 +103,14 @@ class Executor:
                 unfinished.append(sample)
             while unfinished:
                 yield self.run(unfinished.popleft())
+
+    def compile(self) -> None:
+        """Build or load the forecast's programs now. A backend's failure is left to the run."""
+        with self._lock, suppress(BackendError):
+            self._budget.restart(())
+            for steps in list(self.cache.plan(self.interface.subgraph).steps.values()):
+                if steps and steps[0] in self.cache.forecast and not steps[0].has_run:
+                    self._prepare(steps[0])
 
     def switch_to(self, cache: PlanCache) -> None:
         """Run other plans for the same signature from now on."""

@@ -79,6 +79,10 @@ class Inspector:
     def weights(self, backend: Backend) -> WeightCache:
         return self._session.weights(backend, self._executor.interface)
 
+    def compile(self) -> None:
+        """Do the building that the first run would."""
+        self._executor.compile()
+
     def execute(self, inputs: Sequence[Array]) -> list[Array]:
         """Run on arrays of the right types, even in shapes that the model does not declare free."""
         return self._executor.execute(inputs)

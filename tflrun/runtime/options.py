@@ -28,6 +28,7 @@ class Options(NamedTuple):
     signature: str | None
     winograd: bool
     carry: Mapping[str, str] = {}
+    asymmetric: bool = False  # quantize activations with a zero point. Only `text` sets it
 
     def check(self) -> None:
         if not isinstance(self.winograd, bool | np.bool_):

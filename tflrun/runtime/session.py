@@ -61,7 +61,7 @@ class Session:
 
                 module = read_module(self.file)
                 self._operator_types = [[node.op for node in g.nodes] for g in module.graphs]
-                run_graph_passes(module)
+                run_graph_passes(module, self.options.asymmetric)
                 if self.options.carry:
                     from tflrun.runtime.carry import expose_carried
 

@@ -1,6 +1,7 @@
 """`tflrun bench`."""
 
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,10 @@ from tflrun.devtools import benchmark
 from tflrun.devtools.baseline import Baseline, Verdict
 from tflrun.devtools.inspection import devices_used
 from tflrun.devtools.profile import as_trace, by_type, record_runs, summarize
+from tflrun.errors import InputError
 from tflrun.io.write.files import check_destination, replacing
+from tflrun.ir.types import Array
+from tflrun.model import Model
 
 EXAMPLES = """
 tflrun bench model.tflite
@@ -23,8 +27,10 @@ tflrun bench model.tflite --backend cpu --threads 1 --runs 200 --json
 tflrun bench detector.tflite --shape 1,320,320,3
 tflrun bench model.tflite --profile --trace trace.json
 tflrun bench model.tflite --baseline saved.json --margin 5
+tflrun bench model.litertlm --prompt-tokens 128 --new-tokens 128
 """
 _PROFILED_RUNS = 11
+_USUAL_TOKENS = 128
 
 
 def command(
@@ -49,6 +55,12 @@ def command(
     margin: Annotated[
         float, Option(min=0, metavar="PERCENT", help="The slowdown allowed, beyond the noise.")
     ] = 10,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="Time a language model on a prompt this long.")
+    ] = None,
+    new_tokens: Annotated[
+        int | None, Option(min=1, metavar="N", help="Time a language model's answer this long.")
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Time a model: loading, the first run, latency and memory.
@@ -58,6 +70,17 @@ def command(
     profile |= long
     if trace:
         check_destination(trace)
+    if prompt_tokens or new_tokens:
+        from tflrun.cli.decoder_bench import Workload, show_rates, time_decoder
+
+        if baseline or inputs.files or inputs.shape:
+            raise InputError("--baseline, --input and --shape do not go with timing a decoder")
+        lengths = prompt_tokens or _USUAL_TOKENS, new_tokens or _USUAL_TOKENS
+        work = Workload(*lengths, inputs.seed, seconds, runs, 1 if warmup is None else warmup)
+        decoder, rates = time_decoder(path, options, work)
+        rates |= _profile(decoder.model, decoder.last_inputs, _PROFILED_RUNS, profile, trace)
+        _finish(rates, as_json, long, show_rates)
+        return 0
     saved = Baseline.read(baseline) if baseline else None
     start = time.perf_counter()
     model = options.load(path)
@@ -86,24 +109,35 @@ def command(
         "peak_memory_bytes": benchmark.peak_memory(),
         "backend_memory_bytes": benchmark.backend_memory(model),
     }
-    recorded = (
-        record_runs(model, arrays, min(_PROFILED_RUNS, len(times))) if profile or trace else []
-    )
+    report |= _profile(model, arrays, min(_PROFILED_RUNS, len(times)), profile, trace)
+    if saved:
+        report["baseline"] = saved.judge(report, margin / 100)
+    _finish(report, as_json, long, _show)
+    return 1 if saved and not report["baseline"].passed else 0
+
+
+def _profile(
+    model: Model, arrays: Sequence[Array], runs: int, profile: bool, trace: Path | None
+) -> dict[str, Any]:
+    """Write any trace, and return what a profile adds to the report."""
+    recorded = record_runs(model, arrays, runs) if profile or trace else []
     if trace:
         with replacing(trace) as file:
             file.write(to_json(as_trace(recorded)).encode())
-    if profile:
-        report["profile"] = summarize(recorded)
-        report["profile_by_type"] = by_type(model, recorded)
-    if saved:
-        report["baseline"] = saved.judge(report, margin / 100)
+    if not profile:
+        return {}
+    return {"profile": summarize(recorded), "profile_by_type": by_type(model, recorded)}
+
+
+def _finish(
+    report: dict[str, Any], as_json: bool, long: bool, show: Callable[[dict[str, Any]], None]
+) -> None:
     if as_json:
         emit_json(report)
-    else:
-        if profile:
-            show_profile(report["profile_by_type"], report["profile"], long)
-        _show(report)
-    return 1 if saved and not report["baseline"].passed else 0
+        return
+    if "profile" in report:
+        show_profile(report["profile_by_type"], report["profile"], long)
+    show(report)
 
 
 def _show(report: dict[str, Any]) -> None:

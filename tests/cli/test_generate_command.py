@@ -1,0 +1,96 @@
+import io
+from pathlib import Path
+
+import pytest
+
+from tests.decoders import END, bundle, byte_tokenizer, decoder, message, phrase, successors
+
+SCRIPT = byte_tokenizer()[1].encode("Aé\x1b<end>")
+
+
+@pytest.fixture(autouse=True)
+def models(workspace):
+    model = decoder(successors(*SCRIPT), 32, [8])
+    roles = message((1, message((1, "<start>"), (2, "<end>"))))
+    Path("m.tflite").write_bytes(model)
+    Path("m.litertlm").write_bytes(bundle(model, (2, phrase([END])), (3, roles)))
+    Path("tokenizer.json").write_bytes(b"\xef\xbb\xbf" + byte_tokenizer()[0])
+
+
+def test_an_answer_is_printed_alone(shell, monkeypatch):
+    assert vars(shell("generate m.litertlm --prompt ?")) == {
+        "status": 0,
+        "out": "Aé\x1b\n",
+        "err": "",
+    }
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert shell("generate m.litertlm --prompt ?").out == "Aé\\x1b\n"
+
+
+def test_the_json(shell):
+    report = shell("generate m.litertlm --prompt ? --max-tokens 3 --json").json
+    assert report.pop("prefill_tokens_per_s") > 0 < report.pop("decode_tokens_per_s")
+    prompt = byte_tokenizer()[1].encode("<start>?<end>")
+    assert report == {
+        "text": "Aé",
+        "tokens": SCRIPT[:3],
+        "prompt_tokens": prompt,
+        "stop_reason": "max_tokens",
+    }
+
+
+def test_a_plain_model(shell):
+    assert (
+        shell("generate m.tflite --tokens 5,6 --max-tokens 2").out == f"{SCRIPT[0]},{SCRIPT[1]}\n"
+    )
+    ending = shell("generate m.tflite --tokenizer tokenizer.json --prompt ?")
+    assert (ending.out, "no chat template" in ending.err) == ("Aé\x1b\n", True)
+
+
+def test_a_chat_takes_a_message_from_each_line(shell, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("\ufeff?\r\n\r\n!\r\n/reset\r\n!"))
+    turns = shell("generate m.litertlm --json").json["turns"]
+    prompts = [byte_tokenizer()[1].decode(turn["prompt_tokens"]) for turn in turns]
+    assert prompts == ["<start>?<end>", "<start>?<end>Aé\x1b<start>!<end>", "<start>!<end>"]
+
+
+def test_a_prompt_from_standard_input(shell, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("?\r\n!\r\n"))
+    report = shell("generate m.litertlm --raw --prompt - --json").json
+    assert byte_tokenizer()[1].decode(report["prompt_tokens"]) == "?\n!"
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "problem"),
+    [
+        ("generate m.tflite --prompt a", 2, "no tokenizer. Give one with --tokenizer"),
+        ("generate m.tflite --tokens 1,x", 2, "--tokens takes ids"),
+        ("generate m.tflite --tokens 1 --prompt a", 2, "not both"),
+        ("generate m.tflite --tokenizer seven.png --prompt a", 2, "is not a tokenizer.json"),
+        ("generate m.litertlm --carry a=b", 2, "leave out --carry"),
+        ("generate m.litertlm --raw", 2, "--raw needs a --prompt"),
+        ("generate m.litertlm --raw --system a --prompt a", 2, "--system needs the chat template"),
+        (
+            f"generate m.litertlm --prompt {'?' * 40}",
+            2,
+            "42 tokens, but the model's cache holds 32",
+        ),
+        ("generate digits.tflite --tokens 1", 3, "not a language model"),
+        ("bench m.tflite --new-tokens 8", 2, "128 prompt tokens and 8 new ones do not fit"),
+        ("bench m.tflite --new-tokens 8 --input seven.npy", 2, "do not go with"),
+    ],
+)
+def test_errors(shell, line, status, problem):
+    ending = shell(line)
+    assert (ending.status, ending.out, ending.err.count("\n")) == (status, "", 1)
+    assert problem in ending.err
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "m.litertlm"])
+def test_bench_ignores_stop_tokens(shell, name):
+    line = f"bench {name} --prompt-tokens 16 --new-tokens 16 --runs 2"
+    report = shell(f"{line} --json --profile").json
+    assert report["prefill_tokens_per_s"] > 0 < report["decode_tokens_per_s"]
+    assert (report["runs"], report["new_tokens"]) == (2, 16)
+    assert "DYNAMIC_UPDATE_SLICE" in str(report["profile"])
+    assert shell(line).rows[3].endswith("tokens a second, for 16 tokens")

@@ -1,0 +1,82 @@
+"""`tflrun bench` on a language model."""
+
+import time
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+from tflrun import __version__
+from tflrun.cli.options import ModelOptions
+from tflrun.cli.terminal import say, table
+from tflrun.cli.units import amount, counted, duration
+from tflrun.cli.waiting import working
+from tflrun.devtools.benchmark import peak_memory
+from tflrun.devtools.inspection import devices_used
+from tflrun.runtime.options import Options
+from tflrun.text.decoder import Decoder, open_decoder
+from tflrun.text.metadata import read_metadata
+from tflrun.text.timing import Rates, random_prompt, time_answer
+
+_FEWEST_RUNS = 3
+
+
+class Workload(NamedTuple):
+    prompt_tokens: int
+    new_tokens: int
+    seed: int
+    seconds: float
+    runs: int | None
+    warmup: int
+
+
+def time_decoder(
+    path: str, options: ModelOptions, work: Workload
+) -> tuple[Decoder, dict[str, Any]]:
+    """Return the decoder, and a report with the median of each rate."""
+    options.load_plugins()
+    start = time.perf_counter()
+    with working(f"Loading {Path(path).name}"):
+        (checked := Options(**options.decoder_keywords)).check()
+        file, bundle = open_decoder(path)
+        decoder = Decoder(file, bundle, read_metadata(bundle), checked)
+        prompt = random_prompt(decoder, work.prompt_tokens, work.new_tokens, work.seed)
+        decoder.rewind_for(prompt)
+    load_ms = (time.perf_counter() - start) * 1000
+    for _ in range(work.warmup):
+        time_answer(decoder, prompt, work.new_tokens)
+    runs: list[Rates] = []
+    end = time.perf_counter() + work.seconds
+    while len(runs) < (work.runs or _FEWEST_RUNS) or (not work.runs and time.perf_counter() < end):
+        runs.append(time_answer(decoder, prompt, work.new_tokens))
+    return decoder, {
+        "tflrun": __version__,
+        "model": Path(path).name,
+        "devices": devices_used(decoder.model),
+        "precision": options.precision,
+        "threads": options.threads,
+        "prompt_tokens": work.prompt_tokens,
+        "new_tokens": work.new_tokens,
+        "load_ms": load_ms,
+        "runs": len(runs),
+        **Rates._make(map(median, zip(*runs, strict=True)))._asdict(),
+        "peak_memory_bytes": peak_memory(),
+    }
+
+
+def show_rates(report: dict[str, Any]) -> None:
+    where = " and ".join(f"{name} ({device})" for name, device in report["devices"].items())
+    say(f"{report['model']} on {where}", "bold")
+
+    def rate(phase: str, tokens: int) -> tuple[str, str]:
+        speed = f"{report[f'{phase}_tokens_per_s']:,.1f} tokens a second"
+        return phase, f"{speed}, for {counted(tokens, 'token')}"
+
+    rows = [
+        ("load", f"{duration(report['load_ms'])}, with building"),
+        rate("prefill", report["prompt_tokens"]),
+        rate("decode", report["new_tokens"]),
+        ("runs", f"{report['runs']}; the rates are medians"),
+    ]
+    if report["peak_memory_bytes"]:
+        rows.append(("memory", f"{amount(report['peak_memory_bytes'], 'B')} at the process's peak"))
+    table(rows, indent=2)
