@@ -76,6 +76,7 @@ class Backend(ABC):
     address_space: Hashable = "host"  # backends with the same one can share packed weights
     source_suffix: str = ".txt"
     runs_jumps: bool = False  # whether a segment may have loops and branches
+    runs_attention: bool = False  # whether a kernel may have an `Attention` core
 
     @property
     def shares_host_memory(self) -> bool:

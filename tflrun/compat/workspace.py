@@ -90,8 +90,8 @@ class Workspace:
             raise InputError(f"tensor {tensor.index} is neither an input nor a variable")
 
     def read(self, tensor: Tensor) -> Array:
-        if tensor.data is not None:
-            return tensor.data
+        if (values := tensor.values) is not None:
+            return values
         if tensor.default is not None and not self._allocated:
             return tensor.default
         self._require_allocation()

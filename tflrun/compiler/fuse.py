@@ -66,14 +66,17 @@ def _without_duplicates(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list
     writers = _count_writers(kernels)
     first: dict[Hashable, Buffer] = {}
     same: dict[Buffer, Buffer] = {}
+    parts: dict[Buffer, tuple[Hashable, ...]] = {}  # a concatenation has several
     kept = []
     for kernel in kernels:
         if same and not same.keys().isdisjoint(kernel.reads):
             kernel = kernel.with_buffers(same)
         store = kernel.stores[0] if len(kernel.stores) == 1 and not kernel.core else None
-        if store and writers[store.buffer] == 1 and store.buffer not in outputs:
-            work = (kernel.shape, store.buffer.size, store.address, store.value, store.mask)
-            if first.setdefault(work, store.buffer) is not store.buffer:
+        if store and store.buffer not in outputs:
+            part = (kernel.shape, store.buffer.size, store.address, store.value, store.mask)
+            work = parts[store.buffer] = (*parts.get(store.buffer, ()), part)
+            complete = len(work) == writers[store.buffer]
+            if complete and first.setdefault(work, store.buffer) is not store.buffer:
                 same[store.buffer] = first[work]
         kept.append(kernel)
     return kept

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from tflrun.backends.base import Backend, RunPasses
+from tflrun.compiler.attention import fuse_attention
 from tflrun.compiler.fuse import fuse
 from tflrun.compiler.graph.activations import quantize_asymmetrically
 from tflrun.compiler.graph.counters import hoist_counters
@@ -19,6 +20,7 @@ from tflrun.compiler.graph.dataflow import check_dataflow
 from tflrun.compiler.graph.inline import inline_and_fold
 from tflrun.compiler.graph.numbering import number_tensors
 from tflrun.compiler.graph.output_types import correct_output_types
+from tflrun.compiler.graph.packed_constants import unpack_constants
 from tflrun.compiler.graph.refusals import check_operators, each_graph
 from tflrun.compiler.graph.regions import attach_regions
 from tflrun.compiler.graph.sensitivity import mark_noise_sensitive
@@ -41,6 +43,7 @@ class Pass(NamedTuple):
 
 GRAPH_PASSES = (
     Pass("check-operators", check_operators, verifiable=False),
+    Pass("unpack-constants", each_graph(unpack_constants), verifiable=False),
     Pass("correct-output-types", each_graph(correct_output_types), verifiable=False),
     Pass("attach-regions", attach_regions, verifiable=False),
     Pass("expose-state", each_graph(expose_state), verifiable=False),
@@ -57,11 +60,16 @@ ASYMMETRIC_PASS = Pass("quantize-asymmetrically", quantize_asymmetrically, verif
 
 KERNEL_PASSES = (
     Pass("lower", lambda segment, backend: segment),  # the partitioner has done it
+    Pass("fuse-attention", lambda segment, backend: _with_attention(segment, backend)),
     Pass("insert-permutes", lambda segment, backend: each_block(segment, _permuter(backend))),
     Pass("fuse", lambda segment, backend: each_block(segment, fuse)),
     Pass("carry-in-place", lambda segment, backend: carry_in_place(segment)),
     Pass("update-in-place", lambda segment, backend: update_in_place(segment)),
 )
+
+
+def _with_attention(segment: Segment, backend: Backend) -> Segment:
+    return each_block(segment, fuse_attention) if backend.runs_attention else segment
 
 
 def _permuter(backend: Backend) -> Callable[[Segment], Segment]:
@@ -73,6 +81,7 @@ def _cpu_passes() -> Sequence[Pass]:
     from tflrun.backends.cpu.transforms.few_outputs import widen_few_outputs
     from tflrun.backends.cpu.transforms.few_rows import reduce_few_rows
     from tflrun.backends.cpu.transforms.operands import pack_operands
+    from tflrun.backends.cpu.transforms.packed_operands import read_weights_in_place
     from tflrun.backends.cpu.transforms.repeated_terms import cache_repeated_terms
     from tflrun.backends.cpu.transforms.split_depth import split_depth
     from tflrun.backends.cpu.transforms.window_operands import convert_window_operands
@@ -80,6 +89,7 @@ def _cpu_passes() -> Sequence[Pass]:
 
     return (
         Pass("cache-repeated-terms", cache_repeated_terms),
+        Pass("read-weights-in-place", read_weights_in_place),
         Pass("reduce-few-rows", reduce_few_rows),
         Pass("widen-few-outputs", widen_few_outputs),
         Pass("winograd", use_winograd),

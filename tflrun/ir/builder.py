@@ -19,8 +19,9 @@ from tflrun.ir.evaluate import Formula, apply, evaluate, position_grid
 from tflrun.ir.expr import Expr, walk
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, as_index, coordinates, ravel, unravel
-from tflrun.ir.kernel import Contract, Jump, Kernel, Store, Window, accumulator
+from tflrun.ir.kernel import Contract, Core, Jump, Kernel, Store, Window, accumulator
 from tflrun.ir.layout import Layout, common_shape
+from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Array, DType, Shape
@@ -170,6 +171,10 @@ class Builder:
         product = self.contract(x, w, Sliding((1, rows)), dtype, x_zero, w_zero)
         return self.reshape(product, (*groups, rows, outputs))
 
+    def packed_product(self, core: PackedProduct) -> View:
+        """Emit a product with packed weights, which gives [rows, outputs]."""
+        return self._accumulate((core.x.shape[0], core.w.shape[0]), core)
+
     def zero_point_correction(self, w: View, x_zero: int, w_zero: int = 0) -> View:
         """Return `zero_point_correction` for each row of w, as a constant if w is one."""
         if w.data is not None:
@@ -200,7 +205,7 @@ class Builder:
             elif not passed.data:
                 raise InputError(message)
 
-    def _accumulate(self, shape: Shape, core: Contract | Window) -> View:
+    def _accumulate(self, shape: Shape, core: Contract | Window | PackedProduct) -> View:
         result = View.new(shape, core.dtype)
         if result.size:
             if not core.x.size or not core.depth:
@@ -209,7 +214,7 @@ class Builder:
             self._emit(result.shape, Store(result.buffer, address, accumulator(core.dtype)), core)
         return result
 
-    def _emit(self, shape: Shape, store: Store, core: Contract | Window | None = None) -> None:
+    def _emit(self, shape: Shape, store: Store, core: Core | None = None) -> None:
         self.kernels.append(Kernel(shape, (store,), core, (self.node,)))
 
 

@@ -1,11 +1,11 @@
-"""Evaluates a kernel's core, a contraction or a window, in NumPy."""
+"""Evaluates a kernel's core in NumPy."""
 
 import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from tflrun.ir.kernel import Contract, Window
+from tflrun.ir.kernel import Contract, Core, Window
 from tflrun.ir.quantization import max_magnitude
 from tflrun.ir.reduction import identity
 from tflrun.ir.sliding import Pair, Sliding
@@ -16,11 +16,13 @@ from tflrun.limits import check_tensor
 _MAX_IM2COL_ELEMENTS = 2**24
 
 
-def evaluate_core(core: Contract | Window, read: Callable[[View], Array]) -> Array:
+def evaluate_core(core: Core, read: Callable[[View], Array]) -> Array:
     """Return the accumulator at every position of the kernel. `read` gives an operand's values."""
     if isinstance(core, Contract):
         return _contract(core, read(core.x), read(core.w))
-    return _window(core, read(core.x), None if core.w is None else read(core.w))
+    if isinstance(core, Window):
+        return _window(core, read(core.x), None if core.w is None else read(core.w))
+    return core.evaluate(read)
 
 
 def _contract(core: Contract, x: Array, w: Array) -> Array:

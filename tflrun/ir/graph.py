@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tflrun.errors import ModelError
-from tflrun.ir.quantization import Quantization
+from tflrun.ir.quantization import Quantization, unpack
 from tflrun.ir.types import Array, DType, Shape
 
 
@@ -28,6 +28,16 @@ class Tensor:
     id: int = -1  # unique in its module, from the last graph pass on; plans name tensors by it
     default: Array | None = field(default=None, repr=False)  # what the file stores for an input
     has_rank: bool = True  # if not, `shape` is empty and a run may give it any shape
+    packed_bits: int = 0  # if 2 or 4, `data` is int8 [rows, columns * bits / 8], as in the file
+
+    @property
+    def values(self) -> Array | None:
+        """A constant's elements, unpacked if `data` is packed."""
+        if self.data is None or not self.packed_bits:
+            return self.data
+        values = unpack(self.data, self.packed_bits)
+        values.flags.writeable = False
+        return values
 
     @property
     def quantized(self) -> Quantization:

@@ -1,8 +1,8 @@
 """The primitives that operators lower to, and that the fast backends implement.
 
 A kernel visits every position of its `shape` and performs its stores there. Their expressions are
-in `coordinates(shape)`, and in `accumulator(...)` if the kernel has a core: a contraction or a
-window, whose hot loop each backend designs by hand. Without a core it is a map, or, if its
+in `coordinates(shape)`, and in `accumulator(...)` if the kernel has a core, such as a
+contraction, whose hot loop each backend designs by hand. Without a core it is a map, or, if its
 expressions hold reductions, a reduce. `sequential.py` has the one kernel that is no loop nest.
 """
 
@@ -12,12 +12,14 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
+from tflrun.ir.attention import Attention
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, variable, walk
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index
+from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import DType, Shape
@@ -48,6 +50,9 @@ class Contract:
     w_zero: int = 0
     noise_sensitive: bool = False  # if so, a float result may depend only on its own window
 
+    kind: ClassVar[Literal["contract"]] = "contract"
+    operand_names: ClassVar[tuple[str, ...]] = ("x", "w")
+
     @property
     def depth(self) -> int:
         return self.sliding.taps * self.x.shape[-1]
@@ -69,9 +74,18 @@ class Window:
     combine: Literal["add", "max"] = "add"
     fill: float = 0
 
+    kind: ClassVar[Literal["window"]] = "window"
+    operand_names: ClassVar[tuple[str, ...]] = ("x", "w")
+
     @property
     def depth(self) -> int:
         return self.sliding.taps
+
+
+Core: TypeAlias = Contract | Window | PackedProduct | Attention
+Kind = Literal[
+    "contract", "window", "packed", "attention", "reduce", "permute", "map", "sequential"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +104,7 @@ class Kernel:
 
     shape: Shape
     stores: tuple[Store, ...]
-    core: Contract | Window | None = None
+    core: Core | None = None
     nodes: tuple[Node, ...] = ()
     label: str = ""  # what a backend's pass made it for, such as "pad"
     origin: int = 0  # after a backend's passes, the position of the fused kernel that it serves
@@ -108,7 +122,7 @@ class Kernel:
         """The views that the core reads."""
         if self.core is None:
             return []
-        return [self.core.x] if self.core.w is None else [self.core.x, self.core.w]
+        return [view for name in self.core.operand_names if (view := getattr(self.core, name))]
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -126,9 +140,9 @@ class Kernel:
         return list(dict.fromkeys(store.buffer for store in self.stores))
 
     @property
-    def kind(self) -> Literal["contract", "window", "reduce", "permute", "map", "sequential"]:
+    def kind(self) -> Kind:
         if self.core is not None:
-            return "contract" if isinstance(self.core, Contract) else "window"
+            return self.core.kind
         if any(expr.reduces for expr in self.expressions):
             return "reduce"
         return "permute" if all(isinstance(s.value, Load) for s in self.stores) else "map"
@@ -142,14 +156,14 @@ class Kernel:
     @property
     def flops(self) -> int:
         if self.core is not None:
-            return self.size * self.core.depth * len(self.operands)
+            return self.size * self.core.depth * min(len(self.operands), 2)
         rows = math.prod(self.shape[: self.row_rank])
         return self.size + rows * sum(part.extent for part in reductions(self.expressions))
 
     @property
     def work(self) -> int:
         """Its cost, in the units of the limit on work."""
-        if isinstance(self.core, Contract):
+        if self.core and self.kind != "window":
             return self.size * (self.core.depth + KERNEL_ELEMENT)
         return self.flops * KERNEL_ELEMENT
 
@@ -175,8 +189,9 @@ class Kernel:
         core = self.core
         if core is None:
             return self
-        core = replace(core, x=change(core.x))
-        return replace(self, core=core if core.w is None else replace(core, w=change(core.w)))
+        views = {name: getattr(core, name) for name in core.operand_names}
+        changed: dict[str, Any] = {name: change(view) for name, view in views.items() if view}
+        return replace(self, core=replace(core, **changed))
 
     def with_buffers(self, instead: Mapping[Buffer, Buffer]) -> Kernel:
         """Return the kernel with each buffer that is a key of `instead` replaced."""

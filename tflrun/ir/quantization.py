@@ -12,7 +12,7 @@ class Quantization:
     """real = scale * (stored - zero_point).
 
     Several scales run along `axis`. With a `block_size`, they have the tensor's own rank, and
-    each covers that many elements of the last axis.
+    each covers that many elements of the last axis. Those stay float16 if the file has them so.
     """
 
     scales: Array
@@ -37,3 +37,9 @@ def max_magnitude(dtype: DType, zero_point: int) -> int:
     """Return the largest |stored - zero_point| that an integer of this type can have."""
     limits = np.iinfo(dtype)
     return max(limits.max - zero_point, zero_point - limits.min)
+
+
+def unpack(packed: Array, bits: int) -> Array:
+    """Unpack the integers along the last axis, low bits first. Shifting back extends any sign."""
+    fields = [(packed << (8 - bits - low)) >> (8 - bits) for low in range(0, 8, bits)]
+    return np.stack(fields, axis=-1).reshape(*packed.shape[:-1], packed.shape[-1] * len(fields))

@@ -6,7 +6,7 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, walk
 from tflrun.ir.graph import Graph, Module, Tensor
 from tflrun.ir.index import Index
-from tflrun.ir.kernel import ACCUMULATOR, Kernel, Segment
+from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Window
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import STEP
 from tflrun.ir.types import BOOL
@@ -104,9 +104,11 @@ def _verify_kernel(kernel: Kernel) -> None:
             raise InvalidIR(problem)
         return
     _require(kernel.stores and kernel.size, "it does nothing")
-    if core := kernel.core:
+    if isinstance(core := kernel.core, Contract | Window):
         fits = kernel.shape[-3:-1] == tuple(core.sliding.output)
         _require(fits, "its shape differs from its core's")
+    elif core:
+        _require(core.fits(kernel.shape), "its core's operands do not fit it")
     bound = {f"i{axis}" for axis in range(len(kernel.shape))} | ({ACCUMULATOR} if core else set())
     for root in kernel.expressions:
         _require(root.variables <= bound, f"it uses the unbound {sorted(root.variables - bound)}")

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 from tflrun.errors import ModelError
+from tflrun.ir.quantization import unpack
 from tflrun.ir.types import FLOAT32, INT8, STRING, UINT8, Array, DType
 
 # The types that NumPy lacks, and a NumPy type that holds each one's values exactly.
@@ -35,7 +36,7 @@ def decode(payload: memoryview, stored_as: str, count: int) -> Array:
     if dtype == STRING:
         raise ModelError(f"a {stored_as} cannot be a constant")
     if bits := PACKED_BITS.get(stored_as):
-        return _unpacked(_first(payload, dtype, count), bits)[:count]
+        return unpack(_first(payload, dtype, count), bits)[:count]
     if stored_as == "BFLOAT16":
         return (_first(payload, np.dtype(np.uint16), count).astype(np.uint32) << 16).view(FLOAT32)
     if stored_as.startswith("FLOAT8"):
@@ -48,12 +49,6 @@ def _first(payload: memoryview, dtype: DType, count: int) -> Array:
     if dtype.kind == "b":  # kernels assume that a bool is 0 or 1
         return np.not_equal(values.view(UINT8), 0)
     return values if values.flags.aligned else values.copy()
-
-
-def _unpacked(packed: Array, bits: int) -> Array:
-    """Unpack sub-byte integers, low bits first. Shifting up and back down extends any sign."""
-    fields = [(packed << (8 - bits - low)) >> (8 - bits) for low in range(0, 8, bits)]
-    return np.stack(fields, axis=1).ravel()
 
 
 @cache

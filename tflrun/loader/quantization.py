@@ -8,7 +8,7 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.quantization import Quantization
-from tflrun.ir.types import Array
+from tflrun.ir.types import FLOAT16, Array
 from tflrun.loader.flatbuffer import Table, pick
 
 
@@ -51,7 +51,9 @@ def read_quantization(
 
 
 def _detailed(kind: int, details: Table, tensor: Tensor, tensors: Sequence[Tensor]) -> Quantization:
-    scales = _numbers(pick(tensors, details.integer(_DetailsField.SCALES), "tensor"), np.float32)
+    holder = pick(tensors, details.integer(_DetailsField.SCALES), "tensor")
+    stays_in_file = kind == _Details.BLOCKWISE and holder.dtype == FLOAT16
+    scales = _numbers(holder, np.float16 if stays_in_file else np.float32)
     zero_points = np.zeros(1, np.int64)
     if (index := details.integer(_DetailsField.ZERO_POINTS)) != -1:
         zero_points = _numbers(pick(tensors, index, "tensor"), np.int64)
@@ -67,11 +69,11 @@ def _detailed(kind: int, details: Table, tensor: Tensor, tensors: Sequence[Tenso
 
 
 def _numbers(holder: Tensor, dtype: type[np.generic]) -> Array:
-    if holder.data is None or holder.dtype.kind not in "iuf":
+    if (values := holder.values) is None or holder.dtype.kind not in "iuf":
         raise ModelError(f"it is quantized by tensor {holder.index}, which has no numbers")
     with np.errstate(all="ignore"):
-        numbers = holder.data.astype(dtype).ravel()
-    if dtype is np.int64 and not np.array_equal(numbers, holder.data.ravel()):
+        numbers = values.astype(dtype, copy=False).ravel()
+    if dtype is np.int64 and not np.array_equal(numbers, values.ravel()):
         raise ModelError("zero points that are not integers are not supported")
     return numbers
 

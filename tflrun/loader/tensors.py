@@ -7,9 +7,9 @@ from enum import IntEnum
 
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Tensor
-from tflrun.ir.types import Array
+from tflrun.ir.types import INT8, Array
 from tflrun.limits import check_limit, check_tensor
-from tflrun.loader.constants import decode, numpy_type
+from tflrun.loader.constants import PACKED_BITS, decode, numpy_type
 from tflrun.loader.files import ExternalBuffers
 from tflrun.loader.flatbuffer import Table, pick
 from tflrun.loader.quantization import read_quantization
@@ -84,6 +84,7 @@ class TensorReader:
         if payload is not None:
             place = table.integer(_Field.EXTERNAL_BUFFER, "I"), table.integer(_Field.BUFFER, "I")
             self.stored[place] = len(payload)
+            tensor.packed_bits = 0 if sparsity else _bits_if_left_packed(tensor, payload)
             tensor.data = _read_data(payload, tensor, sparsity)
         return tensor
 
@@ -94,14 +95,25 @@ class TensorReader:
         return (buffer and pick(self.buffers, buffer, "buffer")) or None
 
 
+def _bits_if_left_packed(tensor: Tensor, payload: memoryview) -> int:
+    """Return the bits of a signed matrix whose rows are whole bytes, or else 0."""
+    bits = PACKED_BITS.get(tensor.stored_as, 0)
+    whole = len(tensor.shape) == 2 and tensor.shape[1] * bits % 8 == 0
+    complete = math.prod(tensor.shape) * bits <= 8 * len(payload)
+    return bits if tensor.dtype == INT8 and whole and complete else 0
+
+
 def _read_data(payload: memoryview, tensor: Tensor, sparsity: Table | None) -> Array:
-    size = math.prod(tensor.shape)
-    values = decode(payload, tensor.stored_as, size)
+    shape, stored_as = tensor.shape, tensor.stored_as
+    if tensor.packed_bits:
+        shape, stored_as = (shape[0], shape[1] * tensor.packed_bits // 8), "INT8"
+    size = math.prod(shape)
+    values = decode(payload, stored_as, size)
     if sparsity:
         data = densify(values, tensor.shape, sparsity)
     elif values.size < size:
         raise ModelError(f"it has {values.size} values, too few for {list(tensor.shape)}")
     else:
-        data = values.reshape(tensor.shape)
+        data = values.reshape(shape)
     data.flags.writeable = False
     return data

@@ -110,12 +110,12 @@ class _Writer:
     def _tensor(self, tensor: Tensor, index: _Numbering) -> int:
         free = [-1 if axis in tensor.free_axes else n for axis, n in enumerate(tensor.shape)]
         stored_as = tensor.stored_as if tensor.dtype.kind != "f" else tensor.dtype.name.upper()
-        quantization = tensor.quantization
+        quantization, values = tensor.quantization, tensor.values
         return self._table(
             "Tensor",
             shape=_integers(tensor.shape),
             type=_code_of("TensorType", stored_as),
-            buffer=0 if tensor.data is None else self._buffer(_encoded(tensor.data, stored_as)),
+            buffer=0 if values is None else self._buffer(_encoded(values, stored_as)),
             name=tensor.name,
             quantization=quantization and self._quantization(quantization, index),
             is_variable=tensor.variable,

@@ -13,6 +13,7 @@ from tflrun.ir.evaluate import evaluate, position_grid
 from tflrun.ir.graph import Node
 from tflrun.ir.index import as_index, coordinates
 from tflrun.ir.kernel import Contract, Window
+from tflrun.ir.packed import PackedProduct
 from tflrun.ir.types import Array, DType, Shape
 from tflrun.ir.view import View
 from tflrun.limits import KERNEL_ELEMENT, PYTHON_STEP, check_tensor, spend
@@ -56,14 +57,15 @@ class _EagerBuilder(Builder):
                 storage[address[inside]] = values[inside]
         return View.of(storage.reshape(shape))
 
-    def _accumulate(self, shape: Shape, core: Contract | Window) -> View:
+    def _accumulate(self, shape: Shape, core: Contract | Window | PackedProduct) -> View:
         if core.x.dtype.kind not in "biuf":
             raise ModelError(f"it does not take {core.x.dtype} operands")
         check_tensor(shape, core.dtype.itemsize)
         if 0 in (*shape, core.x.size, core.depth):
             return View.of(np.zeros(shape, core.dtype))
         elements_per_tap = math.prod(shape[:-1]) * core.x.shape[-1]
-        gathering = core.sliding.taps * (PYTHON_STEP + elements_per_tap * KERNEL_ELEMENT)
+        taps = 1 if isinstance(core, PackedProduct) else core.sliding.taps
+        gathering = taps * (PYTHON_STEP + elements_per_tap * KERNEL_ELEMENT)
         spend(gathering + math.prod(shape) * core.depth)
         return View.of(evaluate_core(core, _values))
 

@@ -101,7 +101,8 @@ def _multiply_adds(graph: Graph) -> int:
     total = 0
     for node in graph.nodes:
         shape = node.output.shape if node.outputs else ()
-        weights = [t.data.size for t in node.inputs if t and t.data is not None and t.data.ndim > 1]
+        constants = (t.shape for t in node.inputs if t and t.data is not None)
+        weights = [math.prod(extents) for extents in constants if len(extents) > 1]
         multiplies = shape and node.op not in _LOOKUPS
         depth = max(weights, default=0) // max(shape[-1], 1) if multiplies else 1
         total += math.prod(shape) * max(depth, 1)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class CpuBackend(Backend):
     name = "cpu"
     source_suffix = ".ll"
-    runs_jumps = True
+    runs_jumps = runs_attention = True
 
     def __init__(self, target: Target, threads: int, winograd: bool = True) -> None:
         self.target, self.threads = target, threads
@@ -33,7 +33,7 @@ class CpuBackend(Backend):
         if self.target.family == "plain":
             from tflrun.ir.expr import walk
 
-            types = [view.dtype for view in kernel.operands]
+            types = [view.dtype for view in kernel.operands if kernel.kind != "packed"]
             if FLOAT16 in (*types, *(expr.dtype for expr in walk(kernel.expressions))):
                 return "this processor has no float16 conversions"
         return None

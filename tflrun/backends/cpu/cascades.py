@@ -32,6 +32,7 @@ from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.pages import ALIGNMENT
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.index import Index, coordinate, coordinates
+from tflrun.ir.kernel import Contract, Window
 from tflrun.ir.types import ceil_div
 
 _LONGEST = 6  # routines in a cascade
@@ -161,7 +162,7 @@ def _link(
 def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
     kernel, core = routine.kernel, routine.kernel.core
     yield from (load.address for load in kernel.loads if load.payload is buffer)
-    if core and core.x.buffer is buffer:
+    if isinstance(core, Contract | Window) and core.x.buffer is buffer:
         *leading, y, x, _ = coordinates(kernel.shape)
         y, x = (
             core.sliding.source(axis, index, coordinate(f"tap{axis}", core.sliding.size[axis]))

@@ -87,7 +87,7 @@ def _optimized_blocks(
     setup, blocks, first = [], [], 0
     for block in basic_blocks(segment):
         # A copy that one block has recoded may be stale, or never made, when another one runs.
-        passed = run_passes(block, replace(context, recoded={}, duplicates={}))
+        passed = run_passes(block, replace(context, recoded={}, prepared={}, duplicates={}))
         numbered = [kernel.tagged(kernel.label, first + kernel.origin) for kernel in passed.kernels]
         constant, rest = _split_off_setup(replace(passed, kernels=numbered))
         setup += constant

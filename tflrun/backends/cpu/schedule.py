@@ -84,7 +84,7 @@ def alone(routine: Routine, threads: int) -> Phase:
         down = split(rows, min(tasks, few) if by_columns else tasks)
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
-    return Phase([routine], [calls(routine, *block, {}) for block in blocks])
+    return Phase([routine], [calls(routine, *block, {}) for block in blocks], routine.scratch)
 
 
 def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:

@@ -12,7 +12,7 @@ from tflrun.backends.values import Value, on_host
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.cores import evaluate_core
 from tflrun.ir.evaluate import evaluate, position_grid
-from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Window
+from tflrun.ir.kernel import ACCUMULATOR, Contract, Core, Kernel, Segment
 from tflrun.ir.sequential import SequentialKernel
 from tflrun.ir.types import FLOAT64, Array
 from tflrun.ir.view import View
@@ -24,7 +24,7 @@ Memory = dict[Buffer, Array]
 class KernelInterpreter(Backend):
     name = "interpreter"
     device_name = "NumPy"
-    runs_jumps = True
+    runs_jumps = runs_attention = True
 
     def refusal(self, kernel: Kernel) -> str | None:
         types = {buffer.dtype for buffer in (*kernel.reads, *kernel.writes)}
@@ -87,11 +87,12 @@ def run_kernel(kernel: Kernel, memory: Memory) -> None:
         memory[store.buffer][address[mask]] = value[mask]
 
 
-def _accumulators(core: Contract | Window, memory: Memory) -> Array:
+def _accumulators(core: Core, memory: Memory) -> Array:
     def read(view: View) -> Array:
         data = view.data
         return view.over(memory[view.buffer]) if data is None else data
 
     # Backends are checked against these sums, so they must be more accurate than a backend's.
-    precise = isinstance(core, Contract) and core.dtype.kind == "f"
-    return evaluate_core(replace(core, dtype=FLOAT64) if precise else core, read).astype(core.dtype)
+    if isinstance(core, Contract) and core.dtype.kind == "f":
+        return evaluate_core(replace(core, dtype=FLOAT64), read).astype(core.dtype)
+    return evaluate_core(core, read)

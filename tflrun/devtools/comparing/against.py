@@ -140,7 +140,7 @@ def _in_floats(node: Node, result: Tensor, known: Arrays) -> Array | None:
     values: Arrays = {}
     floats: dict[Tensor, Tensor] = {}
     for tensor in (*filter(None, node.inputs), *node.outputs):
-        value, port = known.get(tensor, tensor.data), _port(tensor)
+        value, port = known.get(tensor, tensor.values), _port(tensor)
         floats[tensor] = tensor
         if quantization_of(port):
             floats[tensor] = replace(tensor, dtype=FLOAT32, stored_as="FLOAT32", quantization=None)
@@ -169,7 +169,7 @@ def _fault(check: Check, step: int) -> Fault:
 def _check_constants(dump: Mapping[Tensor, Dumped]) -> None:
     """Warn of weights that differ, since every later result then differs for that reason."""
     for tensor, entry in dump.items():
-        ours, theirs = tensor.data, entry.array
+        ours, theirs = tensor.values, entry.array
         if ours is None or entry.raw or (theirs.shape, theirs.dtype) != (ours.shape, ours.dtype):
             continue  # a packed or sparse constant is dumped in another form
         if mismatch(theirs, ours, Tolerance.default(ours)):

@@ -33,7 +33,7 @@ def dumped(
     after = {slot.before: slot.after for slot in graph.state}
     arrays = {}
     for tensor in (after.get(tensor, tensor) for tensor in tensors):
-        if (value := values.get(tensor, tensor.data)) is not None:
+        if (value := values.get(tensor, tensor.values)) is not None:
             unique = tensor.name and uses[tensor.name] == 1
             arrays[tensor.name if unique else f"{tensor.name}#{tensor.index}"] = value
     return arrays

@@ -8,7 +8,8 @@ from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import equal, minimum, sqrt, where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import clamped
-from tflrun.ir.types import FLOAT32, INT8, INT32, STRING, UINT8, Array
+from tflrun.ir.packed import from_half_bits
+from tflrun.ir.types import FLOAT16, FLOAT32, INT8, INT16, INT32, STRING, UINT8, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 from tflrun.ops.indexing.indices import (
@@ -19,6 +20,7 @@ from tflrun.ops.indexing.indices import (
     take,
     take_values,
 )
+from tflrun.ops.layers.packed import unpacked_rows
 from tflrun.ops.operands import axis_of
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.registry import lowering, operation
@@ -67,12 +69,15 @@ def _per_row(build: Builder, values: View, like: View) -> View:
 def embedding_lookup(build: Builder, node: Node, ids: View, table: View) -> View:
     require_within(build, ids, table.shape[0])
     rows = take(build, table, ids)
+    if bits := node.input(1).packed_bits:
+        rows = unpacked_rows(build, rows, bits)
     if table.dtype.kind == "f" or node.output.dtype.kind != "f":
         return rows
     quantization = node.input(1).quantized
     if quantization.zero_points.any() or (quantization.scales.ndim == 1 and quantization.axis):
         raise ModelError("its table must be quantized symmetrically, and by row")
-    scales, blocks = View.of(quantization.scales, FLOAT32), rows
+    halves = quantization.scales.dtype == FLOAT16  # as bits, they need no float16 support
+    scales, blocks = View.of(quantization.scales.view(INT16 if halves else FLOAT32)), rows
     if not quantization.per_tensor:
         scales = take(build, scales, ids)
     if quantization.block_size:
@@ -81,6 +86,7 @@ def embedding_lookup(build: Builder, node: Node, ids: View, table: View) -> View
         blocks = build.reshape(rows, (*leading, width // size, size))
 
     def dequantize(stored: Expr, scale: Expr) -> Expr:
+        scale = from_half_bits(scale) if halves else scale
         # Old converters labelled signed tables as uint8.
         return (stored.cast(INT8).cast(FLOAT32) * scale).cast(node.output.dtype)
 

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.graph import Node
@@ -10,6 +12,7 @@ from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, DType, Shape
 from tflrun.ir.view import View
 from tflrun.ops.fused_activation import Activation, activate, fused_activation
 from tflrun.ops.layers.layer import Layer
+from tflrun.ops.layers.packed import packed_product
 from tflrun.ops.primitives import in_primitives
 from tflrun.ops.quant.hybrid import quantize_rows, without_zero_point
 from tflrun.ops.reduce_axes import reduce_axes
@@ -19,8 +22,10 @@ from tflrun.ops.reduce_axes import reduce_axes
 def fully_connected(
     build: Builder, node: Node, x: View, w: View, bias: View | None = None
 ) -> list[View]:
-    leading = _leading_shape(node, x, w)
-    rows, weights = build.reshape(x, (math.prod(leading), w.shape[1])), node.input(1)
+    weights = node.input(1)
+    shape = weights.shape if weights.packed_bits else w.shape
+    leading = _leading_shape(node, x, shape)
+    rows = build.reshape(x, (math.prod(leading), shape[1]))
     activation, shuffled = fused_activation(node), bool(node.options["weights_format"])
     layer = Layer(
         build,
@@ -30,7 +35,12 @@ def fully_connected(
         fixed_point=shuffled or weights.sparse or w.dtype == INT16,
         asymmetric=bool(node.options["asymmetric_quantize_inputs"]),
     )
-    if weights.quantization and weights.quantization.block_size:
+    total = None if shuffled else packed_product(build, rows, w, weights, layer.asymmetric)
+    if total is None and weights.packed_bits:
+        w = View.of(np.asarray(weights.values))
+    if total is not None:
+        result = layer.finish(total, bias)
+    elif weights.quantization and weights.quantization.block_size:
         result = layer.finish(_blockwise_product(build, rows, w, weights.quantization), bias)
     else:
         w = _unshuffled(build, w) if shuffled else w
@@ -42,13 +52,13 @@ def fully_connected(
     return [result, x] if shuffled else [result]
 
 
-def _leading_shape(node: Node, x: View, w: View) -> Shape:
+def _leading_shape(node: Node, x: View, w: Shape) -> Shape:
     keep = node.options["keep_num_dims"]
-    if w.ndim == 2 and x.shape[-1:] == w.shape[1:]:
+    if len(w) == 2 and x.shape[-1:] == w[1:]:
         return x.shape[:-1] if keep else (math.prod(x.shape[:-1]),)
-    if w.ndim != 2 or keep or not w.shape[1] or x.size % w.shape[1]:
-        raise ModelError(f"weights {list(w.shape)} do not fit an input {list(x.shape)}")
-    return (x.size // w.shape[1],)
+    if len(w) != 2 or keep or not w[1] or x.size % w[1]:
+        raise ModelError(f"weights {list(w)} do not fit an input {list(x.shape)}")
+    return (x.size // w[1],)
 
 
 def _unshuffled(build: Builder, w: View) -> View:

@@ -18,7 +18,7 @@ from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.values import placeholder
 from tflrun.backends.weights import WeightCache
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Contract, Kernel
+from tflrun.ir.kernel import Contract, Kernel, Window
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import reductions
 from tflrun.ir.types import Array
@@ -97,7 +97,7 @@ class Selector:
 def _describe(kernel: Kernel, traits: Traits) -> str:
     """Describe all that the best tiling depends on. Tuning files are keyed by this text."""
     parts: list[object] = [kernel.kind, *kernel.shape]
-    if core := kernel.core:
+    if isinstance(core := kernel.core, Contract | Window):
         sliding = core.sliding
         parts += [core.x.dtype, core.x.shape[-1], *sliding.size, *sliding.stride, *sliding.dilation]
     parts += [reduction.extent for reduction in reductions(kernel.expressions)]

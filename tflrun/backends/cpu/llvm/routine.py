@@ -7,7 +7,7 @@ free to split the work, and to move a buffer between calls.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -17,7 +17,7 @@ from tflrun.backends.cpu.target import Target
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Kernel
-from tflrun.ir.types import DType, ceil_div
+from tflrun.ir.types import UINT8, DType, ceil_div
 
 PARAMETERS = "ptr %ranges, ptr %pointers"  # both are arrays, which pool.ll fills from the call
 Bindings = dict[str, Offset]  # a value for each coordinate, by name
@@ -97,6 +97,7 @@ class Routine:
     weight_bytes: int  # the data that every row reads again
     band: int  # the most rows in one call whose operands stay in the cache
     layer: object = field(default_factory=object)  # shared by kernels that differ only in buffers
+    scratch: Mapping[Buffer, int] = field(default_factory=dict)  # sizes; each thread has a copy
 
 
 class Frame(Writer):
@@ -107,6 +108,13 @@ class Frame(Writer):
         self.target = target
         self._pointers: dict[Buffer, tuple[Value, int]] = {}
         self._discard: Value | None = None
+        self._scratch: dict[Buffer, int] = {}
+
+    def scratch(self, size: int) -> Value:
+        """Return aligned bytes of the thread's own, for what may be too large for the stack."""
+        buffer = Buffer(size, UINT8)
+        self._scratch[buffer] = size
+        return self.pointer(buffer, Offset())
 
     def discard(self, size: int) -> Value:
         """Return scratch memory for masked-off stores: selecting an address needs no branch."""
@@ -170,6 +178,7 @@ class Frame(Writer):
             cycles,
             weight_bytes,
             band or tile_count(rows),
+            scratch=self._scratch,
         )
 
     def _range(self, word: int, count: int) -> tuple[Value | int, Value | int]:

@@ -54,6 +54,14 @@ def _write(kernel: Kernel, target: Target) -> Routine:
         from tflrun.backends.cpu.microkernels.sequential import write_sequential
 
         return write_sequential(kernel, target, kernel.kind)
+    if kernel.kind == "packed":
+        from tflrun.backends.cpu.microkernels.packed import write_packed
+
+        return write_packed(kernel, target)
+    if kernel.kind == "attention":
+        from tflrun.backends.cpu.microkernels.attention import write_attention
+
+        return write_attention(kernel, target)
     core = kernel.core
     if isinstance(core, Product):
         write = write_amx if core.tile.strip else write_contract

@@ -29,6 +29,8 @@ class Context:
     # How each shared constant is packed, by its use: as earlier programs did, or as chosen here.
     packings: dict[Buffer, dict[str, Packing]] = field(default_factory=dict)
     recoded: dict[tuple[Buffer, Recode], Buffer] = field(default_factory=dict)
+    # What packed products have computed from an x, for those that share it.
+    prepared: dict[object, View] = field(default_factory=dict)
     # The recoded copies that a buffer's own writers store, by that buffer.
     duplicates: dict[Buffer, tuple[Buffer, Recode]] = field(default_factory=dict)
 

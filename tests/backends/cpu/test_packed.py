@@ -1,0 +1,52 @@
+"""Products that read packed weights in place, on each instruction set."""
+
+import numpy as np
+import pytest
+
+from tests.backends.cpu import targets
+from tests.segments import Sketch
+from tflrun.ir.packed import PackedProduct
+from tflrun.ir.types import INT32
+from tflrun.ir.view import View
+
+# Bits, blocks and depth. Rows of 80, 144 and 48 bytes leave a part of a vector on every target.
+FORMATS = [(8, 0, 80), (4, 0, 288), (2, 0, 192), (4, 9, 288), (2, 6, 192), (8, 2, 256)]
+
+
+def product(sketch, rows, bits, blocks, depth, outputs=37):
+    x, w = sketch.input((rows, depth), "int8"), sketch.weights((outputs, depth * bits // 8), "int8")
+    scales = sketch.weights((outputs, blocks), "f4" if bits == 8 else "f2") if blocks else None
+    total = sketch.packed_product(PackedProduct(x, w, bits, scales))
+    return sketch.apply(lambda a, b: a + b, total, sketch.input(total.shape, total.dtype))
+
+
+def products(rows):
+    sketch = Sketch()
+    return sketch.returning(*(product(sketch, rows, *form) for form in FORMATS))
+
+
+@pytest.mark.parametrize(("rows", "routine"), [(2, "streamed"), (11, "staged")])
+def test_every_format(run, rows, routine):
+    assert sum(routine in label for label in run(products(rows), threads=2)) == len(FORMATS)
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_the_largest_products_do_not_saturate(run, rows):
+    sketch = Sketch()
+    x = sketch.given(np.full((rows, 128), -128, "int8"))
+    w = View.of(np.repeat(np.int8([0x77, -0x78] * 8), 64).reshape(16, 64))  # all 7, or all -8
+    run(sketch.returning(sketch.packed_product(PackedProduct(x, w, 4))))
+
+
+def test_bytes_are_read_in_place_by_few_rows(run):
+    sketch = Sketch()
+    x = sketch.input((512, 2), "int8").transpose((1, 0))
+    sketch.returning(sketch.matmul(x, sketch.weights((520, 512), "int8"), INT32))
+    assert "int8 streamed" in run(sketch)
+
+
+@pytest.mark.parametrize("name", ["avx2-vnni", "neon"])
+def test_it_compiles_for_other_processors(name):
+    sketch = Sketch()
+    sketch.returning(product(sketch, 1, 4, 9, 288), product(sketch, 5, 8, 0, 80))
+    assert targets.compile_for(targets.FOREIGN[name], sketch)
