@@ -10,7 +10,7 @@ from ai_edge_litert import interpreter as litert
 import tflrun
 from tests import programs
 from tests.models import Net, constant, tensor
-from tflrun.interpreter import load_delegate
+from tflrun.interpreter import InterpreterWithCustomOps, load_delegate
 
 X = np.array([[1, -2]], "float32")
 
@@ -204,7 +204,13 @@ def test_a_runner_resizes_its_inputs():
 
 @pytest.mark.parametrize(
     "arguments",
-    [{}, {"model_path": "absent.tflite"}, {"model_content": b"junk" * 9}, {"num_threads": 0}],
+    [
+        {},
+        {"model_path": "absent.tflite"},
+        {"model_content": b"junk" * 9},
+        {"num_threads": 0},
+        {"model_content": doubling(), "experimental_op_resolver_type": "fast"},
+    ],
 )
 def test_a_failure_to_load_is_a_value_error(arguments):
     with pytest.raises(ValueError) as raised:
@@ -258,3 +264,59 @@ def test_every_tensor_of_a_network_is_preserved_on_its_backend(backend):
         actual, expected = (each.get_tensor(detail["index"]) for each in (ours, theirs))
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
     assert {placement.backend for placement in ours._main.inspector.placements} == {backend}
+
+
+def test_the_private_methods_that_scripts_call():
+    net = Net()
+    weights = net.op("NEG", np.eye(2, dtype="float32"))  # tflrun folds this, but still lists it
+    x = net.input((1, 2))
+    y = net.op("FULLY_CONNECTED", x, weights, None)
+    compare(
+        net.model(y, signatures={"f": net.signature({"x": x}, {"y": y})}),
+        lambda it: it._get_ops_details(),
+        lambda it: it._get_op_details(1),
+        lambda it: it._get_op_details(2),
+        lambda it: it._get_tensor_details(1, 0),
+        lambda it: it._get_tensor_details(9, 0),
+        lambda it: it._get_full_signature_list(),
+    )
+
+
+def test_shapes_that_the_file_omits_are_known_after_allocation():
+    """The trial run that finds them leaves no trace in the state."""
+    net = Net()
+    state, identity = tensor((1, 2), variable=True), np.eye(2, dtype="float32")
+    y = net.op("RNN", net.input((1, 2)), identity, identity, X[0], state, out=())
+    steps = [lambda it: it.set_tensor(ports(it)[0][0]["index"], X), invoke, output] * 2
+    compare(net.model(y), allocate, ports, *steps)
+
+
+@pytest.mark.parametrize("index", [0, 3])
+def test_a_held_view_stops_the_model(index):
+    held = []
+    compare(
+        doubling(),
+        allocate,
+        lambda it: held.append(it.tensor(index)()[0][:1]),
+        lambda it: it._safe_to_run(),
+        invoke,
+        allocate,
+        lambda it: it.resize_tensor_input(0, [3, 2]),
+        lambda it: it.set_tensor(0, X),
+        lambda it: held.clear(),
+        lambda it: it._safe_to_run(),
+        invoke,
+        output,
+    )
+
+
+def test_registerers_of_native_kernels(caplog):
+    def interpreter(*registerers):
+        return InterpreterWithCustomOps(custom_op_registerers=registerers, model_content=doubling())
+
+    assert (
+        len(interpreter(pytest.fail, "pywrap_genai_ops.GenAIOpsRegisterer")._get_ops_details()) == 2
+    )
+    assert "custom_op_registerers are ignored" in caplog.text
+    with pytest.raises(ValueError, match="cannot look up 'MyOps'"):
+        interpreter("MyOps")

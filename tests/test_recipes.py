@@ -163,3 +163,9 @@ def test_checking_a_devices_dump(recipe):
         (array * 2 if name == "pooled" else array).tofile(f"dump/{name}.bin")
     (report,) = recipe("Where does my device go wrong?", [1])
     assert "First wrong: MAX_POOL_2D (operator 2)" in report
+
+
+def test_checking_before_running_an_old_script(recipe):
+    shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
+    (report,) = recipe("Run an old script")
+    assert "Operators: 5 cpu" in report

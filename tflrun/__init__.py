@@ -7,6 +7,7 @@ line can handle Ctrl-C before NumPy loads.
 __version__ = "0.1.0"
 __all__ = [
     "BackendError",
+    "CompiledModel",
     "Decoder",
     "Error",
     "InputError",
@@ -23,6 +24,7 @@ __all__ = [
 
 TYPE_CHECKING = False  # type checkers know this name, and importing `typing` takes milliseconds
 if TYPE_CHECKING:
+    from tflrun.compiled_model import CompiledModel
     from tflrun.errors import BackendError, Error, InputError, ModelError
     from tflrun.interpreter import Interpreter
     from tflrun.limits import set_limits
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 else:
     _MODULES = {
         "BackendError": "tflrun.errors",
+        "CompiledModel": "tflrun.compiled_model",
         "Decoder": "tflrun.processing",
         "Error": "tflrun.errors",
         "InputError": "tflrun.errors",

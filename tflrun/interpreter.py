@@ -1,5 +1,17 @@
 """Stands in for `tflite_runtime.interpreter` and `ai_edge_litert.interpreter`."""
 
-from tflrun.compat.interpreter import Interpreter, OpResolverType, SignatureRunner, load_delegate
+from tflrun.compat.interpreter import (
+    Interpreter,
+    InterpreterWithCustomOps,
+    OpResolverType,
+    SignatureRunner,
+    load_delegate,
+)
 
-__all__ = ["Interpreter", "OpResolverType", "SignatureRunner", "load_delegate"]
+__all__ = [
+    "Interpreter",
+    "InterpreterWithCustomOps",
+    "OpResolverType",
+    "SignatureRunner",
+    "load_delegate",
+]

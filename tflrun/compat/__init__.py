@@ -1,1 +1,1 @@
-"""LiteRT's Interpreter API, on top of a Model."""
+"""LiteRT's Interpreter and CompiledModel, on top of a Model."""

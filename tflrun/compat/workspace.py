@@ -1,17 +1,20 @@
 """One subgraph's tensors as LiteRT shows them: arrays that are sized, set, computed and read."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tflrun.backends.values import on_host
-from tflrun.compiler.graph.refusals import require_runnable
-from tflrun.errors import InputError
+from tflrun.compiler.graph.refusals import EntryRefused, require_runnable
+from tflrun.errors import Error, InputError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.strings import as_strings
 from tflrun.ir.types import STRING, Array, Shape
 from tflrun.limits import check_tensor
+from tflrun.model import introspect, load
+from tflrun.model_file import Source
 from tflrun.ops import operation_of
 from tflrun.runtime.inspector import Inspector
 
@@ -65,11 +68,14 @@ class Workspace:
         self._arrays = {t.index: _initial(t, self.shape(t)) for t in self.graph.inputs}
         for tensor in self.graph.outputs:
             if tensor.data is None:
-                self._arrays.setdefault(tensor.index, _blank(tensor, tensor.shape))
+                self._arrays.setdefault(tensor.index, blank(tensor, tensor.shape))
         self.reset_variable_tensors()
-        resized = any(self.shape(tensor) != tensor.shape for tensor in self.graph.inputs)
-        if find_shapes and resized and self._is_pure():
-            self._find_shapes()
+        if find_shapes and not any(operation_of(node).effects for node in self.graph.nodes):
+            if any(self.shape(tensor) != tensor.shape for tensor in self.graph.inputs):
+                self._find_shapes()
+            elif any(map(_may_be_undeclared, self.graph.outputs)):
+                with suppress(Error):  # the model may still run on real inputs
+                    self._find_shapes()
         self._allocated = True
 
     def write(self, tensor: Tensor, value: Any) -> None:
@@ -114,17 +120,22 @@ class Workspace:
         if not self._allocated:
             raise InputError("the tensors are not allocated: call allocate_tensors() first")
 
-    def _is_pure(self) -> bool:
-        return not self.graph.state and not any(operation_of(n).effects for n in self.graph.nodes)
-
     def _find_shapes(self) -> None:
         """Find shapes by a trial run: zeros are valid indices, and ones are valid divisors."""
+        inputs = {tensor.index: self._arrays[tensor.index] for tensor in self.graph.inputs}
+        state, keys = self.inspector.state, [slot.stored_key for slot in self.graph.state]
+        before = {key: np.array(on_host(state[key])) for key in keys if key in state}
         try:
             self._compute()
         except InputError:
             numbers = [t for t in self.graph.inputs if t.dtype != STRING and t.default is None]
             self._arrays.update({t.index: np.ones(self.shape(t), t.dtype) for t in numbers})
             self._compute()
+        finally:
+            for key in keys:
+                state.pop(key, None)
+            state.update(before)
+            self._arrays.update(inputs)
 
     def _compute(self) -> None:
         arrays, graph = self._arrays, self.graph
@@ -133,11 +144,39 @@ class Workspace:
             arrays[tensor.index] = result
 
 
+class Workspaces:
+    """Loads a model, and opens a workspace for each subgraph that is used. They share its state."""
+
+    def __init__(self, source: Source, keywords: dict[str, Any], keeps_all: bool = False) -> None:
+        try:
+            main = introspect(load(source, **keywords))
+        except EntryRefused as refused:  # the other signatures can run, and `allocate` names them
+            if keywords.get("signature") is not None:
+                raise
+            keywords = {**keywords, "signature": refused.runnable[0]}
+            main = introspect(load(source, **keywords)).signature(None, must_run=False)
+        self.module, self.main = main.module, Workspace(main, keeps_all)
+        self.opened = {main.subgraph: self.main}
+
+    def of(self, name: str) -> Workspace:
+        signature = self.module.signatures.get(name)
+        if signature and signature.subgraph in self.opened:
+            return self.opened[signature.subgraph]
+        workspace = Workspace(self.main.inspector.signature(name))
+        self.opened[workspace.subgraph] = workspace
+        return workspace
+
+
+def _may_be_undeclared(output: Tensor) -> bool:
+    """Whether the file may lack an output's shape. A free batch alone is rightly declared as 1."""
+    return not output.shape or any(output.free_axes)
+
+
 def _initial(tensor: Tensor, shape: Shape) -> Array:
     """Return a tensor's first value. An input has its stored data, unless it was resized."""
     stored = tensor.default
-    return stored.copy() if stored is not None and stored.shape == shape else _blank(tensor, shape)
+    return stored.copy() if stored is not None and stored.shape == shape else blank(tensor, shape)
 
 
-def _blank(tensor: Tensor, shape: Shape) -> Array:
+def blank(tensor: Tensor, shape: Shape) -> Array:
     return np.full(shape, b"", STRING) if tensor.dtype == STRING else np.zeros(shape, tensor.dtype)
