@@ -169,3 +169,12 @@ def test_checking_before_running_an_old_script(recipe):
     shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
     (report,) = recipe("Run an old script")
     assert "Operators: 5 cpu" in report
+
+
+def test_keeping_cases(recipe):
+    shutil.copy(DEMO / "digits.tflite", "classifier.tflite")
+    for name in ("first.png", "second.png"):
+        shutil.copy(DEMO / "seven.png", name)
+    *_, tested, updated = recipe("Keep cases for a model")
+    assert tested.splitlines()[-1] == updated.splitlines()[-1] == "2 passed, 0 failed"
+    assert not list(Path("cases").rglob("*.tflite"))

@@ -31,7 +31,7 @@ def test_a_case_needs_no_version_and_no_tolerances(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"format_version": 2}, "needs a newer tflrun"),
+        ({"format_version": 3}, "needs a newer tflrun"),
         ({"atol": [1, 1]}, "2 entries for 1 outputs"),
         ({"atol": "1"}, "must be numbers"),
         ({"steps": 0}, "whole number"),

@@ -15,6 +15,7 @@ from tflrun.devtools.testing.record import record
 
 EXAMPLES = """
 tflrun record model.tflite --input cat.jpg --to cases/cat
+tflrun record model.tflite --input dog.jpg --to cases/dog --share-model
 tflrun record lstm.tflite --steps 5 --seed 1 --to cases/lstm
 """
 
@@ -26,6 +27,9 @@ def command(
     steps: StepOptions,
     options: ModelOptions,
     limits: ToleranceOptions,
+    share_model: Annotated[
+        bool, Option("--share-model", help="Refer to MODEL, instead of copying it into the case.")
+    ] = False,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
@@ -39,7 +43,8 @@ def command(
     model = options.load(path, backend=REFERENCE if options.backend == "auto" else options.backend)
     arrays = steps.arrays(model, inputs)
     with working("Running"):
-        case = record(model, arrays, options.signature, limits.rtol, limits.atol)
+        shared = Path(path) if share_model else None
+        case = record(model, arrays, options.signature, limits.rtol, limits.atol, shared)
     write_case(to, case, overwrite=force)
     if as_json:
         emit_json({"case": to, "steps": len(arrays), "tolerances": case.tolerances, **case.facts})

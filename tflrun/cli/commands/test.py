@@ -73,6 +73,8 @@ def command(
     options.refuse_carry()
     if tap and as_json:
         raise InputError("choose --tap or --json: both go to standard output")
+    if update and options.signature:
+        raise InputError("--update records each case's own signature: leave out --signature")
     patterns = [pattern for text in only or () for pattern in text.split(",")]
     selection = choose(root, listing, patterns, _shard(shard))
     if update and options.backend == "auto":

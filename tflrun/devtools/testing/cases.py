@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from tflrun.errors import InputError
 from tflrun.io.write.files import replacing, save_arrays
 from tflrun.ir.types import STRING, Array
 
-FORMAT_VERSION = 1
+# A case that holds its model is version 1, which every release reads. One that shares it is 2.
+_OWN_MODEL, _SHARED_MODEL = 1, 2
 MODEL, INPUTS, EXPECTED, SETTINGS = "model.tflite", "inputs.npz", "expected.npz", "case.json"
 
 Steps = Sequence[Sequence[Array]]  # for each run in turn, an array for each input or output
@@ -27,7 +29,10 @@ Steps = Sequence[Sequence[Array]]  # for each run in turn, an array for each inp
 
 @dataclass(frozen=True)
 class Case:
-    """`facts` are the keys of case.json besides the version, the tolerances and the steps."""
+    """`facts` are the keys of case.json besides the version, the tolerances and the steps.
+
+    `model` is the path of a file that the case only refers to, or the bytes that it is to hold.
+    """
 
     model: Path | bytes | memoryview
     inputs: Steps
@@ -62,10 +67,11 @@ def read_case(folder: Path, with_expected: bool = True) -> Case:
     limits = [rtol, *(atol if isinstance(atol, list) else [atol])]
     if not all(limit is None or _is_limit(limit) for limit in limits):
         raise InputError(f"{folder / SETTINGS}: rtol and atol must be numbers from 0 up")
+    model = _model_of(folder, facts)
     inputs = _read_steps(folder / INPUTS, steps)
     inputs = [[_unpadded(array, bool(steps)) for array in arrays] for arrays in inputs]
     if not with_expected:
-        return Case(folder / MODEL, inputs, (), (), facts)
+        return Case(model, inputs, (), (), facts)
     expected = _read_steps(folder / EXPECTED, steps)
     count = len(expected[0])
     atols = atol if isinstance(atol, list) else [atol] * count
@@ -73,7 +79,7 @@ def read_case(folder: Path, with_expected: bool = True) -> Case:
         raise InputError(f"{folder / SETTINGS}: atol has {len(atols)} entries for {count} outputs")
     pairs = zip(default_tolerances(expected), atols, strict=True)
     tolerances = [default.overridden(rtol, limit) for default, limit in pairs]
-    return Case(folder / MODEL, inputs, expected, tolerances, facts)
+    return Case(model, inputs, expected, tolerances, facts)
 
 
 def default_tolerances(expected: Steps, precision: str = "float32") -> list[Tolerance]:
@@ -90,20 +96,21 @@ def check_vacant(folder: Path) -> None:
 
 
 def write_case(folder: Path, case: Case, overwrite: bool = False) -> None:
-    """Write a case's four files, and leave any others in the folder alone."""
+    """Write a case's files, and leave any others in the folder alone."""
     if not overwrite:
         check_vacant(folder)
     stepped = len(case.inputs) > 1
     arrays = {INPUTS: _joined(case.inputs), EXPECTED: _joined(case.expected)}
     atols = [tolerance.atol for tolerance in case.tolerances]
+    shared = _relative(case.model, folder) if isinstance(case.model, Path) else None
     settings = {
-        "format_version": FORMAT_VERSION,
+        "format_version": _SHARED_MODEL if shared else _OWN_MODEL,
+        **({"model": shared} if shared else {}),
         "rtol": max((tolerance.rtol for tolerance in case.tolerances), default=0),
         "atol": atols[0] if len(set(atols)) == 1 else atols,
         **({"steps": len(case.inputs)} if stepped else {}),
         **case.facts,
     }
-    content = case.model.read_bytes() if isinstance(case.model, Path) else case.model
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -111,10 +118,12 @@ def write_case(folder: Path, case: Case, overwrite: bool = False) -> None:
     # No file is replaced until all are written. case.json is removed first and replaced last, so
     # an interruption never leaves a folder that passes for a case but mixes two recordings.
     with ExitStack() as stack:
-        names = (SETTINGS, MODEL, INPUTS, EXPECTED)
+        names = (SETTINGS, INPUTS, EXPECTED)
         files = {name: stack.enter_context(replacing(folder / name)) for name in names}
-        files[SETTINGS].write(json.dumps(settings, indent=1).encode() + b"\n")
-        files[MODEL].write(content)
+        files[SETTINGS].write(_as_json(settings))
+        if not isinstance(case.model, Path):
+            files[MODEL] = stack.enter_context(replacing(folder / MODEL))
+            files[MODEL].write(case.model)
         for name, named in arrays.items():
             save_arrays(files[name], folder / name, named)
         for file in files.values():
@@ -126,14 +135,14 @@ def replace_expected(folder: Path, expected: Steps, oracle: str) -> None:
     """Write new expected values and their oracle. The other files and settings stay as they are."""
     settings = json.loads((folder / SETTINGS).read_bytes()) | {"oracle": oracle}
     if isinstance(atol := settings.get("atol"), list) and len(atol) != len(expected[0]):
-        del settings["atol"]  # it was for other outputs, so the default applies
+        settings["former_atol"] = settings.pop("atol")  # it was for other outputs
     arrays = _joined(expected)
     if settings.get("steps") == 1:
         arrays = {name: array[None] for name, array in arrays.items()}
     with replacing(folder / EXPECTED) as values, replacing(folder / SETTINGS) as file:
         save_arrays(values, folder / EXPECTED, arrays)
         values.flush()
-        file.write(json.dumps(settings, indent=1).encode() + b"\n")
+        file.write(_as_json(settings))
 
 
 def read_npz(path: str | Path) -> dict[str, Array]:
@@ -155,22 +164,49 @@ def _read_settings(path: Path) -> dict[str, Any]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold a JSON object")
-    if (version := settings.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if (version := settings.get("format_version", _OWN_MODEL)) not in (_OWN_MODEL, _SHARED_MODEL):
         raise InputError(f"{path} has format version {version!r}; it needs a newer tflrun")
     if type(steps := settings.get("steps", 1)) is not int or steps < 1:
         raise InputError(f"{path}: steps must be a whole number from 1 up, not {steps!r}")
     return settings
 
 
+def _as_json(settings: Mapping[str, Any]) -> bytes:
+    text = json.dumps(settings, indent=1, ensure_ascii=False)
+    return text.encode(errors="backslashreplace") + b"\n"  # which is JSON's escape too
+
+
+def _model_of(folder: Path, facts: dict[str, Any]) -> Path:
+    """Return the case's model. In version 1, `model` beside a model.tflite is a user's own key."""
+    own = facts.pop("format_version", _OWN_MODEL) == _OWN_MODEL and (folder / MODEL).exists()
+    if own or "model" not in facts:
+        return folder / MODEL
+    if not isinstance(shared := facts.pop("model"), str):
+        raise InputError(f"{folder / SETTINGS}: model must be a path, not {shared!r}")
+    return folder / shared.replace("\\", "/")
+
+
+def _relative(model: Path, folder: Path) -> str:
+    """Return the model's path from the folder, so that the two can move together."""
+    real = model.parent.resolve() / model.name  # ".." follows links, but the file may stay one
+    with suppress(ValueError):  # they are on different drives
+        real = Path(os.path.relpath(real, folder.resolve()))
+    return real.as_posix()
+
+
 def _is_limit(value: object) -> bool:
     return isinstance(value, int | float) and 0 <= value < math.inf
 
 
-def _read_steps(path: Path, steps: int | None) -> Steps:
+def read_numbered(path: Path) -> list[Array]:
     named = read_npz(path)
     if set(named) != set(map(str, range(len(named)))):
         raise InputError(f"{path}: the arrays must be named 0, 1, ..., not {', '.join(named)}")
-    arrays = [named[str(position)] for position in range(len(named))]
+    return [named[str(position)] for position in range(len(named))]
+
+
+def _read_steps(path: Path, steps: int | None) -> Steps:
+    arrays = read_numbered(path)
     if steps is None:
         return [arrays]
     if any(array.shape[:1] != (steps,) for array in arrays):

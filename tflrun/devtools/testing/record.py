@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 from tflrun.backends.table import REFERENCE
 from tflrun.devtools.testing.cases import Case, Steps, default_tolerances
 from tflrun.errors import InputError, ModelError
@@ -15,13 +17,19 @@ def record(
     signature: str | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    shared: Path | None = None,
 ) -> Case:
-    """Reset the model and run each step. Its outputs become the case's expected values."""
+    """Reset the model and run each step. Its outputs become the case's expected values.
+
+    With `shared`, the path of the model's file, the case refers to that instead of holding a copy.
+    """
     inspector = introspect(model)
     try:
-        read_module(inspector.content)
+        if shared is None:
+            read_module(inspector.content)
     except ModelError as error:
-        raise InputError("a case cannot hold a model whose weights are in other files") from error
+        problem = "a case cannot hold a model whose weights are in other files"
+        raise InputError(f"{problem}: add --share-model") from error
     model.reset()
     expected = [list(model.run(*arrays)) for arrays in inputs]
     defaults = default_tolerances(expected, inspector.settings.precision)
@@ -31,7 +39,7 @@ def record(
         **({} if signature is None else {"signature": signature}),
     }
     tolerances = [tolerance.overridden(rtol, atol) for tolerance in defaults]
-    return Case(inspector.content, inputs, expected, tolerances, facts)
+    return Case(shared or inspector.content, inputs, expected, tolerances, facts)
 
 
 def oracle_of(model: Model) -> str:
