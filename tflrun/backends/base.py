@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from tflrun.cache import StaleExecutable
 
 if TYPE_CHECKING:
-    from tflrun.backends.values import Value
+    from tflrun.backends.values import DeviceArray, Value
     from tflrun.backends.weights import Block, WeightCache
     from tflrun.ir.kernel import Kernel, Segment
+    from tflrun.ir.types import Array, DType, Shape
     from tflrun.ir.view import View
 
 Precision = Literal["float32", "float16"]
@@ -46,6 +47,17 @@ class Retry(Exception):
         self.variant, self.lasting = variant, lasting
 
 
+class BoundRun(NamedTuple):
+    """`run` takes a caller's arrays and returns the outputs.
+
+    It returns None, and may be repeated in another way, if the arrays are not as they were bound,
+    or if a check or a speculation fails.
+    """
+
+    run: Callable[..., list[Array] | None]
+    resident: Sequence[Any]  # by position, the `DeviceArray` in which it leaves each other result
+
+
 class Program(ABC):
     """A loaded executable: its memory is allocated, and its arguments are bound."""
 
@@ -61,6 +73,21 @@ class Program(ABC):
     def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
         """Run each sample in turn. It may start one before it yields the results of the last."""
         return map(self.run, samples)
+
+    def bind(
+        self,
+        arguments: Sequence[tuple[Shape, DType]],
+        inputs: Sequence[int | DeviceArray],
+        outputs: Sequence[int | Array],
+        first_check: int,
+    ) -> BoundRun | None:
+        """Return a faster way to repeat one use of `run`, if there is one.
+
+        Each of `inputs` is a position among `arguments`, or a resident value. Each of `outputs` is
+        a position among the results, or a constant to copy. The results from `first_check` on must
+        be true.
+        """
+        return None
 
     @abstractmethod
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:

@@ -43,13 +43,16 @@ class Executor:
         self._budget = Budget(self.interface.stored_bytes)
         self._replay: Replay | None = None  # of the last run
         self._first_runs: list[Step] = []  # the steps that this run was the first to take
+        self._names = [port.name for port in self.interface.inputs]
         self._noted: set[Placement] = set()
 
     def run(self, ordered: Sequence[Any], named: Mapping[str, Any] | None = None) -> list[Array]:
         """Check a caller's inputs, and run on them."""
         with self._lock:
-            if self._replay and not named and (outputs := self._replay.run(ordered)) is not None:
-                return outputs
+            if replay := self._replay:
+                given = self._in_order(ordered, named) if named else ordered
+                if given is not None and (outputs := replay.run(given)) is not None:
+                    return outputs
         inputs, carried = self._bind(ordered, named or {})
         try:
             return self._execute_from(carried, inputs) if carried else self.execute(inputs)
@@ -160,6 +163,14 @@ class Executor:
             for position in moved:
                 inputs[position] = on_host(inputs[position])
             spent = self._budget.discount_iteration(spent)
+
+    def _in_order(self, ordered: Sequence[Any], named: Mapping[str, Any]) -> list[Any] | None:
+        """Return the arguments by position, if the names are exactly those of the last inputs."""
+        names = self._names[len(ordered) :]
+        try:
+            return [*ordered, *map(named.__getitem__, names)] if len(names) == len(named) else None
+        except KeyError:
+            return None
 
     def _bind(
         self, ordered: Sequence[Any], named: Mapping[str, Any]

@@ -7,22 +7,30 @@ replay decides nothing: at anything unusual it changes nothing, and the executor
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from operator import attrgetter
-from typing import Any
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple
 
 from numpy import ndarray
 
 from tflrun.backends.base import Program, Retry
-from tflrun.backends.values import Value
+from tflrun.backends.values import Value, same_numbers
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
 from tflrun.limits import Budget
 from tflrun.runtime.plan import Call, Plan, Step
 
 _UNUSUAL = (BackendError, MemoryError, Retry)
+_MOST_BINDINGS = 2  # a program keeps its state in two sets of buffers, in turn
 _shape_of = attrgetter("shape")
+
+
+class _Binding(NamedTuple):
+    """What `Program.bind` gave for one set of state buffers."""
+
+    run: Callable[..., list[Array] | None]
+    state: dict[Hashable, Value]  # the slots that it writes
 
 
 class Replay:
@@ -37,17 +45,28 @@ class Replay:
         budget: Budget,
     ) -> None:
         self.program, self._call, self._state, self._budget = program, call, state, budget
-        self._expected = [(position, x.shape, x.dtype) for position, x in enumerate(inputs)]
+        self._expected = [(x.shape, x.dtype) for x in inputs]
+        self._numbers = [(plan.inputs.index(t), numbers) for t, numbers in step.guards.values]
         guarded = dict(step.guards.shapes)
         read = [slot for slot in plan.state if slot.before in guarded]
         self._read_keys = [slot.key for slot in read]
         self._read_shapes = [guarded[slot.before] for slot in read]
         given = [*plan.inputs, *(slot.before for slot in read)]
-        self._operands = _positions([tensor for tensor, _ in call.inputs], given)
-        results = [*call.results, *[-1] * len(call.checks)]
-        self._outputs = _positions(plan.outputs, results)
-        written = [slot for slot in plan.state if slot.after != slot.before]
-        self._written = [(slot.key, results.index(slot.after)) for slot in written]
+        where = {tensor: position for position, tensor in enumerate(given)}
+        self._operands = [where[tensor] for tensor, _ in call.inputs]
+        # Each output is a position among the results, or a constant.
+        results: dict[int, Any] = {tensor: position for position, tensor in enumerate(call.results)}
+        sources = plan.constants | dict(step.constants) | results
+        self._outputs: list[int | Array] = [sources[tensor] for tensor in plan.outputs]
+        self._written = [(s.key, results[s.after]) for s in plan.state if s.after != s.before]
+
+        # Bindings are found by the identity of the state's buffers, which also proves their shapes.
+        self._buffers_of: Callable[[Any], Hashable] = (
+            itemgetter(*self._read_keys) if read else lambda state: None
+        )
+        self._bindings: dict[Hashable, _Binding] = {}
+        self._may_bind = True
+        self._stateless: Callable[..., list[Array] | None] | None = None  # the whole of `run`
 
     @staticmethod
     def of(
@@ -58,31 +77,32 @@ class Replay:
         budget: Budget,
     ) -> Replay | None:
         """Return a replay of a run that was only this step, if its call gave all the results."""
-        if not (step.gives_outputs and (call := step.call) and step.program):
+        if not ((call := step.call) and step.program):
             return None
+        constants = {*plan.constants, *(tensor for tensor, _ in step.constants)}
+        outputs = [tensor for tensor in plan.outputs if tensor not in constants]
+        fresh = set(call.results) - set(call.resident) - {slot.after for slot in plan.state}
         computed = all(slot.after in (slot.before, *call.results) for slot in plan.state)
-        plain = not step.guards.values and not any(order for _, order in call.inputs)
+        computed &= len(set(outputs)) == len(outputs) and fresh.issuperset(outputs)
+        plain = all(tensor in plan.inputs for tensor, _ in step.guards.values)
+        plain &= not any(order for _, order in call.inputs)
         numbers = not any(x.dtype.hasobject for x in inputs)
         if computed and plain and numbers:
             return Replay(plan, step, call, step.program, inputs, state, budget)
         return None
 
-    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
+    def run(self, inputs: Sequence[Any]) -> list[Array] | None:
         """Return the outputs, or None if the executor must do this run."""
-        if (operands := self._operands_for(inputs)) is None:
-            return None
         try:
+            if self._stateless:
+                return self._stateless(*inputs)
+            if self._numbers and not self._suit(inputs):
+                return None
             if self._call.has_open_loops:
-                results = self._run_within_budget(inputs, operands)
-            else:
-                results = self.program.run(operands)
+                return self._run_within_budget(inputs)
+            return self._run(inputs)
         except _UNUSUAL:
             return None
-        if self._call.checks:
-            self._call.raise_failed_checks(results)
-        if self._written:
-            self._state.update([(key, results[position]) for key, position in self._written])
-        return results if self._outputs is None else [results[at] for at in self._outputs]
 
     @property
     def can_overlap(self) -> bool:
@@ -91,54 +111,92 @@ class Replay:
 
     def run_overlapped(
         self, samples: Iterable[Sequence[Any]], unfinished: deque[Sequence[Any]]
-    ) -> Iterator[list[Any]]:
+    ) -> Iterator[list[Array]]:
         """Stop where `run` would return None. Samples not yet yielded stay in `unfinished`."""
 
         def feed() -> Iterator[Sequence[Value]]:
             for inputs in samples:
                 unfinished.append(inputs)
-                if (operands := self._operands_for(inputs)) is None:
+                if not self._suit(inputs):
                     return
-                yield operands
+                yield [inputs[at] for at in self._operands]
 
         with suppress(*_UNUSUAL):
             for results in self.program.run_each(feed()):
                 self._call.raise_failed_checks(results)
                 unfinished.popleft()
-                yield results if self._outputs is None else [results[at] for at in self._outputs]
+                yield self._outputs_among(results)
 
-    def _run_within_budget(self, inputs: Sequence[Any], operands: Sequence[Value]) -> list[Value]:
+    def _run_within_budget(self, inputs: Sequence[Any]) -> list[Array] | None:
         budget = self._budget
         budget.restart(inputs)
         budget.spent = self._call.work
         try:
             with budget:
-                return self.program.run(operands)
+                return self._run(inputs)
         finally:
             budget.inputs = ()
 
-    def _operands_for(self, inputs: Sequence[Any]) -> Sequence[Value] | None:
-        """Return the program's inputs, if these arrays and the state are like the first run's."""
-        if len(inputs) != len(self._expected):
+    def _run(self, inputs: Sequence[Any]) -> list[Array] | None:
+        if not self._may_bind:
+            return self._run_unbound(inputs)
+        try:
+            run, written = self._bindings[self._buffers_of(self._state)]
+        except (KeyError, TypeError):  # new buffers, or else state that is absent or on the host
+            if not self._suit(inputs):
+                return None
+            self._may_bind = self._bind()
+            return self._run(inputs)
+        if (outputs := run(*inputs)) is not None:
+            self._state.update(written)
+        return outputs
+
+    def _run_unbound(self, inputs: Sequence[Any]) -> list[Array] | None:
+        if not self._suit(inputs) or (state := self._read_state()) is None:
             return None
-        for position, shape, dtype in self._expected:
-            x = inputs[position]
+        given = [*inputs, *state]
+        results = self.program.run([given[at] for at in self._operands])
+        if self._call.checks:
+            self._call.raise_failed_checks(results)
+        if self._written:
+            self._state.update([(key, results[position]) for key, position in self._written])
+        return self._outputs_among(results)
+
+    def _bind(self) -> bool:
+        """Bind the program to the buffers that hold the state now, and return whether it could."""
+        if len(self._bindings) >= _MOST_BINDINGS:
+            self._bindings.clear()
+        state = self._read_state()
+        if state is None or any(type(value) is ndarray for value in state):
+            return False
+        given: list[Any] = [*range(len(self._expected)), *state]
+        operands, results = [given[at] for at in self._operands], len(self._call.results)
+        if not (bound := self.program.bind(self._expected, operands, self._outputs, results)):
+            return False
+        written = {key: bound.resident[at] for key, at in self._written}
+        self._bindings[self._buffers_of(self._state)] = _Binding(bound.run, written)
+        if not (state or written or self._numbers or self._call.has_open_loops):
+            self._stateless = bound.run
+        return True
+
+    def _suit(self, inputs: Sequence[Any]) -> bool:
+        """Return whether these arrays are like the first run's."""
+        if len(inputs) != len(self._expected):
+            return False
+        for x, (shape, dtype) in zip(inputs, self._expected):  # noqa: B905
             if type(x) is not ndarray or x.shape != shape or x.dtype != dtype:
-                return None
+                return False
             if not x.flags.c_contiguous:
-                return None
-        if self._read_keys:
-            try:
-                state = list(map(self._state.__getitem__, self._read_keys))
-            except KeyError:  # it has been reset
-                return None
-            if list(map(_shape_of, state)) != self._read_shapes:
-                return None
-            inputs = [*inputs, *state]
-        return inputs if self._operands is None else [inputs[at] for at in self._operands]
+                return False
+        return not self._numbers or all(same_numbers(inputs[at], x) for at, x in self._numbers)
 
+    def _read_state(self) -> list[Value] | None:
+        """Return the state that the call reads, if it is like the first run's."""
+        try:
+            state = list(map(self._state.__getitem__, self._read_keys))
+        except KeyError:  # it has been reset
+            return None
+        return state if list(map(_shape_of, state)) == self._read_shapes else None
 
-def _positions(wanted: Sequence[int], among: Sequence[int]) -> list[int] | None:
-    """Return where each tensor is in a list, or None if the two lists are the same."""
-    where = {tensor: position for position, tensor in enumerate(among)}
-    return None if list(wanted) == list(among) else [where[tensor] for tensor in wanted]
+    def _outputs_among(self, results: Sequence[Any]) -> list[Array]:
+        return [results[at] if isinstance(at, int) else at.copy() for at in self._outputs]

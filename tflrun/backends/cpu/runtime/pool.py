@@ -50,11 +50,12 @@ class _Pool(ctypes.Structure):
 
 
 class Dispatcher(NamedTuple):
-    """The functions that pool.ll exports."""
+    """The functions that pool.ll and bound_call.ll export."""
 
     run: Callable[..., int | None]
     follow: Callable[..., int | None]
     serve: int  # an address
+    bound_call: int  # an address
 
 
 def run_phases(threads: int, cells: int, first: int, end: int) -> int | None:
@@ -86,15 +87,15 @@ def bind_phases(threads: int, cells: int, first: int, end: int) -> Callable[[], 
 @functools.cache
 @postponing_forks()
 def load_dispatcher() -> Dispatcher:
-    """Load pool.ll, compiling it if need be."""
+    """Load pool.ll and bound_call.ll, compiling them if need be."""
     target = host_target()
     pause = ""
     if target.family == "neon":
         pause = "call void @llvm.aarch64.isb(i32 15)"
     elif target.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
-    with open(os.path.join(os.path.dirname(__file__), "pool.ll"), "rb") as file:
-        source = file.read().decode().replace("  PAUSE", pause)
+    source = _source("pool.ll").replace("  PAUSE", pause)
+    source += _source("bound_call.ll").replace("[HEADER", f"[{object.__basicsize__}")
     cache, key = DiskCache("cpu"), cache_key(source, repr(target), FORMAT)
     code = cache.get(key)
     if code is None:
@@ -106,7 +107,13 @@ def load_dispatcher() -> Dispatcher:
         ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 4)(library.address("run")),
         ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 2)(library.address("follow")),
         library.address("serve"),
+        library.address("bound_call"),
     )
+
+
+def _source(name: str) -> str:
+    with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
+        return file.read().decode()
 
 
 def _start_pool(threads: int) -> int:

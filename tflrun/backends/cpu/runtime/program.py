@@ -6,13 +6,14 @@ import ctypes
 import math
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 
 from tflrun.backends import pages
-from tflrun.backends.base import Program, Retry, Timing
+from tflrun.backends.base import BoundRun, Program, Retry, Timing
 from tflrun.backends.cpu.executable import (
     ARENA,
     FLAGS,
@@ -26,12 +27,13 @@ from tflrun.backends.cpu.executable import (
     Variant,
     routine_name,
 )
+from tflrun.backends.cpu.runtime.bound_call import Argument, Result, bound_call
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.loops import LoopMonitor
 from tflrun.backends.cpu.runtime.pool import bind_phases, load_dispatcher, run_phases
 from tflrun.backends.values import DeviceArray, Value, is_broadcast_zero, on_host
 from tflrun.backends.weights import Block
-from tflrun.ir.types import Array
+from tflrun.ir.types import Array, DType, Shape
 from tflrun.model_file import ModelFile
 
 # Up to this size, copying an array costs less than asking NumPy for its address.
@@ -133,6 +135,7 @@ class CpuProgram(Program):
             inputs=executable.inputs[executable.donated :],
             outputs=executable.outputs[executable.donated :],
         )
+        self._outputs = executable.outputs
         read = {port.cell for port in executable.inputs}
         self._in_place = {p.cell: ResidentArray(p) for p in executable.outputs if p.cell in read}
         self._inputs = [self._input(port) for port in executable.inputs]
@@ -182,6 +185,46 @@ class CpuProgram(Program):
             results[position] = array.copy()
         return [*donated, *results] if donated else results
 
+    def bind(
+        self,
+        arguments: Sequence[tuple[Shape, DType]],
+        inputs: Sequence[Any],
+        outputs: Sequence[int | Array],
+        first_check: int,
+    ) -> BoundRun | None:
+        ports = [*self._donated, *self._outputs]
+        cells = [*(port.cell for port in self._donated), *(cell for cell, _, _ in self._inputs)]
+        cell_of = {x: cell for x, cell in zip(inputs, cells, strict=True) if isinstance(x, int)}
+        kept = {cell: x for x, cell in zip(inputs, cells, strict=True) if not isinstance(x, int)}
+        if len(cell_of) + len(kept) < len(inputs) or not self._takes_as_they_are(kept):
+            return None
+        side = self._sides[any(x.side is self._sides[0].token for x in kept.values())]
+        resident = [*inputs[: len(self._donated)], *side.results]
+        fresh = {at for at in range(first_check) if resident[at] is None}
+        if fresh != {at for at in outputs if isinstance(at, int)}:
+            return None
+        results = [
+            Result(ports[at].cell, partial(np.empty, ports[at].shape, ports[at].dtype))
+            if isinstance(at, int)
+            else Result(None, at.copy)
+            for at in outputs
+        ]
+        addresses = dict(side.addresses) | {cell: x.address for cell, x in kept.items()}
+        code: Any = self._whole_run[2:] if self._whole_run[0] == 1 else self._run_all
+        if self._monitor:
+            code = partial(self._run_with_pauses, self._monitor, run_phases)
+        run = bound_call(
+            ctypes.addressof(self._cells),
+            [Argument(cell_of.get(at), *argument) for at, argument in enumerate(arguments)],
+            list(addresses.items()),
+            results,
+            [addresses[port.cell] for port in ports[first_check:]],
+            ctypes.addressof(self._flags),
+            code,
+            owner=(self, inputs),
+        )
+        return BoundRun(run, resident)
+
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
         """A phase that a loop repeats has one timing, which starts at its first run."""
         began, timings = time.perf_counter(), dict[int, Timing]()
@@ -213,6 +256,17 @@ class CpuProgram(Program):
             first = monitor.resume(jump)
         if not self._flags.value:
             monitor.finish()
+
+    def _takes_as_they_are(self, values: dict[int, Any]) -> bool:
+        """Return whether `run` would copy none of these resident inputs, which are by cell."""
+        if any(type(x) is not ResidentArray for x in values.values()):
+            return False
+        # A binding would keep a large cache alive after a reset, and would gain it nothing.
+        if sum(map(_bytes, self._donated)) > _MOST_RESIDENT_BYTES:
+            return False
+        donated = [values.get(port.cell) for port in self._donated]
+        updated = {cell: x for cell, x in values.items() if x in self._in_place.values()}
+        return updated == self._in_place and all(x and x.side is _DONATED for x in donated)
 
     def _retry(self) -> Retry:
         words, self._flags.value = bytes(self._flags), 0
@@ -261,7 +315,8 @@ class CpuProgram(Program):
                 side.addresses.append((port.cell, array.address))
         elif _bytes(port) <= _MOST_COPIED_BYTES:
             self._copied.append((position, fixed := _array_for(port)))
-            self._cells[port.cell] = fixed.ctypes.data
+            for side in self._sides:
+                side.addresses.append((port.cell, fixed.ctypes.data))
         else:
             self._fresh.append((position, port))
 
@@ -269,7 +324,7 @@ class CpuProgram(Program):
 class _Side(NamedTuple):
     token: object
     results: list[Any]  # each resident output at its position, and None for the others
-    addresses: list[tuple[int, int]]  # the cell and the address of each
+    addresses: list[tuple[int, int]]  # the cell and address of each that is not a new array
 
 
 def _bytes(port: Port) -> int:
