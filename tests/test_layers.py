@@ -10,9 +10,9 @@ import pytest
 import tflrun
 
 PACKAGE = Path(tflrun.__file__).parent
-LAYERS = """errors log limits atomic forking process_settings plugins ir cache records model_file
-    ops loader bundles backends compiler runtime model compat compiled_model interpreter io
-    postprocess processing streaming text devtools cli""".split()
+LAYERS = """errors log limits cores atomic forking process_settings plugins ir cache records
+    model_file ops loader bundles backends compiler runtime model compat compiled_model interpreter
+    io postprocess processing streaming text devtools cli""".split()
 OWNERS = {
     "pyopencl": "backends/acl_cl/",
     "llvmlite": "backends/cpu/",

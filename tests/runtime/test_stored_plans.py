@@ -141,7 +141,7 @@ def test_the_environment_the_limits_and_the_processor_have_a_say(monkeypatch, pa
     finally:
         tflrun.set_limits(tensor_bytes=None)
     passes.clear()
-    monkeypatch.setattr("tflrun.backends.cpu.runtime.cores.usable_cores", lambda: 77)
+    monkeypatch.setattr("tflrun.cores.usable_cores", lambda: 77)
     tflrun.load(layer(), "cpu")
     assert "fuse" in passes
 

@@ -13,7 +13,7 @@ _MOST_THREADS = 256
 def open_backend(settings: Settings) -> Backend:
     from tflrun.backends.cpu.backend import CpuBackend
     from tflrun.backends.cpu.host import host_target
-    from tflrun.backends.cpu.runtime.cores import usable_cores
+    from tflrun.cores import usable_cores
 
     threads = min(settings.threads or usable_cores(), _MOST_THREADS)
     return CpuBackend(host_target(), threads, settings.winograd)

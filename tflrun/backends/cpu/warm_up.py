@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tflrun.backends.cpu.host import import_jit
-from tflrun.backends.cpu.runtime.cores import usable_cores
 from tflrun.backends.cpu.runtime.pool import load_dispatcher
 from tflrun.backends.weights import prefault_first_block
+from tflrun.cores import usable_cores
 from tflrun.forking import postponing_forks
 from tflrun.model_file import ModelFile
 
