@@ -127,3 +127,15 @@ def test_letterbox_crop_and_bgr(taking, read):
 @pytest.mark.parametrize("shape", [(1, 900, 3), (900, 1, 3), (333, 517, 3)])
 def test_any_aspect_ratio_fits(shape, how, taking, read):
     assert (read(taking(SHAPE, "uint8"), saved(np.full(shape, 7, "uint8")), resize=how) == 7).any()
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["nhwc", "nchw"])
+@pytest.mark.parametrize("mean", [(120.0,), (123.7, 116.3, 103.5)])
+@pytest.mark.parametrize(("scale", "clips"), [(0.02, False), (0.01, True)])
+def test_pixels_are_quantized_as_their_real_values(order, mean, scale, clips, taking, read, caplog):
+    pixels = (np.arange(16 * 16 * 3) * 7).astype("uint8").reshape(1, 16, 16, 3)
+    real = ((pixels - np.float32(mean)) / np.float32([58, 57, 60])).transpose(order)
+    model = taking(real.shape, "int8", scale=scale, zero_point=-3)
+    found = read(model, saved(pixels[0]), mean=mean, std=(58, 57, 60))
+    assert ("clipped" in caplog.text) == clips
+    assert_array_equal(found, read(model, real), strict=True)

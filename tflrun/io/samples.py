@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
+import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from tflrun.cores import usable_cores
 from tflrun.errors import InputError
 from tflrun.io.binding import Argument, parse_arguments
-from tflrun.io.decode.files import SOUND_SUFFIXES, STANDARD_INPUT, VIDEO_SUFFIXES
+from tflrun.io.decode.files import PICTURE_SUFFIXES, SOUND_SUFFIXES, STANDARD_INPUT, VIDEO_SUFFIXES
 from tflrun.io.decode.reading import check_size, naming_errors
-from tflrun.io.fit.source import Chunk, Origin, Source, origins_of
+from tflrun.io.fit.source import Chunk, Origin, Source, in_groups, origins_of
 from tflrun.io.fit.target import Target
 from tflrun.io.folders import expand
 from tflrun.io.inputs import open_sources, share_one_text
@@ -25,13 +29,17 @@ from tflrun.ir.types import Array, ceil_div, round_up
 
 T = TypeVar("T")
 R = TypeVar("R")
+_Row = Sequence[Argument]  # a file for each input
 _Sample = tuple[Origin, list[Array]]
 
 # A block is large enough to hide the cost of passing it between threads, yet takes little memory.
 _BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 16384
-_MOST_DECODERS = 4
+_MOST_THREADS, _MOST_WORKERS = 4, 32
+_LEAST_ROWS_PER_WORKER = 64  # a process takes as long to start as that many photos to decode
+_TASK_BYTES, _MOST_TASK_ROWS = 2 << 20, 16
 # Such files often hold several samples.
 _SERIES_SUFFIXES = (*SOUND_SUFFIXES, *VIDEO_SUFFIXES, ".gif", ".tif", ".tiff")
+_STILL_SUFFIXES = tuple(set(PICTURE_SUFFIXES) - set(_SERIES_SUFFIXES))
 
 
 class Block(NamedTuple):
@@ -79,7 +87,7 @@ def open_samples(
         raise InputError(f"each input needs as many files as the others, or one: not {counts}")
     if any(files[0].path == STANDARD_INPUT for files in lists):
         raise InputError("standard input cannot be streamed beside a list of files")
-    rows = ([files[i % len(files)] for files in lists] for i in range(total))
+    rows = [[files[i % len(files)] for files in lists] for i in range(total)]
     blocks = _from_lists(targets, rows, batch, lists.index(max(lists, key=len)))
     series = any(file.path.lower().endswith(_SERIES_SUFFIXES) for files in lists for file in files)
     return Samples(None if series else total, blocks)
@@ -143,42 +151,81 @@ def _blocks(sources: Sequence[Source], size: int) -> Iterator[Block]:
 
 
 def _from_lists(
-    targets: Sequence[Target], rows: Iterable[Sequence[Argument]], batch: int, naming: int
+    targets: Sequence[Target], rows: Sequence[_Row], batch: int, naming: int
 ) -> Iterator[Block]:
-    """Decode rows of files on a pool of threads. File `naming` of a row names its samples."""
+    """Decode rows of files side by side. File `naming` of a row names its samples."""
+    if (workers := _worker_count(targets, rows)) > _MOST_THREADS:
+        each = sum(target.nbytes for target in targets)
+        size = min(ceil_div(_TASK_BYTES, each), _MOST_TASK_ROWS)
+        samples = _on_workers(targets, rows, naming, workers, size)
+    else:
+        size, samples = 1, _on_threads(targets, rows, naming)
+    done = 0
+    try:
+        with contextlib.closing(samples):
+            for group in in_groups(samples, round_up(size, batch)):
+                origins, arrays = zip(*group, strict=True)
+                yield Block(done, list(zip(*arrays, strict=True)), origins)
+                done += len(group)
+    except InputError as error:
+        if "add --stream" in str(error):  # that advice alone would puzzle a user who did
+            raise InputError(f"{error}, and give it alone: a listed array is one sample") from error
+        raise
 
-    def start(numbered: tuple[int, Sequence[Argument]]) -> Iterator[_Sample]:
+
+def _worker_count(targets: Sequence[Target], rows: Sequence[_Row]) -> int:
+    """Return how many processes would gain. They take only pictures, for inputs of a fixed size."""
+    paths = (file.path.lower() for row in rows for file in row)
+    if (
+        not all(target.has_picture_size and not target.options.keep_pictures for target in targets)
+        or not all(path.endswith(_STILL_SUFFIXES) for path in paths)
+        or getattr(sys, "frozen", not sys.executable)  # there is no interpreter to start
+    ):
+        return 0
+    return min(usable_cores(), len(rows) // _LEAST_ROWS_PER_WORKER, _MOST_WORKERS)
+
+
+def _on_threads(
+    targets: Sequence[Target], rows: Sequence[_Row], naming: int
+) -> Generator[_Sample, None, None]:
+    def start(number: int) -> Iterator[_Sample]:
         """Decode the first sample in the pool. Further ones are decoded as they are taken."""
-        samples = _samples_in(targets, numbered[1], naming, quiet=numbered[0] > 0)
+        samples = _samples_in(targets, rows[number], naming, quiet=number > 0)
         return itertools.chain([next(samples)], samples)
 
-    def block() -> Block:
-        origins, samples = zip(*group, strict=True)
-        return Block(done, list(zip(*samples, strict=True)), origins)
+    threads = min(usable_cores(), _MOST_THREADS)
+    with ThreadPoolExecutor(threads) as pool:
+        for future in submit_ahead(lambda at: pool.submit(start, at), range(len(rows)), threads):
+            yield from future.result()
 
-    decoders, group, done = min(os.cpu_count() or 1, _MOST_DECODERS), list[_Sample](), 0
-    with ThreadPoolExecutor(decoders) as pool:
-        futures = submit_ahead(lambda row: pool.submit(start, row), enumerate(rows), decoders)
-        try:
-            for sample in itertools.chain.from_iterable(future.result() for future in futures):
-                group.append(sample)
-                if len(group) == batch:
-                    yield block()
-                    group, done = [], done + batch
-        except InputError as error:
-            if group:
-                yield block()
-            if "add --stream" in str(error):  # that advice alone would puzzle a user who did
-                raise InputError(
-                    f"{error}, and give it alone: a listed array is one sample"
-                ) from error
-            raise
-    if group:
-        yield block()
+
+def _on_workers(
+    targets: Sequence[Target], rows: Sequence[_Row], naming: int, count: int, size: int
+) -> Generator[_Sample, None, None]:
+    """Give `count` processes tasks of `size` rows. A thread waits on each process."""
+    from tflrun.io.workers import Workers
+
+    workers = Workers(partial(_only_sample, targets, naming), count)
+    # The first task is decoded here, so that the model is prepared while the workers start.
+    tasks = [rows[at : at + size] for at in range(size, len(rows), size)]
+    with contextlib.closing(workers), ThreadPoolExecutor(count) as pool:
+        futures = submit_ahead(lambda task: pool.submit(workers.apply, task), tasks, 2 * count)
+        futures = itertools.chain([next(futures)], futures)
+        for number, row in enumerate(rows[:size]):
+            yield from _samples_in(targets, row, naming, quiet=number > 0)
+        for task, future in zip(tasks, futures, strict=True):
+            for row, sample in zip(task, future.result(), strict=True):
+                yield from [sample] if sample else _samples_in(targets, row, naming, quiet=True)
+
+
+def _only_sample(targets: Sequence[Target], naming: int, row: _Row) -> _Sample | None:
+    """Return a row's sample, or None for an animation, which has too many to send at once."""
+    first, *others = itertools.islice(_samples_in(targets, row, naming, quiet=True), 2)
+    return None if others else first
 
 
 def _samples_in(
-    targets: Sequence[Target], files: Sequence[Argument], naming: int, quiet: bool
+    targets: Sequence[Target], files: _Row, naming: int, quiet: bool
 ) -> Iterator[_Sample]:
     """Yield the samples of one row of files: one for each window of a sound or frame of a picture.
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from tflrun.cores import usable_cores
 
 from tests.backends.cpu.sketches import inverted_residual, sketched
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.host import host_target
+from tflrun.cores import usable_cores
 
 
 def runner(threads):

@@ -95,6 +95,12 @@ class Target:
     def __str__(self) -> str:
         return f"input {self.port.name!r} is {self.port}"
 
+    @property
+    def has_picture_size(self) -> bool:
+        """Whether the input takes a picture, and its width and height are fixed."""
+        extents = dict(zip(self.picture_axes or "", self.port.shape_signature, strict=False))
+        return min(extents.get("h", 0), extents.get("w", 0)) > 0
+
     def changed(self, port: Port | None = None, options: FitOptions | None = None) -> Target:
         port, options = port or self.port, options or self.options
         return Target(port, options, self.metadata, self.preset, self.vocabulary)

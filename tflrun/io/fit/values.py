@@ -9,7 +9,7 @@ import numpy as np
 from tflrun.errors import InputError
 from tflrun.io.fit.target import Target
 from tflrun.io.quantization import quantization_of, quantized, real_range
-from tflrun.ir.types import INT8, STRING, UINT8, Array
+from tflrun.ir.types import FLOAT32, INT8, STRING, UINT8, Array
 
 _MUCH_CLIPPED = 0.01  # the fraction of clipped values that gets a warning
 # An int8 input with one of these real ranges was calibrated on pixels spread evenly over it.
@@ -45,11 +45,11 @@ def from_array(array: Array, target: Target) -> Array:
 def from_pixels(pixels: Array, target: Target) -> Array:
     """Convert pixel values, which run from 0 to 255."""
     if target.holds_reals and (target.mean or target.std):
-        real = _normalized(pixels, target)
+        mean, std = _mean_and_std(pixels, target)
         if not target.options.normalizes:
-            mean, std = _listed(target.mean), _listed(target.std)
-            target.note(f"normalized as the model's metadata says: mean {mean}, std {std}")
-        return from_reals(real, target)
+            listed = f"mean {_listed(target.mean)}, std {_listed(target.std)}"
+            target.note(f"normalized as the model's metadata says: {listed}")
+        return _normalized(pixels, mean, std, target)
     dtype = target.port.dtype
     if dtype == UINT8 or (dtype.kind in "iu" and dtype != INT8 and not target.holds_reals):
         return pixels.astype(dtype)
@@ -60,7 +60,7 @@ def from_pixels(pixels: Array, target: Target) -> Array:
             return (pixels.astype(np.int16) - 128).astype(INT8)
     if target.preset and target.holds_reals:
         target.note(f"divided the pixels by 255, as for {target.preset.family}")
-        return from_reals(pixels.astype(np.float32) / 255, target)
+        return _normalized(pixels, np.array(0, FLOAT32), np.array(255, FLOAT32), target)
     raise InputError(
         f"{target}, but these are raw pixels, and the model does not say how it wants them"
         " normalized. Give --mean and --std as in training: for values from 0 to 1, --mean 0"
@@ -90,8 +90,8 @@ def from_reals(real: Array, target: Target) -> Array:
     return stored
 
 
-def _normalized(pixels: Array, target: Target) -> Array:
-    """Compute (pixels - mean) / std. The pixels are already in the input's order of axes."""
+def _mean_and_std(pixels: Array, target: Target) -> tuple[Array, Array]:
+    """Shape them to broadcast against the pixels, which are in the input's order of axes."""
     axes = target.picture_axes or "c"
     trailing = len(axes.partition("c")[2])
     channels = pixels.shape[-1 - trailing] if "c" in axes and pixels.ndim else 1
@@ -101,14 +101,37 @@ def _normalized(pixels: Array, target: Target) -> Array:
             + (f", or {channels}" if channels > 1 else "")
         )
     mean, std = (
-        np.array(numbers, np.float32).reshape((-1, *[1] * trailing) if numbers[1:] else ())
+        np.array(numbers, FLOAT32).reshape((-1, *[1] * trailing) if numbers[1:] else ())
         for numbers in (target.mean or (0,), target.std or (1,))
     )
+    return mean, std
+
+
+def _normalized(pixels: Array, mean: Array, std: Array, target: Target) -> Array:
+    """Compute (pixels - mean) / std, in the input's type."""
+    quantization = quantization_of(target.port)
+    if quantization and quantization.per_tensor and pixels.dtype == UINT8:
+        # Quantizing each channel's 256 values and looking them up is several times as fast.
+        channels = np.broadcast(mean, std)
+        with np.errstate(all="ignore"):
+            reals = (np.arange(256, dtype=FLOAT32) - mean[..., None]) / std[..., None]
+        table, clipped = quantized(reals, target.port, quantization)
+        if not clipped:  # or else the warning depends on the pixels
+            starts = 256 * np.arange(channels.size, dtype=np.int32).reshape(channels.shape)
+            return np.asarray(table.take(pixels + _along_rows(starts, pixels)))
     try:
         with np.errstate(all="ignore", over="raise"):
-            return np.asarray((pixels.astype(np.float32) - mean) / std)
+            real = pixels.astype(FLOAT32)
+            real -= _along_rows(mean, pixels)
+            real /= _along_rows(std, pixels)
     except FloatingPointError:
         raise InputError(f"{target}, but some normalized values are too large") from None
+    return from_reals(real, target)
+
+
+def _along_rows(values: Array, pixels: Array) -> Array:
+    """Repeat the channels' values for a row of pixels: NumPy is slow to loop over three values."""
+    return np.tile(values, (pixels.shape[-2], 1)) if values.ndim == 1 < pixels.ndim else values
 
 
 def _as_utf8(text: Array) -> Array:

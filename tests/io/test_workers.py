@@ -1,0 +1,67 @@
+"""A list of pictures gives the same samples and messages with any number of cores."""
+
+import os
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import tflrun
+from tflrun.errors import InputError
+from tflrun.io.workers import Workers
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The processes that the test starts. Two cores are enough for them, and a task is 4 files."""
+    processes, start = [], subprocess.Popen
+    monkeypatch.setattr(
+        subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1]
+    )
+    for name, value in [("MOST_THREADS", 1), ("LEAST_ROWS_PER_WORKER", 1), ("MOST_TASK_ROWS", 4)]:
+        monkeypatch.setattr(f"tflrun.io.samples._{name}", value)
+    return processes
+
+
+def test_workers_change_no_sample_and_no_message(taking, started, rng, monkeypatch, caplog):
+    def picture(channels=3):
+        return Image.fromarray(rng.integers(0, 256, (*rng.integers(9, 70, 2), channels), np.uint8))
+
+    for number in range(30):
+        picture().save(f"{number}.jpg")
+    picture(4).save("13.png")
+    picture().resize((9, 9)).save(
+        "17.webp", save_all=True, append_images=[picture().resize((9, 9))]
+    )
+    Path("26.jpg").write_bytes(Path("26.jpg").read_bytes()[:-60])
+    model = taking((1, 8, 12, 3))
+
+    def stream(cores):
+        monkeypatch.setattr("tflrun.io.samples.usable_cores", lambda: cores)
+        caplog.clear()
+        samples, taken = tflrun.read_stream(model, ".", resize="letterbox", std=255), []
+        with pytest.raises(InputError, match=r"26\.jpg: the picture cannot be decoded"):
+            taken.extend((sample._origin, sample[0].tobytes()) for sample in samples)
+        return taken, caplog.messages
+
+    samples, messages = stream(1)
+    assert (len(samples), len(messages), started) == (29, 1, [])
+    assert stream(2) == (samples, messages)
+    assert [process.poll() is not None for process in started] == [True, True]
+
+
+def test_a_worker_answers_only_what_succeeds(started):
+    with closing(Workers(int, 1)) as workers:
+        assert workers.apply(["1", "x"]) == [1, None]
+        assert workers.apply(["3"]) == [3]
+    assert len(started) == 1
+
+
+def test_a_lost_worker_leaves_its_files_to_the_caller_with_a_warning(caplog):
+    with closing(Workers(os._exit, 1)) as workers:
+        assert workers.apply([1, 1]) == [None, None]
+        assert workers.apply([1]) == [None]
+    assert caplog.text.count("a worker failed") == 1
