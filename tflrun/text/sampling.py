@@ -12,6 +12,9 @@ import numpy as np
 from tflrun.errors import Error, InputError, ModelError
 from tflrun.ir.types import Array
 
+_GROUP = 1024  # a vocabulary is searched in groups of this many tokens
+_COLDEST, _HOTTEST = 1e-30, 1e30  # temperatures that float32 can divide by
+
 
 class Sampling(NamedTuple):
     """A temperature of 0 is greedy. A `top_k` of 0 and a `top_p` of 1 keep every token."""
@@ -59,26 +62,52 @@ class Sampler:
             raise ModelError(f"the model gave a logit of {top}, so no token can be chosen")
         if self._random is None:
             return best
-        tokens, weights = self._candidates(logits, top)
-        totals = weights.cumsum()
-        return int(tokens[totals.searchsorted(self._random.random() * totals[-1], "right")])
-
-    def _candidates(self, logits: Array, top: float) -> tuple[Array, Array]:
-        """Return the tokens that top-k and then top-p keep, and weights in proportion to theirs."""
         temperature, top_k, top_p, _ = self._sampling
-        if 0 < top_k < logits.size:
-            tokens = np.sort(logits.argpartition(-top_k)[-top_k:])
-            logits = logits[tokens]
-        else:
-            tokens = np.arange(logits.size)
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits.astype(np.float64) - top) / temperature)
-        if top_p == 1:
-            return tokens, weights
-        # Sorting a whole vocabulary takes milliseconds. The tokens below this weight add up to
-        # less than the share that is cut off, so they need not be sorted.
-        total = weights.sum()
-        likely = np.flatnonzero(weights >= (1 - top_p) * total / weights.size)
-        ranked = likely[np.argsort(-weights[likely], kind="stable")]
-        kept = ranked[: weights[ranked].cumsum().searchsorted(top_p * total) + 1]
-        return tokens[kept], weights[kept]
+        tokens = _largest(logits, top_k) if 0 < top_k < logits.size else None
+        weights = _weights(logits if tokens is None else logits[tokens], top, temperature)
+        if top_p < 1:
+            kept = _nucleus(weights, top_p)
+            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
+        drawn = _draw(weights, self._random)
+        return drawn if tokens is None else int(tokens[drawn])
+
+
+def _largest(logits: Array, count: int) -> Array:
+    """Return the positions of the `count` largest logits, in rising order.
+
+    Partitioning a whole vocabulary is slow. Seen as a matrix, the logits have `count` columns whose
+    maxima reach some bound, so nothing below that bound is among the largest.
+    """
+    columns = min(max(_GROUP, 4 * count), logits.size)
+    maxima = logits[: logits.size // columns * columns].reshape(-1, columns).max(axis=0)
+    near = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
+    return np.sort(near[logits[near].argpartition(-count)[-count:]])
+
+
+def _weights(logits: Array, top: float, temperature: float) -> Array:
+    """Return the softmax, without dividing by its sum."""
+    weights: Array = np.subtract(logits, top, dtype=np.float32)
+    with np.errstate(over="ignore"):
+        weights /= min(max(temperature, _COLDEST), _HOTTEST)
+    np.exp(weights, out=weights)
+    return weights
+
+
+def _nucleus(weights: Array, share: float) -> Array:
+    """Return the positions of the largest weights that make up this share, and of their equals."""
+    total = float(weights.sum())
+    # The weights below this add up to less than the share that is cut off, and need no sorting.
+    likely = np.flatnonzero(weights >= (1 - share) * total / weights.size)
+    ranked = np.sort(weights := weights[likely])[::-1]
+    last = ranked[:-1].cumsum(dtype=np.float64).searchsorted(share * total)
+    kept: Array = likely[weights >= ranked[last]]
+    return kept
+
+
+def _draw(weights: Array, random: np.random.Generator) -> int:
+    """Draw a position in proportion to its weight. A running sum is slow, so groups come first."""
+    start = 0
+    if weights.size > _GROUP:
+        start = _GROUP * _draw(np.add.reduceat(weights, np.arange(0, weights.size, _GROUP)), random)
+    totals = weights[start : start + _GROUP].cumsum(dtype=np.float64)
+    return start + int(totals.searchsorted(random.random() * totals[-1], "right"))
