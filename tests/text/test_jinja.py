@@ -23,6 +23,16 @@ def test_a_message_arrives_as_it_was_written(source):
     assert JinjaTemplate(source).render(VARIABLES) == "{{ 1 + 1 }} <é>"
 
 
+def test_one_process_serves_until_an_error():
+    template = JinjaTemplate("{{ messages[0].content }}{{ 6 // n }}")
+    first = template._idle._process
+    assert [template.render(VARIABLES | {"n": n})[-1] for n in (2, 3)] == ["3", "2"]
+    assert template._idle._process is first
+    with pytest.raises(tflrun.ModelError, match="by zero"):
+        template.render(VARIABLES | {"n": 0})
+    assert template.render(VARIABLES | {"n": 6})[-1] == "1"
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [

@@ -142,7 +142,11 @@ def test_a_new_answer_ends_the_last():
     ],
 )
 def test_the_choice_of_prefill_signatures(start, end, calls):
-    assert cheapest_calls(start, end, 1024, {1, 32, 128}) == calls
+    assert cheapest_calls(start, end, 1024, {1, 32, 128}, 4) == calls
+
+
+def test_where_a_call_costs_much_padding_is_cheaper():
+    assert cheapest_calls(0, 3, 1024, {1, 32, 128}, 64) == [32]
 
 
 def test_the_bundles_sampler_and_suppressed_tokens():

@@ -21,7 +21,7 @@ from tflrun.text.metadata import Metadata
 from tflrun.text.signatures import EMBEDDERS, MEANINGS, find_decoder
 
 # Every call reads all the weights once. That takes about as long as prefilling this many tokens.
-_TOKENS_PER_CALL = 4
+_TOKENS_PER_CALL, _TOKENS_PER_GPU_CALL = 4, 64
 _UNKNOWN = -1  # in place of the tokens of a call that has not finished
 
 
@@ -50,6 +50,7 @@ class Decoder:
         self._found = found = find_decoder(read_signatures(file), metadata, options.signature)
         self.capacity, self.vocabulary = found.capacity, found.logits.shape[-1]
         self.tokens: list[int] = []
+        self._pending: list[int] = []  # the lengths of the calls that `rewind_for` has planned
         self.pad = 0  # fills up a prefill. The owner of the tokenizer sets it
         self._bundle, self._metadata, self._options = bundle, metadata, options
         options = options._replace(signature=found.decode, carry=found.carry, asymmetric=True)
@@ -77,7 +78,9 @@ class Decoder:
                 )
 
     def reset(self) -> None:
-        self.model.reset()
+        """Empty the cache. If it can be rewound, it is only masked, and keeps its memory."""
+        if not self._found.can_rewind:
+            self.model.reset()
         self.tokens.clear()
 
     def rewind_for(self, prompt: Sequence[int]) -> None:
@@ -88,7 +91,8 @@ class Decoder:
         if shared < len(self.tokens) and not self._found.can_rewind:
             self.reset()
         del self.tokens[shared:]
-        for length in self._lengths(len(prompt) - 1):
+        self._pending = self._lengths(len(prompt) - 1)
+        for length in self._pending:
             if length not in self._calls:
                 self._calls[length] = self._call(self.model.signature(self._found.prefills[length]))
 
@@ -97,7 +101,7 @@ class Decoder:
 
         A prefill signature gives no logits, so the last token goes through `decode`.
         """
-        for length in self._lengths(len(prompt) - 1):
+        for length in self._pending:
             start = len(self.tokens)
             self._run(length, prompt[start : min(start + length, len(prompt) - 1)])
         return self.decode(prompt[-1])
@@ -122,7 +126,10 @@ class Decoder:
         return outputs
 
     def _lengths(self, end: int) -> list[int]:
-        return cheapest_calls(len(self.tokens), end, self.capacity, {1, *self._found.prefills})
+        on_gpu = introspect(self.model).preferred_backend == "acl_cl"
+        overhead = _TOKENS_PER_GPU_CALL if on_gpu else _TOKENS_PER_CALL
+        lengths = {1, *self._found.prefills}
+        return cheapest_calls(len(self.tokens), end, self.capacity, lengths, overhead)
 
     def _call(self, model: Model) -> tuple[Model, list[feeds.Feed]]:
         introspect(model).compile()
@@ -167,16 +174,19 @@ class Decoder:
         raise ModelError(f"the bundle's {role} has no signature that turns one token into {port}")
 
 
-def cheapest_calls(start: int, end: int, capacity: int, lengths: set[int]) -> list[int]:
+def cheapest_calls(
+    start: int, end: int, capacity: int, lengths: set[int], overhead: int
+) -> list[int]:
     """Return the lengths of the calls that fill the cache from `start` to `end` most quickly.
 
     The last call may be padded, but not past `capacity`: DYNAMIC_UPDATE_SLICE would move its
-    window back, over earlier tokens. `lengths` must include 1.
+    window back, over earlier tokens. `lengths` must include 1. A call costs as much as its length
+    plus `overhead` tokens.
     """
     costs, first = dict.fromkeys([end], 0), {}
     for at in reversed(range(start, end)):
         costs[at], first[at] = min(
-            (_TOKENS_PER_CALL + length + costs[min(at + length, end)], -length)
+            (overhead + length + costs[min(at + length, end)], -length)
             for length in lengths
             if at + length <= capacity
         )

@@ -3,11 +3,12 @@
 A template is code from a downloaded file. Jinja's sandbox keeps it from the system, but not from
 looping or allocating without end. So this process has limits, and its parent has a timeout.
 
-Standard input has two lines of JSON. The first holds what is known when the model loads, so that
-Jinja is ready before the second brings the messages.
+Requests and replies are lines of JSON. The first line holds the template, and gets no reply. Each
+later one holds a conversation. An error is the last reply.
 """
 
 import json
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -23,26 +24,31 @@ def main() -> None:
     _limit_resources(setup["seconds"])
     try:
         template = _compile(setup["template"])
-        request = sys.stdin.readline()
-        text = _render(template, json.loads(request))
-        if len(text) > 4 * len(request) + _MOST_ADDED_CHARACTERS:
-            raise ValueError(f"it gave {len(text):,} characters")
-        reply = {"text": text.encode().decode()}  # this refuses lone surrogates
+        for request in sys.stdin:
+            _limit_resources(setup["seconds"])
+            text = _render(template, json.loads(request))
+            if len(text) > 4 * len(request) + _MOST_ADDED_CHARACTERS:
+                raise ValueError(f"it gave {len(text):,} characters")
+            _reply(text=text.encode().decode())  # this refuses lone surrogates
     except MemoryError:
-        reply = {"error": "it needs too much memory"}
+        _reply(error="it needs too much memory")
     except Exception as error:
-        reply = {"error": str(error)[:500] or type(error).__name__}
-    json.dump(reply, sys.stdout)
+        _reply(error=str(error)[:500] or type(error).__name__)
+
+
+def _reply(**reply: str) -> None:
+    print(json.dumps(reply), flush=True)
 
 
 def _limit_resources(seconds: int) -> None:
+    """Limit the memory, and allow this much more processor time."""
     if sys.platform != "win32":
         import resource
 
-        limits = {resource.RLIMIT_CPU: seconds, resource.RLIMIT_AS: _MEMORY_BYTES}
-        for kind, most in limits.items():
-            with suppress(ValueError):  # the limit is lower already, or macOS refuses it
-                resource.setrlimit(kind, (most, most))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even in C code
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        with suppress(ValueError):  # the limit is lower already, or macOS refuses it
+            resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
 
 
 def _compile(source: str) -> Any:
