@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.decoders import END, bundle, byte_tokenizer, decoder, message, phrase, successors
+from tflrun.cli.terminal import stream_text
 
 SCRIPT = byte_tokenizer()[1].encode("Aé\x1b<end>")
 
@@ -54,6 +55,19 @@ def test_a_chat_takes_a_message_from_each_line(shell, monkeypatch):
     assert prompts == ["<start>?<end>", "<start>?<end>Aé\x1b<start>!<end>", "<start>!<end>"]
 
 
+def test_ctrl_c_ends_one_answer_of_a_chat_at_a_terminal(shell, monkeypatch):
+    def interrupt_once(text):
+        monkeypatch.setattr("tflrun.cli.commands.generate.stream_text", stream_text)
+        stream_text(text)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("?\n!\n"))
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("tflrun.cli.commands.generate.stream_text", interrupt_once)
+    ending = shell("generate m.litertlm")
+    assert (ending.status, ending.out) == (0, "A\nAé\x1b\n")
+
+
 def test_a_prompt_from_standard_input(shell, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("?\r\n!\r\n"))
     report = shell("generate m.litertlm --raw --prompt - --json").json
@@ -76,7 +90,7 @@ def test_a_prompt_from_standard_input(shell, monkeypatch):
             "42 tokens, but the model's cache holds 32",
         ),
         ("generate digits.tflite --tokens 1", 3, "not a language model"),
-        ("bench m.tflite --new-tokens 8", 2, "128 prompt tokens and 8 new ones do not fit"),
+        ("bench m.tflite --new-tokens 8 --prompt-tokens 25", 2, "and 8 new ones do not fit"),
         ("bench m.tflite --new-tokens 8 --input seven.npy", 2, "do not go with"),
     ],
 )
@@ -94,3 +108,12 @@ def test_bench_ignores_stop_tokens(shell, name):
     assert (report["runs"], report["new_tokens"]) == (2, 16)
     assert "DYNAMIC_UPDATE_SLICE" in str(report["profile"])
     assert shell(line).rows[3].endswith("tokens a second, for 16 tokens")
+
+
+@pytest.mark.parametrize(
+    ("line", "lengths"),
+    [("m.litertlm", (16, 16)), ("m.tflite --new-tokens 8", (24, 8)), ("m.tflite", (None, None))],
+)
+def test_bench_fits_its_usual_lengths_to_the_cache(shell, line, lengths):
+    report = shell(f"bench {line} --runs 1 --json").json
+    assert (report.get("prompt_tokens"), report.get("new_tokens")) == lengths

@@ -18,11 +18,12 @@ from tflrun.text.metadata import read_metadata
 from tflrun.text.timing import Rates, random_prompt, time_answer
 
 _FEWEST_RUNS = 3
+_USUAL_TOKENS = 128
 
 
 class Workload(NamedTuple):
-    prompt_tokens: int
-    new_tokens: int
+    prompt_tokens: int | None
+    new_tokens: int | None
     seed: int
     seconds: float
     runs: int | None
@@ -39,28 +40,36 @@ def time_decoder(
         (checked := Options(**options.decoder_keywords)).check()
         file, bundle = open_decoder(path)
         decoder = Decoder(file, bundle, read_metadata(bundle), checked)
-        prompt = random_prompt(decoder, work.prompt_tokens, work.new_tokens, work.seed)
+        prompt_tokens, new_tokens = _lengths(work, decoder.capacity)
+        prompt = random_prompt(decoder, prompt_tokens, new_tokens, work.seed)
         decoder.rewind_for(prompt)
     load_ms = (time.perf_counter() - start) * 1000
     for _ in range(work.warmup):
-        time_answer(decoder, prompt, work.new_tokens)
+        time_answer(decoder, prompt, new_tokens)
     runs: list[Rates] = []
     end = time.perf_counter() + work.seconds
     while len(runs) < (work.runs or _FEWEST_RUNS) or (not work.runs and time.perf_counter() < end):
-        runs.append(time_answer(decoder, prompt, work.new_tokens))
+        runs.append(time_answer(decoder, prompt, new_tokens))
     return decoder, {
         "tflrun": __version__,
         "model": Path(path).name,
         "devices": devices_used(decoder.model),
         "precision": options.precision,
         "threads": options.threads,
-        "prompt_tokens": work.prompt_tokens,
-        "new_tokens": work.new_tokens,
+        "prompt_tokens": prompt_tokens,
+        "new_tokens": new_tokens,
         "load_ms": load_ms,
         "runs": len(runs),
         **Rates._make(map(median, zip(*runs, strict=True)))._asdict(),
         "peak_memory_bytes": peak_memory(),
     }
+
+
+def _lengths(work: Workload, capacity: int) -> tuple[int, int]:
+    """A length that is not given is the usual one, or as much of that as the cache has room for."""
+    given = work.prompt_tokens or work.new_tokens
+    other = max(min(_USUAL_TOKENS, capacity - given if given else capacity // 2), 1)
+    return work.prompt_tokens or other, work.new_tokens or other
 
 
 def show_rates(report: dict[str, Any]) -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from tflrun import __version__
+from tflrun.bundles import open_source
+from tflrun.bundles.bundle import DECODER
 from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath
 from tflrun.cli.parameters import Option
 from tflrun.cli.profiles import show_profile
@@ -30,7 +32,6 @@ tflrun bench model.tflite --baseline saved.json --margin 5
 tflrun bench model.litertlm --prompt-tokens 128 --new-tokens 128
 """
 _PROFILED_RUNS = 11
-_USUAL_TOKENS = 128
 
 
 def command(
@@ -65,18 +66,19 @@ def command(
 ) -> int:
     """Time a model: loading, the first run, latency and memory.
 
-    Without --input, the inputs are random.
+    Without --input, the inputs are random. For a language model it times prefill and decode.
     """
     profile |= long
     if trace:
         check_destination(trace)
-    if prompt_tokens or new_tokens:
+    one_signature = baseline or inputs.files or inputs.shape or options.signature or options.carry
+    if prompt_tokens or new_tokens or (not one_signature and _is_language_model(path)):
         from tflrun.cli.decoder_bench import Workload, show_rates, time_decoder
 
         if baseline or inputs.files or inputs.shape:
             raise InputError("--baseline, --input and --shape do not go with timing a decoder")
-        lengths = prompt_tokens or _USUAL_TOKENS, new_tokens or _USUAL_TOKENS
-        work = Workload(*lengths, inputs.seed, seconds, runs, 1 if warmup is None else warmup)
+        warmup = 1 if warmup is None else warmup
+        work = Workload(prompt_tokens, new_tokens, inputs.seed, seconds, runs, warmup)
         decoder, rates = time_decoder(path, options, work)
         rates |= _profile(decoder.model, decoder.last_inputs, _PROFILED_RUNS, profile, trace)
         _finish(rates, as_json, long, show_rates)
@@ -114,6 +116,13 @@ def command(
         report["baseline"] = saved.judge(report, margin / 100)
     _finish(report, as_json, long, _show)
     return 1 if saved and not report["baseline"].passed else 0
+
+
+def _is_language_model(path: str) -> bool:
+    if not path.lower().endswith((".litertlm", ".task")):
+        return False
+    _, bundle, member = open_source(path)
+    return bool(bundle and member is None and bundle.find("model", DECODER))
 
 
 def _profile(

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from typing import Annotated, Any, NamedTuple
 
 from tflrun.cli.options import Json, ModelOptions, ModelPath
@@ -80,14 +81,16 @@ def command(
     if answer:
         report = _finish(answer, model, as_json)
     else:
-        report = {"turns": [_finish(turn, model, as_json) for turn in _chat(model, sampling)]}
+        interactive = sys.stdin.isatty()
+        turns = _chat(model, sampling, interactive)
+        report = {"turns": [_finish(turn, model, as_json, interactive) for turn in turns]}
     if as_json:
         emit_json(report)
 
 
-def _chat(model: LanguageModel, sampling: AnswerOptions) -> Iterator[Answer]:
-    if interactive := sys.stdin.isatty():
-        complain(f"{_RESET} starts a new conversation, and Ctrl-D quits", "note")
+def _chat(model: LanguageModel, sampling: AnswerOptions, interactive: bool) -> Iterator[Answer]:
+    if interactive:
+        complain(f"{_RESET} starts again, Ctrl-C ends an answer, and Ctrl-D quits", "note")
     for message in _messages(interactive):
         if message == _RESET:
             model.reset()
@@ -115,11 +118,14 @@ def _messages(interactive: bool) -> Iterator[str]:
         print(file=sys.stderr)
 
 
-def _finish(answer: Answer, model: LanguageModel, as_json: bool) -> dict[str, Any]:
+def _finish(
+    answer: Answer, model: LanguageModel, as_json: bool, interruptible: bool = False
+) -> dict[str, Any]:
     """Generate a whole answer, printing it as it comes unless `as_json`, and return its report."""
-    for piece in answer:
-        if not as_json:
-            stream_text(piece)
+    with suppress(KeyboardInterrupt) if interruptible else nullcontext():
+        for piece in answer:
+            if not as_json:
+                stream_text(piece)
     if not as_json:
         stream_text("\n" if model.has_tokenizer else ",".join(map(str, answer.tokens)) + "\n")
     return {key: value for key, value in vars(answer).items() if not key.startswith("_")}
