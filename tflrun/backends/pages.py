@@ -1,6 +1,8 @@
 """Gets memory from the operating system, and gives it back."""
 
+import ctypes
 import mmap
+import sys
 import threading
 from contextlib import suppress
 
@@ -100,3 +102,9 @@ def release(array: Array) -> None:
             skew = start % mmap.PAGESIZE
             with suppress(OSError):
                 owner.madvise(mmap.MADV_DONTNEED, start - skew, array.nbytes + skew)
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. glibc keeps what lies between blocks in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

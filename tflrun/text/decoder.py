@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from functools import cached_property
 
+from tflrun.backends.pages import trim_heap
 from tflrun.bundles import open_source
 from tflrun.bundles.bundle import DECODER, Bundle
 from tflrun.errors import InputError, ModelError
@@ -133,6 +134,7 @@ class Decoder:
 
     def _call(self, model: Model) -> tuple[Model, list[feeds.Feed]]:
         introspect(model).compile()
+        trim_heap()  # before the weights and the cache are paged in
         return model, [self._feed(port) for port in model.inputs]
 
     def _feed(self, port: Port) -> feeds.Feed:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 
 from tflrun.backends.base import Precision
+from tflrun.backends.pages import trim_heap
 from tflrun.errors import InputError
 from tflrun.log import warn
 from tflrun.model_file import Source
@@ -67,6 +68,7 @@ class LanguageModel:
             )
             self._decoder = Decoder(file, bundle, metadata, options)
             self._tokenizer = words = reading.result()
+        trim_heap()  # parsing takes more memory than the tokenizer keeps
         self._prompter = Prompter(words, metadata, template) if words else None
         self._stops = Stops(metadata.stops, words)
         known = range(self._decoder.vocabulary)
