@@ -22,7 +22,7 @@ def open_source(source: Source) -> tuple[ModelFile, Bundle | None, str | None]:
     """Return a source's whole file, its bundle if it is one, and the member that it names."""
     path, member = _split(source)
     file, bundle = ModelFile(path), None
-    if file.content[4:8] != b"TFL3":  # a plain model imports no reader of bundles
+    if bytes(file.content[4:8]) != b"TFL3":  # a plain model imports no reader of bundles
         from tflrun.bundles.bundle import read_bundle
 
         bundle = read_bundle(file, os.fspath(path) if isinstance(path, str | os.PathLike) else "")
