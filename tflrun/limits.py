@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from contextvars import ContextVar, Token
+from numbers import Number
 from typing import Any, Literal, TypeAlias, get_args
 
 from tflrun.errors import Error, InputError, ModelError
@@ -81,7 +82,7 @@ def check_limit(name: Limit, amount: int, what: str, error: type[Error] = ModelE
 
 def check_tensor(shape: Iterable[int], itemsize: int) -> None:
     """Check a shape that comes from a model's numbers, before its tensor is allocated."""
-    extents = [int(extent) for extent in shape]
+    extents = [int(n) if isinstance(n, Number) else n for n in shape]  # a free size stays one
     check_limit("rank", len(extents), "a tensor has {} axes")
     size = math.prod(extents) * itemsize
     if size > limit("tensor_bytes"):

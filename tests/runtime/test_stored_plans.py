@@ -1,5 +1,6 @@
 """A warm start runs a stored plan, and never one that was made for something else."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -207,9 +208,11 @@ def test_a_plan_made_after_a_fault_is_not_stored(monkeypatch, cache):
 
 def test_shapes_that_kept_changing_in_one_process_cause_no_fallback_in_the_next():
     net = Net()
-    x, count = net.input((64,)), net.input((1,), "int32")
-    content = net.model(net.op("SLICE", x, [0], count, out=tensor((1,), dynamic=True)))
-    for counts, backend in ((range(1, 9), "reference"), ([20], "cpu")):
+    x, order = net.input((2, 2, 4, 4)), net.input((4,), "int32")
+    content = net.model(net.op("TRANSPOSE", x, order, out=tensor((1, 1, 1, 1), dynamic=True)))
+    every, cube = list(itertools.permutations(range(4))), X[0].reshape(2, 2, 4, 4)
+    for orders, backend in ((every[:8], "reference"), (every[-1:], "cpu")):
         model = tflrun.load(content, "cpu")
-        assert [model.run(X[0], [n])[0].size for n in counts] == list(counts)
+        for axes in orders:
+            np.testing.assert_array_equal(model.run(cube, axes)[0], cube.transpose(axes))
         assert model.placement[0].backend == backend

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tflrun.backends.table import BackendTable
 from tflrun.compiler.graph.counters import counting
 from tflrun.compiler.graph.fold import shape_arithmetic
+from tflrun.compiler.varying import Varying
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ops import operation_of
 
@@ -31,6 +32,8 @@ class GraphAnalysis:
         # operator that would need a guard on one runs on the host.
         self.unstable_shapes: set[int] = set()
         self.unstable_values: set[int] = set()
+        self.varying = Varying()
+        self.exact_starts: set[int] = set()  # where a segment failed to compile with free sizes
 
         self._counters = counting(graph) if in_loop else set()
         self._wanted_on_host = set() if loop_body else set(graph.outputs)

@@ -24,6 +24,7 @@ from tflrun.ir.index import coordinates, positioned, ravel, unravel
 from tflrun.ir.kernel import Kernel, Segment, without_dead_stores
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import STEP, reductions
+from tflrun.ir.sizes import equals, hint
 from tflrun.ir.view import Load, masked, replace_loads
 
 # These keep a fused kernel within every device's argument list, and compile times linear.
@@ -148,7 +149,7 @@ def _fuse_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
     if producer.kind != "reduce" or rows != math.prod(producer.shape[: producer.row_rank]):
         return None
     ranks = [n for n in range(consumer.row_rank, len(shape) + 1) if math.prod(shape[:n]) == rows]
-    if not ranks or consumer.size > rows * _MAX_FUSED_ROW:
+    if not ranks or hint(consumer.size) > hint(rows) * _MAX_FUSED_ROW:
         return None
     at, first_in_row = coordinates(shape), TRUE
     for index in at[ranks[0] :]:
@@ -212,10 +213,11 @@ def _inline(producer: Kernel, reader: Kernel) -> Kernel | None:
         return where(read.mask, masked([value], read.mask)[0], 0)
 
     fused = reader.with_expressions(lambda parts: replace_loads(parts, [store.buffer], computed))
+    affordable = 2 * hint(producer.size)
     if store.value.reduces:
         if not _reduces_each_row_once(fused, producer):
             return None
-    elif not isinstance(store.value, Load) and _evaluations(loads, reader) > 2 * producer.size:
+    elif not isinstance(store.value, Load) and _evaluations(loads, reader) > affordable:
         return None
     return _if_within_limits(replace(fused, nodes=_merged_nodes(producer, reader)))
 
@@ -229,22 +231,22 @@ def _same_rows(producer: Kernel, read: Load) -> bool:
 def _reduces_each_row_once(fused: Kernel, producer: Kernel) -> bool:
     """Return whether the fused kernel evaluates each row's reductions only once."""
     rows = math.prod(fused.shape[: fused.row_rank])
-    longest = max(part.extent for part in reductions(fused.expressions))
+    longest = max(hint(part.extent) for part in reductions(fused.expressions))
     # One work-group computes a row, so the row must not store much more than it reduces.
-    balanced = fused.size // rows <= max(4 * longest, producer.size // rows)
-    return balanced and rows == math.prod(producer.shape[: producer.row_rank])
+    balanced = hint(fused.size) // hint(rows) <= max(4 * longest, hint(producer.size) // hint(rows))
+    return balanced and equals(rows, math.prod(producer.shape[: producer.row_rank]))
 
 
 def _evaluations(loads: Iterable[Load], reader: Kernel) -> int:
     """Return how often the reader evaluates its most frequent load, after hoisting invariants."""
     if reader.core:
-        return reader.size  # its tiles are too small for hoisting to save much
+        return hint(reader.size)  # its tiles are too small for hoisting to save much
     total = 0
     for read in loads:
         used = [axis + 1 for axis in range(len(reader.shape)) if f"i{axis}" in read.variables]
-        count = math.prod(reader.shape[: max(used, default=0)])
+        count = hint(math.prod(reader.shape[: max(used, default=0)]))
         if STEP in read.variables:
-            count *= max(part.extent for part in reductions(reader.expressions))
+            count *= max(hint(part.extent) for part in reductions(reader.expressions))
         total = max(total, count)
     return total
 

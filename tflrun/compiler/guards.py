@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,8 +12,12 @@ from tflrun.compiler.analysis import GraphAnalysis
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.builder import Refused
 from tflrun.ir.graph import Tensor
+from tflrun.ir.sizes import FreeSizes, is_free
 from tflrun.ir.types import Array, Shape
 from tflrun.ir.view import View
+
+if TYPE_CHECKING:
+    from tflrun.compiler.shape_values import ShapeValues
 
 
 class ValueNeeded(Exception):
@@ -25,12 +30,25 @@ class Unstable(Refused):
 
 
 class GuardRecorder:
-    """`values` are a run's, by tensor id. Of those in `unknown`, only the shape is real."""
+    """`values` are a run's, by tensor id. Of those in `unknown`, only the shape is real.
+
+    With `sizes`, each extent or value that has varied becomes one of those free sizes.
+    """
 
     def __init__(
-        self, analysis: GraphAnalysis, values: Mapping[int, Value], unknown: Collection[int]
+        self,
+        analysis: GraphAnalysis,
+        values: Mapping[int, Value],
+        unknown: Collection[int] = (),
+        sizes: FreeSizes | None = None,
     ) -> None:
         self._analysis, self._values, self._unknown = analysis, values, unknown
+        self.sizes = sizes
+        self.shape_values: ShapeValues | None = None
+        if sizes:
+            from tflrun.compiler.shape_values import ShapeValues
+
+            self.shape_values = ShapeValues()
         self.views: dict[Tensor, View] = {}
         self.inputs: dict[Buffer, tuple[Tensor, Order]] = {}
         self.shape_guards: dict[Tensor, Shape] = {}
@@ -47,6 +65,8 @@ class GuardRecorder:
         """Return a view's elements. Unless it is a constant, they become a guard."""
         if (data := view.data) is not None:
             return data
+        if self.shape_values and (data := self.shape_values.read(view)) is not None:
+            return data
         tensor, order = self.inputs.get(view.buffer, (None, None))
         if tensor is None or tensor.id in self._unknown:
             raise ValueNeeded
@@ -54,6 +74,9 @@ class GuardRecorder:
             raise Unstable
         value = self._guard_value(tensor)
         return view.over((value.transpose(order) if order else value).ravel())
+
+    def follows_from_sizes(self, view: View) -> bool:
+        return bool(self.shape_values and view.buffer in self.shape_values.known)
 
     def mark(self) -> tuple[int, int]:
         return len(self.shape_guards), len(self.value_guards)
@@ -70,17 +93,28 @@ class GuardRecorder:
         analysis, value = self._analysis, self._values[tensor.id]
         if tensor.id in analysis.unstable_shapes:
             raise Unstable
-        self.shape_guards[tensor] = value.shape
+        shape = (
+            analysis.varying.shape(tensor, value.shape, self.sizes) if self.sizes else value.shape
+        )
+        self.shape_guards[tensor] = shape
         stable = tensor.id not in self._unknown and tensor.id not in analysis.unstable_values
-        if stable and tensor in analysis.shape_arithmetic:
-            return View.of(self._guard_value(tensor))
+        known = None
+        if stable and tensor in analysis.shape_arithmetic and not is_free(*shape):
+            known = self._guard_value(tensor)
+            if known.dtype == value.dtype:
+                return View.of(known)
         order = storage_order(value)
-        stored = View.new([value.shape[a] for a in order] if order else value.shape, tensor.dtype)
+        stored = View.new([shape[a] for a in order] if order else shape, tensor.dtype)
         self.inputs[stored.buffer] = (tensor, order)
+        if self.shape_values and known is not None and not order:
+            self.shape_values.known[stored.buffer] = known.ravel()
         return stored.transpose(np.argsort(order).tolist()) if order else stored
 
     def _guard_value(self, tensor: Tensor) -> Array:
         if tensor not in self.value_guards:
             value = on_host(self._values[tensor.id])
-            self.value_guards[tensor] = value.copy() if value.flags.writeable else value
+            value = value.copy() if value.flags.writeable else value
+            if self.sizes:
+                value = self._analysis.varying.value(tensor, value, self.sizes)
+            self.value_guards[tensor] = value
         return self.value_guards[tensor]

@@ -7,6 +7,7 @@ a partition by itself, and the next one is made during the run, for whatever tha
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tflrun.backends.base import Backend
@@ -24,6 +25,7 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.builder import Border, Builder, Check, Refused
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.kernel import Jump, Kernel, Segment
+from tflrun.ir.sizes import FreeSizes, NeedsConstant, is_free
 from tflrun.ir.types import COMPLEX64, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_limit, limit
@@ -34,16 +36,29 @@ _LEAST_GPU_FLOPS = 2_000_000  # under `auto`, a smaller part does not repay its 
 
 
 def partition(
-    analysis: GraphAnalysis, start: int, values: Mapping[int, Value], unknown: Collection[int] = ()
+    analysis: GraphAnalysis,
+    start: int,
+    values: Mapping[int, Value],
+    unknown: Collection[int] = (),
+    stop: int | None = None,
 ) -> Partition:
     """Take as many operators from `start` on as can run together on these values."""
-    last = len(analysis.graph.nodes)
+    last = len(analysis.graph.nodes) if stop is None else stop
     part = Partition(analysis, start, GuardRecorder(analysis, values, unknown))
     part.extend(last)
     if len(part.nodes) < last and part.is_small_for_gpu():
         end = part.end
         part = Partition(analysis, start, GuardRecorder(analysis, values, unknown), on_host=True)
         part.extend(end)
+    part.finish()
+    return part
+
+
+def free_partition(analysis: GraphAnalysis, start: int, values: Mapping[int, Value]) -> Partition:
+    """Partition for the CPU with free sizes. The result is empty if the first operator cannot."""
+    guards = GuardRecorder(analysis, values, sizes=FreeSizes())
+    part = Partition(analysis, start, guards, on_host=True)
+    part.extend(len(analysis.graph.nodes))
     part.finish()
     return part
 
@@ -87,7 +102,7 @@ class Partition:
     def extend(self, stop: int) -> None:
         for node in self._analysis.graph.nodes[self.start : stop]:
             try:
-                if not self._add(node):
+                if not (self._add_if_free(node) if self.guards.sizes else self._add(node)):
                     break
             except ValueNeeded:
                 if not self.nodes:
@@ -115,6 +130,26 @@ class Partition:
                         data.flags.writeable = False
         if self.backend is not None and (results or self.checks or self.has_open_loops):
             self.segment = self._optimized(self.backend, results)
+
+    def _add_if_free(self, node: Node) -> bool:
+        """Take the operator if it compiles with free sizes. Any error is left to an exact step."""
+        candidates = self._analysis.candidates(node, self._on_host)
+        backend = candidates[0] == "cpu" and self._analysis.table.open("cpu")
+        if not isinstance(backend, Backend):
+            return False
+        mark = self.guards.mark()
+        with suppress(NeedsConstant, Refused, InputError, ModelError):
+            if self._fold(node):
+                return True
+            if is_loop_or_branch(node) and self._add_control_flow(node, backend.name):
+                return True
+            chosen, _, build, results = self._choose(node, candidates)
+            if chosen is backend and build:
+                self._place(node, backend.name)
+                self._append(backend, build, results)
+                return True
+        self.guards.retract(mark)
+        return False
 
     def _add(self, node: Node) -> bool:
         """Take the operator if it belongs here, and return whether more may follow."""
@@ -167,14 +202,15 @@ class Partition:
         def lower(build: Builder, operands: Sequence[View | None]) -> list[View]:
             if analysis.candidates(build.node, self._on_host)[0] != preferred:
                 raise Refused("an operator in its subgraph belongs on another backend")
-            results = _lower(build, operands)
+            results = self._lower(build, operands)
             if reason := _refusal(backend, build):
                 raise Refused(reason)
             return results
 
         def read_on_host(view: View) -> Array:
             # A later step can know an operand's values, but never those that a subgraph computes.
-            if view.data is None and not any(view.buffer is x.buffer for x in operands if x):
+            known = view.data is not None or self.guards.follows_from_sizes(view)
+            if not known and not any(view.buffer is x.buffer for x in operands if x):
                 raise Refused("a shape depends on a value that its subgraph computes")
             return self.guards.read_on_host(view)
 
@@ -217,6 +253,11 @@ class Partition:
         operation = operation_of(node)
         if not node.outputs or not self._analysis.shape_arithmetic.issuperset(node.outputs):
             return False
+        if self.guards.sizes:
+            views = [self.guards.view(tensor) for tensor in filter(None, node.inputs)]
+            by_shape = operation.shapes_only
+            if any(is_free(*view.shape) if by_shape else view.data is None for view in views):
+                return False
 
         def operand(tensor: Tensor) -> Array:
             view = self.guards.view(tensor)
@@ -237,7 +278,7 @@ class Partition:
             return None, None, None, []
         build = Builder(node, self.guards.read_on_host, self._borders, candidates[0] == "acl_cl")
         try:
-            results = _lower(build, (self.guards.view(t) if t else None for t in node.inputs))
+            results = self._lower(build, (self.guards.view(t) if t else None for t in node.inputs))
         except Unstable:
             raise
         except Refused as refusal:
@@ -255,9 +296,15 @@ class Partition:
                 return backend, "; ".join(reasons) or None, build, results
         return None, "; ".join(reasons), None, []
 
+    def _lower(self, build: Builder, operands: Iterable[View | None]) -> list[View]:
+        results, shape_values = _lower(build, operands), self.guards.shape_values
+        if shape_values and not build.jumps:
+            return shape_values.fold(build.kernels, results)
+        return results
+
     def _export(self, view: View, node: Node) -> View:
         """Give a result a dense buffer of its own. Fusion hands a copy to its producer."""
-        whole = view.layout.is_dense and view.size == view.buffer.size
+        whole = view.buffer.data is None and view.layout.is_dense and view.size == view.buffer.size
         if whole and view.buffer not in self.guards.inputs and view.buffer not in self._exported:
             self._exported.add(view.buffer)
             return view
@@ -272,11 +319,11 @@ class Partition:
         resident = frozenset(
             view.buffer
             for tensor, view in results.items()
-            if self._analysis.may_be_resident(tensor, self.end, may_fail)
+            if self._analysis.may_be_resident(tensor, self.end, may_fail) and not is_free(view.size)
         )
-        segment = Segment(list(self.guards.inputs), outputs, self._kernels, resident, self._jumps)
-        sources = dict(self.guards.inputs)
-        if carried := self._carried(results):
+        sources, sizes = dict(self.guards.inputs), self.guards.sizes
+        segment = Segment(list(sources), outputs, self._kernels, resident, self._jumps, sizes=sizes)
+        if not sizes and (carried := self._carried(results)):
             segment = donate(segment, carried, [check.passed.buffer for check in self.checks])
             sources |= {new: sources[carried[new]] for new in segment.donated}
         given = [sources[buffer] for buffer in segment.inputs]
@@ -310,7 +357,7 @@ def _lower(build: Builder, operands: Iterable[View | None]) -> list[View]:
             raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
     results = operation.lower(build, list(operands))
     sizes = [b.size for kernel in build.kernels for b in (*kernel.reads, *kernel.writes)]
-    if max([0, *sizes, *(view.size for view in results)]) > _LARGEST_BUFFER:
+    if any(size > _LARGEST_BUFFER for size in (*sizes, *(view.size for view in results))):
         raise Refused("a tensor has over 2^31 elements")
     return results
 
@@ -328,6 +375,8 @@ def _has_complex(node: Node) -> bool:
 def _check_memory(segment: Segment) -> None:
     sizes = {buffer: buffer.nbytes for kernel in segment.kernels for buffer in kernel.writes}
     if sum(sizes.values()) > limit("total_bytes"):
+        if segment.sizes:  # each run is then checked by this sum, which reuses no memory
+            raise NeedsConstant
         touched = [[*kernel.reads, *kernel.writes] for kernel in segment.kernels]
         spans = lifetimes([*touched, [view.buffer for view in segment.outputs]])
         check_limit("total_bytes", assign_offsets(sizes, spans, 1)[1], "a run takes {} bytes")

@@ -6,7 +6,6 @@ A lowering emits each step as a kernel of its own. Fusion removes the temporarie
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -16,13 +15,15 @@ import numpy as np
 
 from tflrun.errors import InputError, OperandError
 from tflrun.ir.evaluate import Formula, apply, evaluate, position_grid
-from tflrun.ir.expr import Expr, walk
+from tflrun.ir.expr import Expr, constant, walk
+from tflrun.ir.functions import where
 from tflrun.ir.graph import Node
-from tflrun.ir.index import Index, as_index, coordinates, ravel, unravel
+from tflrun.ir.index import Index, as_index, coordinates, has_free_sizes, ravel, unravel
 from tflrun.ir.kernel import Contract, Core, Jump, Kernel, Store, Window, accumulator
 from tflrun.ir.layout import Layout, common_shape
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reduce, reductions
+from tflrun.ir.sizes import is_free
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Array, DType, Shape
 from tflrun.ir.view import View, load
@@ -70,7 +71,7 @@ class Builder:
         """Return the values of an operand that determines a shape.
 
         Unless the operand is constant, this adds a guard: the plan then holds only for these
-        values. Never call it on ordinary data.
+        values. Never call it on ordinary data. Free sizes come in an array of objects.
         """
         spend(operand.size * 100 * NUMPY_ELEMENT)  # callers loop over the values in Python
         data = operand.data
@@ -80,7 +81,7 @@ class Builder:
         """Return `value(operand)` as a flat list of integers."""
         if operand.size and operand.dtype.kind not in "iu":
             raise OperandError(f"an operand is {operand.dtype} where integers are needed")
-        return [operator.index(number) for number in self.value(operand).flat]
+        return list(self.value(operand).ravel().tolist())
 
     def map(self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr]) -> View:
         """Emit a tensor given its element at each position. If it reads only constants, fold it."""
@@ -90,12 +91,26 @@ class Builder:
             value = element(at)
             if value.dtype != dtype:
                 raise OperandError(f"the result is {value.dtype} where {dtype} is declared")
-            if all(buffer.data is not None for buffer in value.buffers):
+            known = all(buffer.data is not None for buffer in value.buffers)
+            if known and not is_free(result.size) and not has_free_sizes([value]):
                 _check_evaluation(value, result.size)
                 (data,) = evaluate([value], position_grid(result.shape))
                 return View.of(np.broadcast_to(data, (*result.shape, 1))[..., 0])
             self._emit(result.shape, Store(result.buffer, ravel(at, result.shape), value))
         return result
+
+    def vector(self, numbers: Sequence[int], dtype: DType) -> View:
+        """Return some integers as a tensor. It is a constant unless one of them is a free size."""
+        if not is_free(*numbers):
+            return View.of(numbers, dtype)
+
+        def element(at: Position) -> Expr:
+            value = constant(numbers[-1], dtype)
+            for position in reversed(range(len(numbers) - 1)):
+                value = where(at[0] <= position, constant(numbers[position], dtype), value)
+            return value
+
+        return self.map((len(numbers),), dtype, element)
 
     def apply(self, formula: Formula, *operands: View | Array) -> View:
         """Emit an elementwise formula on operands that broadcast together."""
@@ -103,7 +118,7 @@ class Builder:
         shape = common_shape(*(view.shape for view in views))
         if not math.prod(shape):
             return View.of(apply(formula, *(np.empty(view.shape, view.dtype) for view in views)))
-        constants = [view.over(view.buffer.data) for view in views if view.buffer.data is not None]
+        constants = [data for view in views if (data := view.data) is not None]
         if len(constants) == len(views):
             return View.of(apply(formula, *constants))
         value = formula(*[load(v.buffer, _broadcast_address(v.layout, shape)) for v in views])
@@ -188,11 +203,10 @@ class Builder:
         x, sliding = core.x, core.sliding
         if x.ndim != 4 or (core.w and core.w.shape != (*sliding.size, x.shape[3])):
             raise OperandError(f"the filter does not fit an input of shape {list(x.shape)}")
-        if border := self.borders.get(x):
-            overhangs = any(any(sliding.overhang(axis, x.shape[1 + axis])) for axis in (0, 1))
-            if border.fill == core.fill or not overhangs:
-                sliding = _widened(sliding, border)
-                core = replace(core, x=border.inner, sliding=sliding, fill=border.fill)
+        border = self.borders.get(x)
+        if border and (border.fill == core.fill or not sliding.may_overhang(x.shape[1:3])):
+            sliding = _widened(sliding, border)
+            core = replace(core, x=border.inner, sliding=sliding, fill=border.fill)
         return self._accumulate((x.shape[0], *sliding.output, x.shape[3]), core)
 
     def require(self, holds: View, message: str) -> None:

@@ -19,6 +19,7 @@ from tflrun.errors import OperandError
 from tflrun.forking import run_lock
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.scalar_ops import compute
+from tflrun.ir.sizes import Size
 from tflrun.ir.types import BOOL, DType
 
 Term: TypeAlias = "Expr | bool | int | float | np.generic"
@@ -200,6 +201,10 @@ def constant(value: Any, dtype: DTypeLike) -> Expr:
 
 def _constant(value: Any, dtype: Any) -> Expr:
     dtype = np.dtype(dtype)
+    if type(value) is Size:
+        from tflrun.ir.index import as_index
+
+        return as_index(value).cast(dtype)
     if dtype.kind in "iu" and isinstance(value, float | np.floating):
         raise OperandError(f"{value} is not an {dtype}")
     return Expr.make("constant", (), dtype, dtype.type(value))

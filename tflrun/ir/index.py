@@ -6,11 +6,14 @@ shows a backend which accesses are contiguous. An `Index` is an int32 `Expr` wit
 | op         | args      | payload                  | value                                       |
 |------------|-----------|--------------------------|---------------------------------------------|
 | constant   |           | the value                |                                             |
+| size       |           | a free size              | known when the run starts                   |
 | coordinate |           | (name, extent)           | 0 to extent - 1                             |
 | linear     | terms     | (coefficients, constant) | the weighted sum                            |
 | quotient   | numerator | the divisor              | rounded down; the numerator is at least 0   |
 | modulo     | numerator | the divisor              | the remainder of that division              |
 | bounded    | any int32 | (low, high)              | the argument, known to lie in that range    |
+
+Any number in a payload may be a free size.
 """
 
 from __future__ import annotations
@@ -18,17 +21,18 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from tflrun.ir.expr import FALSE, TRUE, Expr, Term, constant
+from tflrun.ir.expr import FALSE, TRUE, Expr, Term, constant, walk
 from tflrun.ir.functions import clamp
+from tflrun.ir.sizes import Size, below, common_divisor, divides, equals, hint, integer
 from tflrun.ir.types import BOOL, INT32, Shape
 
 Terms = dict["Index", int]
-_INTEGERS = (int, np.integer)
+_INTEGERS = (int, np.integer, Size)
 _MAX_SORT_KEY = 256
 _cached = lru_cache(maxsize=4096)  # only for results that cannot keep a buffer alive
 R = TypeVar("R")
@@ -54,7 +58,7 @@ class Index(Expr):
         self.sort_key = "" if self.op == "constant" else f"{self.op}{self.payload}"
         self.offset = self.payload[1] if self.op == "linear" else 0
         self.divisions = 0
-        if self.op == "constant":
+        if self.op in ("constant", "size"):
             self.low = self.high = self.offset = self.payload
         elif self.op == "coordinate":
             self.low, self.high = 0, self.payload[1] - 1
@@ -88,12 +92,12 @@ class Index(Expr):
         """The coefficient of each term, as a new dictionary. The constant part is `offset`."""
         if self.op == "linear":
             return dict(zip(self.args, self.payload[0], strict=True))
-        return {} if self.op == "constant" else {self: 1}
+        return {} if self.op in ("constant", "size") else {self: 1}
 
     @property
     def alignment(self) -> int:
         """The largest number known to divide every value; 0 if the only value is 0."""
-        return math.gcd(self.offset, *self.terms.values())
+        return reduce(common_divisor, self.terms.values(), abs(self.offset))
 
     def stride(self, along: Index) -> int | None:
         """Return the change per step of one coordinate, or None if that is not constant."""
@@ -102,7 +106,10 @@ class Index(Expr):
         return step if all(along.variables.isdisjoint(term.variables) for term in terms) else None
 
     def within(self, extent: int) -> Expr:
-        return TRUE if self.low >= 0 and self.high < extent else _within(self, extent)
+        return TRUE if self.stays_within(extent) else _within(self, extent)
+
+    def stays_within(self, extent: int) -> bool:
+        return below(self.high, extent) and below(-1, self.low)
 
     @overload
     def __add__(self, other: Index | int) -> Index: ...
@@ -110,7 +117,7 @@ class Index(Expr):
     def __add__(self, other: Term) -> Expr: ...
     def __add__(self, other: Term) -> Expr:
         if isinstance(other, _INTEGERS):
-            return _shifted(self, int(other))
+            return _shifted(self, integer(other))
         if isinstance(other, Index):
             return weighted_sum([(self, 1), (other, 1)])
         return super().__add__(other)
@@ -122,7 +129,7 @@ class Index(Expr):
     def __sub__(self, other: Term) -> Expr:
         if isinstance(other, Index):
             return weighted_sum([(self, 1), (other, -1)])
-        return self + -int(other) if isinstance(other, _INTEGERS) else super().__sub__(other)
+        return self + -integer(other) if isinstance(other, _INTEGERS) else super().__sub__(other)
 
     @overload
     def __mul__(self, other: int) -> Index: ...
@@ -130,7 +137,7 @@ class Index(Expr):
     def __mul__(self, other: Term) -> Expr: ...
     def __mul__(self, other: Term) -> Expr:
         if isinstance(other, _INTEGERS):
-            return weighted_sum([(self, int(other))])
+            return weighted_sum([(self, integer(other))])
         return super().__mul__(other)
 
     def __radd__(self, other: int) -> Index:  # type: ignore[override]
@@ -146,10 +153,10 @@ class Index(Expr):
         return self * -1
 
     def __floordiv__(self, divisor: int) -> Index:
-        return _quotient(self, int(divisor))
+        return _quotient(self, integer(divisor))
 
     def __mod__(self, divisor: int) -> Index:
-        return _modulo(self, int(divisor))
+        return _modulo(self, integer(divisor))
 
     def __lt__(self, other: Term) -> Expr:
         gap = self - other
@@ -178,17 +185,19 @@ class _IsNegative(Expr):
 
 
 def as_index(value: Index | int) -> Index:
-    return value if isinstance(value, Index) else _constant(int(value))
+    return value if isinstance(value, Index) else _constant(integer(value))
 
 
 @_cached
 def _constant(value: int) -> Index:
-    return Index.make("constant", (), INT32, value)
+    return Index.make("size" if type(value) is Size else "constant", (), INT32, value)
 
 
 @_cached
 def coordinate(name: str, extent: int) -> Index:
-    return Index.make("coordinate", (), INT32, (name, int(extent))) if extent > 1 else as_index(0)
+    if below(extent, 2):
+        return as_index(0)
+    return Index.make("coordinate", (), INT32, (name, integer(extent)))
 
 
 @_cached
@@ -204,12 +213,19 @@ def positioned(at: Sequence[Index]) -> dict[str, Expr]:
 
 def clamped(value: Expr, low: int, high: int) -> Index:
     """Clamp any integer expression into an index, so that an address from data stays in bounds."""
-    if isinstance(value, Index) and low <= value.low and value.high <= high:
+    if isinstance(value, Index) and below(low - 1, value.low) and below(value.high, high + 1):
         return value
     limits = np.iinfo(value.dtype)
     if limits.min < low or limits.max > high:
         value = clamp(value, max(low, limits.min), min(high, limits.max))
     return _bounded(value.cast(INT32), low, high)
+
+
+def has_free_sizes(roots: Iterable[Expr]) -> bool:
+    def is_free(payload: Any) -> bool:
+        return any(map(is_free, payload)) if type(payload) is tuple else type(payload) is Size
+
+    return any(is_free(expr.payload) for expr in walk(roots))
 
 
 def ravel(at: Sequence[Index], shape: Shape) -> Index:
@@ -266,12 +282,12 @@ def _within(index: Index, extent: int) -> Expr:
 def _linear(terms: Terms, offset: int) -> Index:
     ordered = sorted(
         [item for item in terms.items() if item[1]],
-        key=lambda item: (-abs(item[1]), item[0].sort_key),
+        key=lambda item: (-abs(hint(item[1])), item[0].sort_key),
     )
     if not ordered:
         return as_index(offset)
     args, coefficients = zip(*ordered, strict=True)
-    if coefficients == (1,) and not offset:
+    if coefficients == (1,) and equals(offset, 0):
         return ordered[0][0]
     return Index.make("linear", args, INT32, (coefficients, offset))
 
@@ -284,7 +300,7 @@ def _rejoined(terms: Terms, offset: int) -> Index | None:
         whole, divisor = low_part.args[0], low_part.payload
         upper = whole // divisor
         for high_part, high_weight in terms.items():
-            if high_weight != weight * divisor:
+            if not equals(high_weight, weight * divisor):
                 continue
             if high_part is upper:
                 joined = whole
@@ -308,8 +324,8 @@ def _range(terms: Terms, offset: int) -> tuple[int, int]:
 
 def _split(index: Index, divisor: int) -> tuple[Index, Index]:
     """Return (a, b) with index = divisor * a + b, where b >= 0 has as few terms as possible."""
-    whole = {term: w // divisor for term, w in index.terms.items() if w % divisor == 0}
-    rest = {term: w for term, w in index.terms.items() if w % divisor}
+    whole = {term: w // divisor for term, w in index.terms.items() if divides(divisor, w)}
+    rest = {term: w for term, w in index.terms.items() if term not in whole}
     carried = _range(rest, index.offset)[0] // divisor
     return _linear(whole, carried), _linear(rest, index.offset - carried * divisor)
 
@@ -317,57 +333,59 @@ def _split(index: Index, divisor: int) -> tuple[Index, Index]:
 def _factored(index: Index, multiple: int) -> tuple[int, Index, Index] | None:
     """Return (g, a, b) with index = g * a + b and 0 <= b < g, for a g > 1 dividing `multiple`."""
     for weight in index.terms.values():
-        multiple = math.gcd(multiple, weight)
-        if multiple == 1:
+        multiple = common_divisor(multiple, weight)
+        if equals(multiple, 1):
             break
         upper, lower = _split(index, multiple)
-        if lower.high < multiple:
+        if below(lower.high, multiple):
             return multiple, upper, lower
     return None
 
 
 @_cached_unless_it_loads
 def _quotient(index: Index, divisor: int) -> Index:
-    if divisor == 1:
+    if equals(divisor, 1):
         return index
-    if index.low >= 0 and index.high < divisor:
+    if index.stays_within(divisor):
         return as_index(0)
     whole, rest = _split(index, divisor)
-    if rest.high < divisor:
+    if below(rest.high, divisor):
         return whole
     if factored := _factored(rest, divisor):
         return whole + factored[1] // (divisor // factored[0])
     if rest.op == "quotient":
         return whole + _quotient(rest.args[0], rest.payload * divisor)
-    if rest.op == "modulo" and rest.payload % divisor == 0:
+    if rest.op == "modulo" and divides(divisor, rest.payload):
         return whole + _modulo(_quotient(rest.args[0], divisor), rest.payload // divisor)
     return whole + Index.make("quotient", (rest,), INT32, divisor)
 
 
 @_cached_unless_it_loads
 def _modulo(index: Index, divisor: int) -> Index:
-    if index.low >= 0 and index.high < divisor:
+    if index.stays_within(divisor):
         return index
-    rest = _split(index, divisor)[1] if divisor > 1 else as_index(0)
-    if rest.high < divisor:
+    rest = as_index(0) if below(divisor, 2) else _split(index, divisor)[1]
+    if below(rest.high, divisor):
         return rest
     if factored := _factored(rest, divisor):
         factor, upper, lower = factored
         return upper % (divisor // factor) * factor + lower
-    if rest.op == "modulo" and rest.payload % divisor == 0:
+    if rest.op == "modulo" and divides(divisor, rest.payload):
         return _modulo(rest.args[0], divisor)
     return Index.make("modulo", (rest,), INT32, divisor)
 
 
 def _bounded(value: Expr, low: int, high: int) -> Index:
-    if value.is_constant or low == high:
+    if value.is_constant or equals(low, high):
         return as_index(int(value.payload) if value.is_constant else low)
     return Index.make("bounded", (value,), INT32, (low, high))
 
 
 def _is_negative(index: Index) -> Expr:
-    if index.high < 0 or index.low >= 0:
-        return TRUE if index.high < 0 else FALSE
+    if below(index.high, 0):
+        return TRUE
+    if below(-1, index.low):
+        return FALSE
     if factored := _factored(index, 0):
         return _is_negative(factored[1])
     return _IsNegative.make("lt", (index, constant(0, INT32)), BOOL)

@@ -18,9 +18,10 @@ from tflrun.ir.attention import Attention
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, variable, walk
 from tflrun.ir.graph import Node
-from tflrun.ir.index import Index
+from tflrun.ir.index import Index, has_free_sizes
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
+from tflrun.ir.sizes import FreeSizes, is_free
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import DType, Shape
 from tflrun.ir.view import Load, View, load, replace_loads
@@ -116,6 +117,12 @@ class Kernel:
     @cached_property
     def expressions(self) -> list[Expr]:
         return [part for store in self.stores for part in (store.address, store.value, store.mask)]
+
+    @cached_property
+    def has_free_sizes(self) -> bool:
+        numbers = [*self.shape, *self.outline, *(buffer.size for buffer in self.writes)]
+        in_operands = any(view.layout.has_free_sizes for view in self.operands)
+        return is_free(*numbers) or in_operands or has_free_sizes(self.expressions)
 
     @property
     def operands(self) -> list[View]:
@@ -259,6 +266,7 @@ class Segment:
     # The first inputs, which are also the first outputs. Their memory is the run's, not the
     # program's, and kernels overwrite only a window of each.
     donated: Sequence[Buffer] = ()
+    sizes: FreeSizes | None = None  # what its free sizes refer to, if it has any
 
     @property
     def updates_in_place(self) -> bool:

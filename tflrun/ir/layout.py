@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from tflrun.errors import OperandError
 from tflrun.ir.index import Index, as_index, coordinates, dense_strides, weighted_sum
+from tflrun.ir.sizes import Size, integer, slice_of
 from tflrun.ir.types import Shape
 
 
@@ -36,6 +35,10 @@ class Layout:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def has_free_sizes(self) -> bool:
+        return Size in map(type, (self.offset, *self.shape, *self.strides))
 
     @property
     def is_dense(self) -> bool:
@@ -74,9 +77,9 @@ class Layout:
         """Slice the leading axes as Python does."""
         shape, strides, offset = list(self.shape), list(self.strides), self.offset
         for axis, cut in enumerate(cuts):
-            kept = range(*cut.indices(shape[axis]))
-            offset += kept.start * strides[axis] if kept else 0
-            shape[axis], strides[axis] = len(kept), strides[axis] * kept.step
+            start, shape[axis], step = slice_of(cut, shape[axis])
+            offset += start * strides[axis] if shape[axis] else 0
+            strides[axis] *= step
         return Layout(tuple(shape), tuple(strides), offset)
 
     def broadcast(self, shape: Sequence[int]) -> Layout:
@@ -102,7 +105,7 @@ class Layout:
 
 @lru_cache(maxsize=4096)
 def _dense(shape: Shape) -> Layout:
-    extents = tuple([int(extent) for extent in shape])
+    extents = tuple([integer(extent) for extent in shape])
     if any(extent < 0 for extent in extents):
         raise OperandError(f"the shape {list(extents)} has a negative extent")
     return Layout(extents, dense_strides(extents))
@@ -111,8 +114,12 @@ def _dense(shape: Shape) -> Layout:
 @lru_cache(maxsize=4096)
 def common_shape(*shapes: Shape) -> Shape:
     """Return the shape to which all of these broadcast."""
-    try:
-        return np.broadcast_shapes(*shapes)
-    except ValueError as error:
-        listed = " and ".join(str(list(shape)) for shape in shapes)
-        raise OperandError(f"the shapes {listed} do not broadcast together") from error
+    common = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, extent in enumerate(shape, len(common) - len(shape)):
+            if common[axis] == 1:
+                common[axis] = extent
+            elif extent not in (1, common[axis]):
+                listed = " and ".join(str(list(shape)) for shape in shapes)
+                raise OperandError(f"the shapes {listed} do not broadcast together")
+    return tuple(common)

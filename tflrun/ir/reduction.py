@@ -10,6 +10,7 @@ import numpy as np
 from tflrun.errors import OperandError
 from tflrun.ir.expr import Expr, constant, walk
 from tflrun.ir.index import Index, coordinate
+from tflrun.ir.sizes import integer
 from tflrun.ir.types import BOOL, DType
 
 Combine = Literal["add", "mul", "min", "max"]
@@ -35,7 +36,7 @@ class Reduction(Expr):
 
     @property
     def extent(self) -> int:
-        return int(self.payload[1])
+        return integer(self.payload[1])
 
     @property
     def step(self) -> Index:
@@ -55,7 +56,7 @@ def reduce(combine: Combine, extent: int, body: Callable[[Index], Expr]) -> Expr
     value = body(coordinate(STEP, extent))
     if extent == 1:
         return value
-    return Reduction.make("reduce", (value,), value.dtype, (combine, int(extent)))
+    return Reduction.make("reduce", (value,), value.dtype, (combine, integer(extent)))
 
 
 def reductions(roots: Iterable[Expr]) -> list[Reduction]:

@@ -1,8 +1,10 @@
 """The geometry of a window that slides over the height and width of a feature map."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tflrun.ir.index import Index
+from tflrun.ir.sizes import below
 
 Pair = tuple[int, int]
 
@@ -26,6 +28,16 @@ class Sliding:
 
     def overhang(self, axis: int, extent: int) -> Pair:
         """Return how far the taps reach before and after an input of this extent."""
-        reach = (self.output[axis] - 1) * self.stride[axis]
-        reach += (self.size[axis] - 1) * self.dilation[axis] + 1
-        return max(self.padding[axis], 0), max(reach - self.padding[axis] - extent, 0)
+        return max(self.padding[axis], 0), max(self.reach(axis) - self.padding[axis] - extent, 0)
+
+    def reach(self, axis: int) -> int:
+        """Return how many positions the taps span, with the padding."""
+        last_tap = (self.size[axis] - 1) * self.dilation[axis]
+        return (self.output[axis] - 1) * self.stride[axis] + last_tap + 1
+
+    def may_overhang(self, image: Sequence[int]) -> bool:
+        """Return whether a tap can fall outside an input of this height and width."""
+        return not all(
+            below(before, 1) and below(self.reach(axis) - before, extent + 1)
+            for axis, (before, extent) in enumerate(zip(self.padding, image, strict=True))
+        )

@@ -117,10 +117,15 @@ class View:
 
     @property
     def data(self) -> Array | None:
-        """The values of a constant, not copied, or None. An empty view is always a constant."""
+        """The values of a constant, not copied, or None.
+
+        An empty view is always a constant. A view with free sizes never is, even of a constant.
+        """
         if not self.size:
             return np.empty(self.shape, self.dtype)
-        return None if self.buffer.data is None else self.over(self.buffer.data)
+        if self.buffer.data is None or self.layout.has_free_sizes:
+            return None
+        return self.over(self.buffer.data)
 
     def over(self, storage: Array) -> Array:
         """Return this view of `storage`, a flat array with the contents of its buffer."""
@@ -164,7 +169,7 @@ class View:
         """Return the condition that a position is in bounds."""
         inside = TRUE
         for index, extent in zip(at, self.shape, strict=True):
-            if index.low < 0 or index.high >= extent:
+            if not index.stays_within(extent):
                 inside &= index.within(extent) if extent else FALSE
         return inside
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tflrun.errors import InputError, ModelError
 from tflrun.ir.builder import Builder, Refused
-from tflrun.ir.expr import Expr
+from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import equal, maximum, minimum, where
 from tflrun.ir.graph import Node
 from tflrun.ir.reduction import Combine, identity
@@ -72,7 +72,7 @@ def _quantized_sum(build: Builder, node: Node, x: View, axes: Axes, divisor: int
     # The multiplier also does the division. It is first shifted left by the bits that this loses.
     spare = min(divisor.bit_length() - 1, 31 + shift)
     significand, shift = (significand << spare) // divisor, shift - spare
-    zeros = np.int64(source.zero_point * _count(x.shape, axes)).astype(INT32)
+    zeros = constant(_count(x.shape, axes), INT32) * source.zero_point
 
     def scaled(stored: Expr) -> Expr:
         count = multiply_by_quantized_multiplier(stored - zeros, significand, shift)
@@ -148,7 +148,7 @@ def position_of_extreme(build: Builder, node: Node, x: View, given: View) -> Vie
     def candidate(value: Expr, best: Expr, position: Expr) -> Expr:
         return where(equal(widened(value), best), position, extent)
 
-    positions = View.of(np.arange(extent).reshape(extent, *[1] * len(after)), INT32)
+    positions = build.map((extent, *[1] * len(after)), INT32, lambda at: at[0])
     best = reduce_axes(build, combine, [axis], partial(_comparable, combine), x)
     first = reduce_axes(build, "min", [axis], candidate, x, best, positions)
     found = build.apply(lambda i: where(i < extent, i, 0).cast(node.output.dtype), first)

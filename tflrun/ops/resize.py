@@ -8,10 +8,11 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder, Position
 from tflrun.ir.evaluate import apply
-from tflrun.ir.expr import Expr
+from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import ceil, floor, round_away, where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, clamped
+from tflrun.ir.sizes import is_free
 from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
@@ -41,7 +42,7 @@ class _Axis(NamedTuple):
         return self.inputs - aligned, self.outputs - aligned
 
     def centre(self, output: Expr) -> Expr:
-        numerator, denominator = map(np.float32, self.ratio)
+        numerator, denominator = (constant(part, FLOAT32) for part in self.ratio)
         position = output.cast(FLOAT32)
         return (position + 0.5 if self.half_pixel else position) * (numerator / denominator)
 
@@ -52,6 +53,8 @@ class _Axis(NamedTuple):
         def pixel(output: Expr) -> Index:
             return self.pixel((round_away if self.align_corners else floor)(self.centre(output)))
 
+        if is_free(self.inputs, self.outputs):
+            return pixel(output)
         # An integer factor needs only index arithmetic, which simplifies and vectorizes.
         every, factor = np.arange(self.outputs, dtype=INT32), self.outputs // self.inputs
         if factor and np.array_equal(apply(pixel, every), every // factor):

@@ -16,6 +16,7 @@ from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.types import Array
 from tflrun.limits import CYCLE_CHECK_INTERVAL, Budget
 from tflrun.log import warn
+from tflrun.runtime.free_guards import PARAMETERS
 from tflrun.runtime.plan import Call, Plan, Step
 from tflrun.runtime.plan_cache import PlanCache
 from tflrun.runtime.ports import bind, bind_some
@@ -258,7 +259,7 @@ class Executor:
             except Retry as retry:
                 return self._retry(step, retry, values)
             if call.checks:
-                call.raise_failed_checks(results)
+                call.raise_failed_checks(results, values[PARAMETERS] if step.guards.free else ())
             values.update(zip(call.results, results))  # noqa: B905
         elif operator := step.operator:
             start = time.perf_counter()

@@ -119,6 +119,10 @@ class Inspector:
         cache.plan_declared_shapes()
         self._executor.switch_to(cache)
 
+    def keep_shapes_exact(self) -> None:
+        """Compile for each shape from now on, even if a stored plan has free sizes for it."""
+        self._executor.cache.frees_sizes = False
+
     def segments(self) -> list[tuple[Backend, Segment]]:
         """Return the fused IR of `steps`. It is kept only from a `replan` on."""
         parts = [step.partition for step in self.steps if step.partition]

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tflrun.backends.placement import Placement
 from tflrun.backends.values import Order, Value, on_host, same_numbers, storage_order
 from tflrun.errors import InputError
+from tflrun.ir.size_formulas import SizeFormulas
 from tflrun.ir.types import Array, DType, Shape
+from tflrun.runtime.free_guards import FreeGuards
 
 if TYPE_CHECKING:
     from tflrun.backends.base import Program
@@ -27,8 +29,13 @@ class Guards(NamedTuple):
     shapes: tuple[tuple[int, Shape], ...] = ()
     orders: tuple[tuple[int, Order], ...] = ()
     values: tuple[tuple[int, Array], ...] = ()  # of the tensors that decided a shape
+    free: FreeGuards | None = None  # for the tensors with free sizes, which the others leave out
 
     def hold(self, values: Mapping[int, Value]) -> bool:
+        """Whether the step can run as it is. One with free sizes needs its parameters first."""
+        return self.free is None and self.fixed_hold(values)
+
+    def fixed_hold(self, values: Mapping[int, Value]) -> bool:
         for tensor, shape in self.shapes:
             if values[tensor].shape != shape:
                 return False
@@ -64,10 +71,11 @@ class Call(NamedTuple):
     work: int  # as `limits` counts it
     has_open_loops: bool = False  # if so, the program charges the budget in force as they run
 
-    def raise_failed_checks(self, returned: Sequence[Value]) -> None:
+    def raise_failed_checks(self, returned: Sequence[Value], parameters: Any = ()) -> None:
         for message, passed in zip(self.checks, returned[len(self.results) :], strict=True):
             if not on_host(passed):
-                raise InputError(message)
+                sizes = [f"n{n} = {x}" for n, x in enumerate(parameters) if f"n{n}" in message]
+                raise InputError(f"{message}, with {', '.join(sizes)}" if sizes else message)
 
 
 @dataclass(eq=False, slots=True)
@@ -122,4 +130,14 @@ class Plan(NamedTuple):
     steps: dict[int, list[Step]]  # by their start, with the most recently used first
 
 
-RECORD_TYPES = (Guards, KernelSummary, Call, Step, StateSlot, Plan, Placement)
+RECORD_TYPES = (
+    Guards,
+    FreeGuards,
+    SizeFormulas,
+    KernelSummary,
+    Call,
+    Step,
+    StateSlot,
+    Plan,
+    Placement,
+)

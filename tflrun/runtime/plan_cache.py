@@ -6,7 +6,7 @@ it has one, and is compiled otherwise.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -19,6 +19,8 @@ from tflrun.cache import StaleExecutable
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
 from tflrun.ir.types import Array
+from tflrun.limits import PYTHON_STEP, spend
+from tflrun.runtime.free_guards import PARAMETERS, Parameters
 from tflrun.runtime.plan import Plan, Step
 from tflrun.runtime.plan_store import PlanStore
 from tflrun.runtime.session import Session
@@ -26,6 +28,9 @@ from tflrun.runtime.session import Session
 if TYPE_CHECKING:
     from tflrun.ir.graph import Module
     from tflrun.runtime.planner import Planner
+
+_HOT_WORK = 40_000_000_000  # about a second of one core, which is what compiling costs
+_MOST_COUNTED = 4096
 
 
 class PlanCache:
@@ -49,6 +54,8 @@ class PlanCache:
         self.forecast: list[Step] = []  # the steps of a run with the declared shapes
         self.unsaved = False
         self._plan_from, self._lowers_calls = plan_from, lowers_calls
+        self.frees_sizes = plan_from is None  # a tool that shows or times code wants it exact
+        self._spent: dict[Hashable, int] = {}  # the work that free sizes have done, by parameters
         self._planner: Planner | None = None
         self._store: PlanStore | None = None
         if plan_from is None and session.options.backend != REFERENCE:
@@ -112,8 +119,32 @@ class PlanCache:
             if step.guards.hold(values):
                 variants.insert(0, variants.pop(age))
                 return step
+        stop = None
+        if self.frees_sizes:
+            found = _free_step(variants, values)
+            if not found:
+                with postponing_forks():
+                    stop = self.planner.add_free_step(plan, start, values, self.prepare)
+                found = _free_step(plan.steps.get(start, []), values)
+            if found and not self._is_hot(*found):
+                step, values[PARAMETERS], work = found  # type: ignore[assignment]
+                spend(work)
+                return step
         with postponing_forks():
-            return self.planner.add_step(plan, start, values, tuple(x.shape for x in run_inputs))
+            input_shapes = tuple(x.shape for x in run_inputs)
+            return self.planner.add_step(plan, start, values, input_shapes, stop)
+
+    def _is_hot(self, step: Step, parameters: Parameters, work: int) -> bool:
+        """Count a run with free sizes, and return whether exact code would now repay compiling."""
+        if len(self._spent) >= _MOST_COUNTED:
+            self._spent.clear()
+        key = (step.subgraph, step.start, parameters)
+        before = self._spent.pop(key, 0)
+        # Free sizes run on the CPU, which must not get a large run that a GPU could have.
+        if before + work * (self.session.table.preferred != "cpu") >= _HOT_WORK:
+            return True
+        self._spent[key] = before + work + 2 * PYTHON_STEP
+        return False
 
     @postponing_forks()
     def prepare(self, step: Step, variant: str = "") -> bool:
@@ -177,3 +208,12 @@ class PlanCache:
         if self._store and not self.planner.has_given_up:
             with postponing_forks():
                 self._store.write(self.interface, self.session.table, self.plans, self.forecast)
+
+
+def _free_step(variants: Sequence[Step], values: Values) -> tuple[Step, Parameters, int] | None:
+    """Return a step with free sizes whose guards hold, its parameters, and the work of this run."""
+    for step in variants:
+        guards = step.guards
+        if guards.free and guards.fixed_hold(values) and (match := guards.free.match(values)):
+            return step, *match
+    return None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tflrun.backends.placement import placed
 from tflrun.backends.table import BackendTable
@@ -10,16 +10,20 @@ from tflrun.backends.values import Values, placeholder, same_numbers
 from tflrun.compiler.analysis import GraphAnalysis
 from tflrun.compiler.graph.calls import callees, loop_parts
 from tflrun.compiler.guards import ValueNeeded
-from tflrun.compiler.partition import Partition, partition
+from tflrun.compiler.partition import Partition, free_partition, partition
 from tflrun.errors import InputError, ModelError
 from tflrun.ir.blocks import repeats
-from tflrun.ir.graph import Graph, Module
+from tflrun.ir.graph import Graph, Module, Node
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.sizes import NeedsConstant, hint
 from tflrun.ir.types import Shape
 from tflrun.limits import PROGRAM_START, Budget
+from tflrun.log import warn
 from tflrun.ops import operation_of
+from tflrun.runtime.free_guards import PARAMETERS
 from tflrun.runtime.plan import Call, Guards, KernelSummary, Plan, StateSlot, Step
 
+_EXACT_VARIANTS = 2  # shapes that are compiled exactly, before the axes that vary become free
 _MOST_VARIANTS = 16  # of the step that starts at one operator
 # For one set of input shapes. Past this, data or a loop is changing shapes, and compiling for each
 # costs more than it gains.
@@ -34,6 +38,7 @@ class Planner:
         self._callees = module.graphs if lowers_calls else ()
         self._conditions, self._bodies = loop_parts(module)
         self._analyses: dict[int, GraphAnalysis] = {}
+        self._noted: set[Node] = set()
         self.has_given_up = False  # on compiling for each shape that data leads to
 
     def new_plan(self, subgraph: int) -> Plan:
@@ -63,22 +68,77 @@ class Planner:
         )
 
     def add_step(
-        self, plan: Plan, start: int, values: Values, input_shapes: tuple[Shape, ...]
+        self,
+        plan: Plan,
+        start: int,
+        values: Values,
+        input_shapes: tuple[Shape, ...],
+        stop: int | None = None,
     ) -> Step:
-        """Add a step for these values, which no step that starts here suits."""
+        """Add a step for exactly these values. It takes no operator from `stop` on."""
         alike = [step for step in plan.steps.get(start, ()) if step.input_shapes == input_shapes]
         if len(alike) >= _MOST_DATA_VARIANTS and not self._table.strict:
             self._mark_unstable(alike[0], values)
-        step = self.new_step(plan.subgraph, start, values)
+        step = self.new_step(plan.subgraph, start, values, stop=stop)
         step.input_shapes = input_shapes
+        node = self._module.graphs[plan.subgraph].nodes[start]
+        if stop and step.call and node not in self._noted:
+            self._noted.add(node)
+            warn(f"{node} cannot take a length as a parameter, so each new one is compiled")
         _keep(plan, step)
         return step
 
+    def add_free_step(
+        self, plan: Plan, start: int, values: Values, compile_: Callable[[Step], object]
+    ) -> int | None:
+        """Add a step with free sizes, if shapes keep changing here and the operators allow it.
+
+        If only the first operator does not, return where an exact step for it should stop.
+        """
+        analysis, table = self._analysis(plan.subgraph), self._table
+        earlier = plan.steps.get(start, [])
+        has_begun = any(step.guards.free for steps in plan.steps.values() for step in steps)
+        if not has_begun and sum(bool(step.executable) for step in earlier) < _EXACT_VARIANTS:
+            return None
+        if not (table.preferred == "cpu" or table.automatic) or start in analysis.exact_starts:
+            return None
+        from tflrun.runtime.free_steps import free_guards, note_variation
+
+        note_variation(analysis, earlier, values)
+        try:
+            part = free_partition(analysis, start, values)
+            if not part.nodes:
+                return start + 1 if part.guards.sizes and part.guards.sizes.bounds else None
+            if not (part.segment and part.segment.sizes and part.segment.sizes.bounds):
+                return None
+            step = self._step(plan.subgraph, part)
+            compile_(step)  # the backend adds conditions of its own, so the guards come last
+        except (NeedsConstant, TypeError):  # NumPy turns the first into the second
+            analysis.exact_starts.add(start)
+            warn("some kernels cannot take a length as a parameter, so each new one is compiled")
+            return None
+        except (ValueNeeded, InputError, ModelError):  # the exact step says what is wrong
+            return None
+        assert step.call
+        step.guards = free_guards(step.guards, part.segment.sizes, step.call.work)
+        step.call = _with_parameters(step.call)
+        _keep(plan, step)
+        return None
+
     def new_step(
-        self, subgraph: int, start: int, values: Values, unknown: Collection[int] = ()
+        self,
+        subgraph: int,
+        start: int,
+        values: Values,
+        unknown: Collection[int] = (),
+        stop: int | None = None,
     ) -> Step:
-        analysis = self._analysis(subgraph)
-        part = partition(analysis, start, values, unknown)
+        return self._step(
+            subgraph, partition(self._analysis(subgraph), start, values, unknown, stop)
+        )
+
+    def _step(self, subgraph: int, part: Partition) -> Step:
+        analysis, start = self._analysis(subgraph), part.start
         touched = dict.fromkeys(t for n in part.nodes for t in (*n.inputs, *n.outputs) if t)
         call = _call(part)
         step = Step(
@@ -181,7 +241,10 @@ def _keep(plan: Plan, step: Step) -> None:
     variants = plan.steps.setdefault(step.start, [])
     variants.insert(0, step)
     if len(variants) > _MOST_VARIANTS:
-        oldest = variants.pop()  # the forecast may still name it, and must not keep its memory
+        # Steps with free sizes are never moved to the front, and are worth more than exact ones.
+        exact = [step for step in variants[1:] if not step.guards.free]
+        variants.remove(oldest := (exact or variants)[-1])
+        # The forecast may still name it, and must not keep its memory.
         oldest.program = oldest.partition = None
         oldest.retries.clear()
 
@@ -206,14 +269,23 @@ def _call(part: Partition) -> Call | None:
     )
 
 
+def _with_parameters(call: Call) -> Call:
+    """Return a call that takes its free sizes last. Its guards charge for its work."""
+    return call._replace(
+        inputs=(*call.inputs, (PARAMETERS, None)),
+        result_shapes=tuple(tuple(map(hint, shape)) for shape in call.result_shapes),
+        work=0,
+    )
+
+
 def _summaries(counted: Sequence[tuple[Kernel, int]]) -> tuple[KernelSummary, ...]:
     return tuple(
         KernelSummary(
             kernel.kind,
-            kernel.shape,
+            tuple(map(hint, kernel.shape)),
             tuple((node.subgraph, node.index, node.op) for node in kernel.nodes),
-            kernel.flops * count,
-            kernel.traffic * count,
+            hint(kernel.flops * count),
+            hint(kernel.traffic * count),
         )
         for kernel, count in counted
     )

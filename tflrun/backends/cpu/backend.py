@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from tflrun import records
 from tflrun.backends.base import Backend, Program, RunPasses
-from tflrun.backends.cpu.executable import RECORD_TYPES, Variant
+from tflrun.backends.cpu.executable import RECORD_TYPES, Executable, Variant
+from tflrun.backends.cpu.runtime.free_program import FreeProgram
 from tflrun.backends.cpu.runtime.program import CpuProgram, Scratch
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.weights import WeightCache
+from tflrun.backends.weights import Block, WeightCache
 from tflrun.ir.types import FLOAT16
 from tflrun.process_settings import collector_paused
 
@@ -47,14 +48,14 @@ class CpuBackend(Backend):
         chosen = Variant(variant) if variant else self._variant_for(segment)
         compilation = Compilation(segment, weights, self.target, self.threads, chosen)
         executable, blocks = compilation.executable(run_passes)
-        program = CpuProgram(executable, blocks, weights.file, self.threads, self._scratch)
+        program = self._program(executable, blocks, weights)
         program.executable = records.encode(executable)
         return program
 
     def load(self, executable: bytes, weights: WeightCache) -> Program:
         decoded = records.decode(executable, RECORD_TYPES)
         blocks = [weights.block(layout) for layout in decoded.blocks]
-        return CpuProgram(decoded, blocks, weights.file, self.threads, self._scratch)
+        return self._program(decoded, blocks, weights)
 
     def sources(self, segment: Segment, run_passes: RunPasses, weights: WeightCache) -> list[str]:
         from tflrun.backends.cpu.compilation import Compilation
@@ -64,6 +65,13 @@ class CpuBackend(Backend):
             Compilation(segment, weights, self.target, self.threads, variant).source(run_passes)
         ]
 
+    def _program(
+        self, executable: Executable, blocks: list[Block], weights: WeightCache
+    ) -> Program:
+        kind = FreeProgram if executable.binary.free else CpuProgram
+        return kind(executable, blocks, weights.file, self.threads, self._scratch)
+
     def _variant_for(self, segment: Segment) -> Variant:
-        in_place = segment.updates_in_place or segment.donated
-        return Variant.DIRECT if in_place else self._first_variant
+        # A retry needs the inputs unchanged, and is planned for one shape.
+        once = segment.updates_in_place or segment.donated or segment.sizes
+        return Variant.DIRECT if once else self._first_variant

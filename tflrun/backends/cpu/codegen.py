@@ -29,6 +29,7 @@ from tflrun.cache import cache_key
 from tflrun.ir.blocks import basic_blocks, loops, repeats
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.sizes import hint, is_free
 
 
 def generate(
@@ -52,8 +53,9 @@ def generate(
         ports = [*segment.inputs, *(view.buffer for view in segment.outputs)]
         bound = {b: cells[b] for b in cells if b.data is not None} | {b: cells[b] for b in ports}
         bound |= {buffer: weight.cell for buffer, weight in packed.items()}
-        first_routine = FIRST_BUFFER + len(cells) + len(packed)
-        linker = Linker(bound, first_routine, origins, target, threads, module)
+        first_slot = FIRST_BUFFER + len(cells) + len(packed)
+        first_routine = first_slot + len({b for k in kernels for b in k.writes if is_free(b.size)})
+        linker = Linker(bound, first_slot, first_routine, origins, target, threads, module)
         setup_phases, setup_bytes = linker.link(
             [[alone(r, threads) for r in routines[: len(setup)]]]
         )
@@ -61,7 +63,10 @@ def generate(
         for block in blocks:
             own = list(islice(remaining, len(block.kernels)))
             kept = [*(view.buffer for view in block.outputs), *block.inputs, *packed]
-            arranged.append(arrange(own, kept, target, threads))
+            if segment.sizes:  # a cascade's bands are worked out for exact shapes
+                arranged.append([alone(routine, threads) for routine in own])
+            else:
+                arranged.append(arrange(own, kept, target, threads))
         phases, arena_bytes = linker.link(arranged, segment.jumps)
         binary = Binary(
             module.finish(),
@@ -76,6 +81,7 @@ def generate(
             tuple(packed.values()),
             {cells[buffer]: packings for buffer, packings in context.packings.items()},
             tuple(_open_loops(segment, linker)),
+            linker.free_layout(segment.sizes, segment.outputs) if segment.sizes else None,
         )
         return binary, module.source
 
@@ -89,7 +95,7 @@ def _optimized_blocks(
         # A copy that one block has recoded may be stale, or never made, when another one runs.
         passed = run_passes(block, replace(context, recoded={}, prepared={}, duplicates={}))
         numbered = [kernel.tagged(kernel.label, first + kernel.origin) for kernel in passed.kernels]
-        constant, rest = _split_off_setup(replace(passed, kernels=numbered))
+        constant, rest = _split_off_setup(replace(passed, kernels=numbered, sizes=segment.sizes))
         setup += constant
         blocks.append(replace(passed, kernels=rest))
         first += len(block.kernels)
@@ -100,7 +106,7 @@ def _open_loops(segment: Segment, linker: Linker) -> Iterator[OpenLoop]:
     counts = repeats(segment)
     for jump, body in loops(segment):
         if jump.watch:
-            work = sum(segment.kernels[at].work * counts[at] for at in body)
+            work = hint(sum(segment.kernels[at].work * counts[at] for at in body))
             yield linker.open_loop(jump, jump.watch, work)
 
 
@@ -111,6 +117,10 @@ def _split_off_setup(segment: Segment) -> tuple[list[Kernel], list[Kernel]]:
     concatenation therefore stays out of the setup.
     """
     changing = {*segment.inputs, *(view.buffer for view in segment.outputs), FLAG_WORDS}
+    if segment.sizes:
+        changing.update(
+            b for kernel in segment.kernels if kernel.has_free_sizes for b in kernel.writes
+        )
     while True:
         setup, rest, known = [], [], len(changing)
         for kernel in segment.kernels:

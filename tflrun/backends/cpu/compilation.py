@@ -27,8 +27,10 @@ from tflrun.backends.cpu.runtime.program import LoadedBinary
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.weights import Block, BlockLayout, WeightCache, cancel_prefault
 from tflrun.cache import DiskCache, cache_key
+from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment
-from tflrun.ir.types import Array
+from tflrun.ir.sizes import hint, is_free
+from tflrun.ir.types import Array, Shape
 
 _MOST_REALIGNED_BYTES = 1 << 17  # a larger constant that needs no packing is read from the file
 
@@ -59,13 +61,12 @@ class Compilation:
                 (cell, blocks.setdefault(block, len(blocks)) if block else IN_FILE, offset)
             )
         cancel_prefault(self._weights.file)
-        segment, cells = self._segment, self._cells
+        segment = self._segment
         executable = Executable(
             binary,
-            tuple(Port(cells[buffer], (buffer.size,), buffer.dtype) for buffer in segment.inputs),
+            tuple(self._port(buffer, (buffer.size,)) for buffer in segment.inputs),
             tuple(
-                Port(cells[v.buffer], v.shape, v.dtype, v.buffer in segment.resident)
-                for v in segment.outputs
+                self._port(v.buffer, v.shape, v.buffer in segment.resident) for v in segment.outputs
             ),
             tuple(block.layout for block in blocks),
             tuple(bindings),
@@ -76,7 +77,13 @@ class Compilation:
     def source(self, run_passes: RunPasses) -> str:
         return self._generate(run_passes)[1]
 
+    def _port(self, buffer: Buffer, shape: Shape, resident: bool = False) -> Port:
+        hints = tuple(map(hint, shape))
+        return Port(self._cells[buffer], hints, buffer.dtype, resident, is_free(*shape))
+
     def _binary(self, run_passes: RunPasses) -> Binary:
+        if self._segment.sizes:  # only generating its code finds all the conditions on them
+            return self._generate(run_passes)[0]
         options = (self._target, self._threads, self._variant, self._weights.several_signatures)
         key = cache_key(self._digest, repr((options, self._known_packings)), compiler_digest())
         cache = DiskCache("cpu")

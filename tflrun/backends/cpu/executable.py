@@ -2,7 +2,8 @@
 
 Native code finds everything through *cells*, a program's table of addresses:
 
-    ARENA | LITERALS | FLAGS | each buffer of the segment | each packed weight | each routine
+    ARENA | LITERALS | FLAGS | SIZES | each buffer of the segment | each packed weight
+    | each slot | each routine
 
 `table` holds the phases one after another, in 64-bit words:
 
@@ -26,9 +27,10 @@ from enum import Enum
 from typing import NamedTuple
 
 from tflrun.backends.weights import BlockLayout
+from tflrun.ir.size_formulas import SizeFormulas
 from tflrun.ir.types import DType, Shape
 
-ARENA, LITERALS, FLAGS, FIRST_BUFFER = range(4)
+ARENA, LITERALS, FLAGS, SIZES, FIRST_BUFFER = range(5)
 WORD = 8
 
 # The int32 words at FLAGS. A run sets one to have itself repeated by another variant.
@@ -82,6 +84,18 @@ class PackedWeight(NamedTuple):
     phases: tuple[int, ...]  # the setup phases that compute it
 
 
+class FreeLayout(NamedTuple):
+    """What each run must compute if sizes are free. Sizes are given as positions in `formulas`.
+
+    Buffers of free sizes share *slots*, which a run lays out after the rest of the arena.
+    """
+
+    formulas: SizeFormulas
+    words: tuple[tuple[int, int], ...]  # each word of the table that holds a size, and that size
+    slots: tuple[tuple[int, tuple[int, ...]], ...]  # each one's cell, and its buffers' bytes
+    shapes: tuple[tuple[int, ...], ...]  # of each output
+
+
 class Binary(NamedTuple):
     """What the code generator makes. It names no file, so models of one architecture share it."""
 
@@ -97,6 +111,7 @@ class Binary(NamedTuple):
     packed: tuple[PackedWeight, ...]
     packings: dict[int, dict[str, Packing]]  # by a constant's cell, and then by its use
     loops: tuple[OpenLoop, ...] = ()
+    free: FreeLayout | None = None
 
 
 class Port(NamedTuple):
@@ -104,6 +119,7 @@ class Port(NamedTuple):
     shape: Shape
     dtype: DType
     resident: bool = False
+    free: bool = False  # if so, `shape` is only the hint
 
 
 class Executable(NamedTuple):
@@ -118,7 +134,18 @@ class Executable(NamedTuple):
 
 
 IN_FILE = -1
-RECORD_TYPES = (Packing, PhaseEntry, OpenLoop, PackedWeight, Binary, Port, Executable, BlockLayout)
+RECORD_TYPES = (
+    FreeLayout,
+    SizeFormulas,
+    Packing,
+    PhaseEntry,
+    OpenLoop,
+    PackedWeight,
+    Binary,
+    Port,
+    Executable,
+    BlockLayout,
+)
 
 
 def routine_name(number: int) -> str:

@@ -21,8 +21,8 @@ _of_kernels: WeakKeyDictionary[Kernel, tuple[str, list[Buffer]]] = WeakKeyDictio
 
 def may_study(buffer: Buffer) -> bool:
     """Whether generated code may depend on a buffer's numbers: they are in the fingerprint."""
-    small = buffer.nbytes <= _MOST_STUDIED_BYTES
-    return buffer.data is not None and buffer.dtype.kind in "iu" and small
+    integers = buffer.data is not None and buffer.dtype.kind in "iu"
+    return integers and buffer.nbytes <= _MOST_STUDIED_BYTES
 
 
 def value_range(data: Array) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Gives every buffer a place in memory, and writes the table of calls."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
@@ -11,11 +12,13 @@ from tflrun.backends.cpu.executable import (
     DISTANCE,
     FLAGS,
     LITERALS,
+    SIZES,
+    FreeLayout,
     OpenLoop,
     PhaseEntry,
 )
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
-from tflrun.backends.cpu.llvm.routine import Frame, Routine
+from tflrun.backends.cpu.llvm.routine import PARAMETER_WORDS, Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, literal
 from tflrun.backends.cpu.schedule import Call, Phase, Slide
 from tflrun.backends.cpu.target import Target
@@ -24,6 +27,7 @@ from tflrun.backends.memory import assign_offsets, lifetimes
 from tflrun.backends.pages import ALIGNMENT
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Jump, Watch
+from tflrun.ir.sizes import FreeSizes, Size, is_free
 from tflrun.ir.types import UINT8, round_up
 from tflrun.ir.view import View
 
@@ -41,6 +45,7 @@ class Linker:
     def __init__(
         self,
         cells: Mapping[Buffer, int],
+        first_slot: int,
         first_routine: int,
         origins: Mapping[Routine, int],
         target: Target,
@@ -53,14 +58,18 @@ class Linker:
             buffer: cell for buffer, cell in cells.items() if buffer.data is not None
         }
         self._places: dict[Buffer, _Place] = {b: (cell, 0, 0) for b, cell in cells.items()}
-        self._places[FLAG_WORDS] = (FLAGS, 0, 0)
+        self._places |= {FLAG_WORDS: (FLAGS, 0, 0), PARAMETER_WORDS: (SIZES, 0, 0)}
+        self._first_slot = first_slot
+        self._slots: dict[int, dict[int, None]] = defaultdict(dict)  # its buffers' bytes, by cell
         self._literals: dict[bytes, int] = {}
         self._table: list[int] = []
         self._jumps: dict[Jump, int] = {}  # the word at which each starts
 
     @property
     def table(self) -> bytes:
-        return np.array(self._table, np.int64).tobytes()
+        return np.array(
+            [0 if type(word) is Size else word for word in self._table], np.int64
+        ).tobytes()
 
     @property
     def literals(self) -> bytes:
@@ -85,8 +94,23 @@ class Linker:
     def open_loop(self, jump: Jump, watch: Watch, work: int) -> OpenLoop:
         """Describe a loop that has been linked."""
         places = tuple((*self._place(buffer)[:2], buffer.nbytes) for buffer in watch.deciding or ())
-        deciding = None if watch.deciding is None else places
+        known = watch.deciding is not None and not is_free(*(size for _, _, size in places))
+        deciding = places if known else None
         return OpenLoop(watch.operator, self._jumps[jump], work, deciding)
+
+    def free_layout(self, sizes: FreeSizes, outputs: Sequence[View]) -> FreeLayout:
+        """Describe what a run must compute from its free sizes, once everything is linked."""
+        positions: dict[int, int] = {}
+
+        def placed(numbers: Iterable[int]) -> tuple[int, ...]:
+            return tuple(positions.setdefault(number, len(positions)) for number in numbers)
+
+        words = tuple(
+            (at, placed([word])[0]) for at, word in enumerate(self._table) if is_free(word)
+        )
+        slots = tuple((cell, placed(held)) for cell, held in self._slots.items())
+        shapes = tuple(placed(view.shape) for view in outputs)
+        return FreeLayout(sizes.formulas(positions), words, slots, shapes)
 
     def _place_in_arena(self, phases: Sequence[Phase | Jump], targets: Mapping[int, int]) -> int:
         touched = [
@@ -105,7 +129,13 @@ class Linker:
             for buffer, (first, last) in spans.items():
                 if first < head <= last or first <= end < last:
                     spans[buffer] = min(first, head), max(last, end)
-        sizes = {b: each[b] * self._threads if b in each else b.nbytes for b in spans}
+        free = {buffer: 1 for buffer in spans if is_free(buffer.size)}
+        for buffer, slot in assign_offsets(free, spans, 1)[0].items():
+            self._places[buffer] = (self._first_slot + slot, 0, 0)
+            self._slots[self._first_slot + slot][buffer.nbytes] = None
+        sizes = {
+            b: each[b] * self._threads if b in each else b.nbytes for b in spans if b not in free
+        }
         offsets, size = assign_offsets(sizes, spans, ALIGNMENT)
         self._places |= {b: (ARENA, offset, each.get(b, 0)) for b, offset in offsets.items()}
         return size

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.ir.buffer import Buffer
+from tflrun.ir.sizes import hint
 from tflrun.ir.types import ceil_div, round_up
 
 Span = tuple[int, int]  # a half-open range
@@ -73,7 +74,7 @@ def alone(routine: Routine, threads: int) -> Phase:
     """
     tasks = task_count(routine.cycles + routine.weight_bytes / MEMORY_BYTES_PER_CYCLE, threads)
     rows, columns = (0, routine.rows), (0, routine.columns)
-    if 2 * routine.weight_bytes > routine.kernel.traffic:
+    if 2 * routine.weight_bytes > hint(routine.kernel.traffic):
         across = split(columns, tasks)
         down = split(rows, _more_parts(len(across), tasks, threads))
         blocks = [(row, column) for column in across for row in down]

@@ -21,7 +21,7 @@ from tflrun.devtools.profile import as_trace, by_type, record_runs, summarize
 from tflrun.errors import InputError
 from tflrun.io.write.files import check_destination, replacing
 from tflrun.ir.types import Array
-from tflrun.model import Model
+from tflrun.model import Model, introspect
 
 EXAMPLES = """
 tflrun bench model.tflite
@@ -87,6 +87,7 @@ def command(
     start = time.perf_counter()
     model = options.load(path)
     load_ms = (time.perf_counter() - start) * 1000
+    introspect(model).keep_shapes_exact()
     arrays = inputs.without_carried(model).arrays(model, random_by_default=True)
     with working("Compiling"):
         (first_ms,) = benchmark.time_runs(model, arrays, 0, runs=1)

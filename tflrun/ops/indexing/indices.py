@@ -41,13 +41,14 @@ def require_within(build: Builder, indices: View, extents: int | Shape) -> None:
     """Fail the run if an index is out of range. `extents` broadcasts along the last axis."""
     _check_integers(indices)
     dtype, message = INT32 if np.can_cast(indices.dtype, INT32) else INT64, _outside(extents)
-    if indices.size and not np.all(extents):
+    each = extents if isinstance(extents, tuple) else (extents,)
+    if indices.size and not all(each):
         raise InputError(message)
 
     def inside(index: Expr, extent: Expr) -> Expr:
         return (index.cast(dtype) >= 0) & (index.cast(dtype) < extent)
 
-    build.require(build.apply(inside, indices, np.asarray(extents, dtype)), message)
+    build.require(build.apply(inside, indices, build.vector(each, dtype)), message)
 
 
 def check_within(indices: Array, extent: int) -> None:
@@ -64,7 +65,7 @@ def _check_integers(indices: Array | View) -> None:
 
 
 def _outside(extents: int | Shape) -> str:
-    bounds = f"0 to {extents - 1}" if isinstance(extents, int) else f"the shape {list(extents)}"
+    bounds = f"the shape {list(extents)}" if isinstance(extents, tuple) else f"0 to {extents - 1}"
     return f"an index is outside {bounds}"
 
 

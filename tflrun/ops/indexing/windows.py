@@ -10,7 +10,7 @@ from tflrun.ir.functions import where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, as_index, clamped, ravel, unravel
 from tflrun.ir.reduction import Combine, identity, reduce
-from tflrun.ir.types import BOOL, INT32, DType
+from tflrun.ir.types import BOOL, INT32, DType, ceil_div
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 from tflrun.ops.indexing.indices import scatter_combine, scatter_replace
@@ -53,7 +53,7 @@ def _reduce_windows(
         raise ModelError(f"its window does not fit a tensor of rank {x.ndim}")
     sizes, strides, dilations = geometry
     shape = [
-        len(range(0, extent - (size - 1) * dilation, stride))
+        max(ceil_div(extent - (size - 1) * dilation, stride), 0)
         for extent, size, stride, dilation in zip(x.shape, *geometry, strict=True)
     ]
 

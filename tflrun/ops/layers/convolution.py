@@ -35,7 +35,7 @@ def conv_2d(build: Builder, node: Node, x: View, w: View, bias: View | None = No
     layer = Layer(
         build, node.input(0), node.input(1), fused_activation(node), asymmetric=bool(asymmetric)
     )
-    padded = any(any(sliding.overhang(axis, x.shape[1 + axis])) for axis in (0, 1))
+    padded = sliding.may_overhang(x.shape[1:3])
     matrix = None if padded else build.reshape(w, (outputs, sliding.taps * w.shape[3]))
     return layer.compute(product, x, w, bias, matrix)
 

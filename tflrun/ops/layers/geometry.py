@@ -25,7 +25,9 @@ def output_and_padding(
     if min(size, stride, dilation) < 1:
         raise ModelError("its filter size, stride and dilation must be positive")
     span = (size - 1) * dilation + 1
-    output = max(ceil_div(extent if padding == Padding.SAME else extent - span + 1, stride), 0)
+    if padding == Padding.VALID:
+        return max(ceil_div(extent - span + 1, stride), 0), 0
+    output = ceil_div(extent, stride)
     return output, max((output - 1) * stride + span - extent, 0) // 2
 
 

@@ -9,13 +9,14 @@ import numpy as np
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder, Position
 from tflrun.ir.expr import Expr
-from tflrun.ir.functions import clamp, equal, maximum, sqrt, where
+from tflrun.ir.functions import clamp, equal, maximum, minimum, sqrt, where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, unravel
 from tflrun.ir.kernel import Window
 from tflrun.ir.reduction import identity, reduce
+from tflrun.ir.sizes import hint
 from tflrun.ir.sliding import Pair, Sliding
-from tflrun.ir.types import INT32, Array, DType
+from tflrun.ir.types import INT32, DType
 from tflrun.ir.view import View
 from tflrun.ops.fused_activation import Activation, clamp_to, fused_activation
 from tflrun.ops.layers.geometry import slide
@@ -67,7 +68,7 @@ def _pooled(
     build: Builder, combine: Literal["add", "max"], x: View, sliding: Sliding, dtype: DType
 ) -> View:
     neutral = identity(combine, dtype).payload.item()
-    if sliding.taps <= max(_MAX_WINDOW_TAPS, math.prod(sliding.output)):
+    if sliding.taps <= max(_MAX_WINDOW_TAPS, hint(math.prod(sliding.output))):
         return build.window(Window(x, None, sliding, dtype, combine, neutral))
 
     # With few, large windows, a reduction is better: it also runs their taps in parallel.
@@ -86,12 +87,12 @@ def _pooled(
 
 def _mean(build: Builder, x: View, sliding: Sliding) -> View:
     """Average the taps that fall on the input. Integers round ties away from zero."""
-    counts = (
-        _inside(sliding, 0, x.shape[1])[:, None, None] * _inside(sliding, 1, x.shape[2])[:, None]
-    )
+    rows, columns = (_inside(build, sliding, axis, x.shape[1 + axis]) for axis in (0, 1))
+    wide = x.dtype if x.dtype.kind == "f" else INT32
+    counts = build.apply(lambda r, c: (r * c).cast(wide), rows.expand(1, 2), columns.expand(1))
+    totals = _pooled(build, "add", x, sliding, wide)
     if x.dtype.kind == "f":
-        total = _pooled(build, "add", x, sliding, x.dtype)
-        return build.apply(lambda total, count: total / count, total, counts.astype(x.dtype))
+        return build.apply(lambda total, count: total / count, totals, counts)
 
     def rounded(total: Expr, count: Expr) -> Expr:
         half = count >> 1
@@ -99,14 +100,19 @@ def _mean(build: Builder, x: View, sliding: Sliding) -> View:
             (total + (half if x.dtype.kind == "u" else where(total < 0, -half, half))) / count
         ).cast(x.dtype)
 
-    return build.apply(rounded, _pooled(build, "add", x, sliding, INT32), counts.astype(INT32))
+    return build.apply(rounded, totals, counts)
 
 
-def _inside(sliding: Sliding, axis: int, extent: int) -> Array:
+def _inside(build: Builder, sliding: Sliding, axis: int, extent: int) -> View:
     """Count the taps on the input along an axis: for each output, or once if all are equal."""
-    first = np.arange(sliding.output[axis]) * sliding.stride[axis] - sliding.padding[axis]
-    counts: Array = np.minimum(first + sliding.size[axis], extent) - np.maximum(first, 0)
-    return counts[:1] if (counts == counts[:1]).all() else counts
+
+    def count(at: Position) -> Expr:
+        first = at[0] * sliding.stride[axis] - sliding.padding[axis]
+        return minimum(first + sliding.size[axis], extent) - maximum(first, 0)
+
+    counts = build.map((sliding.output[axis],), INT32, count)
+    data = counts.data
+    return counts.slice(slice(1)) if data is not None and (data == data[:1]).all() else counts
 
 
 def _activated(build: Builder, node: Node, pooled: View) -> View:

@@ -23,6 +23,8 @@ def measure(node: Node, x: Array | View) -> Array:
 
 @lowering("SHAPE", "RANK")
 def lower_measure(build: Builder, node: Node, x: View) -> View:
+    if node.op == "SHAPE":
+        return build.vector(x.shape, node.output.dtype)
     return View.of(measure(node, x))
 
 

@@ -15,6 +15,7 @@ from tflrun.ir.expr import TRUE, Expr
 from tflrun.ir.functions import where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import clamped
+from tflrun.ir.sizes import integer, slice_of
 from tflrun.ir.types import BOOL, Array
 from tflrun.ir.view import View
 from tflrun.ops.operands import mismatch_error
@@ -51,13 +52,13 @@ def _sliced(build: Builder, node: Node, x: View, cuts: Sequence[_Cut]) -> View:
     starts, inside = [], TRUE
     for cut, extent in zip(cuts, x.shape, strict=True):
         low, high = cut.starts(extent)
-        if isinstance(cut.start, int):
-            low, high = max(low, cut.start), min(high, cut.start)
-        else:
+        if isinstance(cut.start, Expr):
             inside &= (cut.start >= low) & (cut.start <= high)
+        else:
+            low, high = max(low, cut.start), min(high, cut.start)
         if low > high or cut.length < 0:
             raise mismatch_error(node, message, 1, 2)
-        starts.append(cut.start if isinstance(cut.start, int) else clamped(cut.start, low, high))
+        starts.append(clamped(cut.start, low, high) if isinstance(cut.start, Expr) else cut.start)
 
     if inside is TRUE:
         for axis, cut in enumerate(cuts):
@@ -78,9 +79,8 @@ def slice_(build: Builder, node: Node, x: View, begin: View, size: View) -> View
     if begin.shape != (x.ndim,) or size.shape != begin.shape:
         raise ModelError(f"it needs a start and a size for each axis of {list(x.shape)}")
     if -1 in lengths:  # "to the end": the start then decides the shape
-        begin = View.of(build.value(begin))
-        rests = (x.shape - build.value(begin)).tolist()
-        lengths = [rest if n == -1 else n for n, rest in zip(lengths, rests, strict=True)]
+        cuts = zip(build.integers(begin), lengths, x.shape, strict=True)
+        return _sliced(build, node, x, [_Cut(at, e - at if n == -1 else n) for at, n, e in cuts])
     return _sliced(build, node, x, [_Cut(_entry(begin, i), n) for i, n in enumerate(lengths)])
 
 
@@ -116,7 +116,7 @@ def strided_slice(
     shrunk = {i for i in entries if i is not None and _mask_bit(node, "shrink_axis", i)}
 
     def bound(name: str, vector: View, i: int) -> int | None:
-        return None if _mask_bit(node, name, i) else int(build.value(vector)[i])
+        return None if _mask_bit(node, name, i) else integer(build.value(vector)[i])
 
     def cut(i: int | None, extent: int) -> _Cut:
         if i is None:
@@ -124,10 +124,11 @@ def strided_slice(
         if i in shrunk:
             length = 1
         elif node.options["offset"] and not _mask_bit(node, "end", i):  # `end` counts from `begin`
-            length = len(range(0, build.value(end)[i], steps[i]))
+            length = max(-(-integer(build.value(end)[i]) // steps[i]), 0)
         else:
-            kept = range(extent)[bound("begin", begin, i) : bound("end", end, i) : steps[i]]
-            return _Cut(kept.start, len(kept), kept.step) if kept else _Cut(0, 0)
+            wanted = slice(bound("begin", begin, i), bound("end", end, i), steps[i])
+            kept = _Cut(*slice_of(wanted, extent))
+            return kept if kept.length else _Cut(0, 0)
         start = -(steps[i] < 0) if _mask_bit(node, "begin", i) else _entry(begin, i)
         if isinstance(start, int):
             return _Cut(start + extent if start < 0 else start, length, steps[i])

@@ -8,8 +8,10 @@ import numpy as np
 
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
-from tflrun.ir.expr import Expr
+from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import clamp, equal, floor, maximum, minimum, where
+from tflrun.ir.index import ravel
+from tflrun.ir.sizes import divides
 from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType, Shape
 from tflrun.ir.view import View
 from tflrun.ops.reduce_axes import reduce_axes
@@ -38,7 +40,7 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
     def spread(per_row: View) -> View:
         return build.reshape(per_row, x.shape[:leading] + (1,) * (x.ndim - leading))
 
-    halves = _halves(x.shape[leading:])
+    halves = _halves(build, x.shape[leading:])
     if not asymmetric:
 
         def symmetric(x: Expr, reach: Expr, half: Expr) -> Expr:
@@ -124,18 +126,17 @@ def _zero_point(below: Expr, above: Expr) -> Expr:
     return where(from_below, steps - 128, 127 - steps).cast(INT32)
 
 
-def _halves(row: Shape) -> Array:
+def _halves(build: Builder, row: Shape) -> View:
     """Return the half that `_rounded` adds to each element of a row.
 
     LiteRT on x86 adds 0.5 to whole vectors of 8 elements, which also takes 0.49999997 to 1.
     It rounds the remaining elements exactly, as adding the float just below 0.5 does.
     """
-    size = math.prod(row)
-    if size % 8 == 0:
-        return np.array(0.5, FLOAT32)
-    halves = np.full(size, 0.5, FLOAT32)
-    halves[size - size % 8 :] = np.nextafter(halves[0], 0)
-    return halves.reshape(row)
+    size, half = math.prod(row), np.float32(0.5)
+    if divides(8, size):
+        return View.of(half)
+    less = constant(np.nextafter(half, 0), FLOAT32)
+    return build.map(row, FLOAT32, lambda at: where(ravel(at, row) < size // 8 * 8, half, less))
 
 
 def _rounded(x: Expr, half: Expr, most: int, dtype: DType) -> Expr:

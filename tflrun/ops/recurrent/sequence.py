@@ -14,6 +14,7 @@ from tflrun.ir.builder import Builder
 from tflrun.ir.control import counted_loop, write_slice
 from tflrun.ir.graph import Node, Tensor
 from tflrun.ir.index import Index
+from tflrun.ir.sizes import is_free
 from tflrun.ir.types import FLOAT32, INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import PYTHON_STEP, spend
@@ -133,7 +134,7 @@ def scan(
         raise ModelError(f"its state {list(shapes[0])} is not for a batch of {batch}")
     state = [build.reshape(view, (batch, view.size // batch)) for view in state]
     most = _MOST_UNROLLED_ON_GPU if build.for_gpu else _MOST_UNROLLED
-    repeat = _looped if steps > most and projected.data is None else _unrolled
+    repeat = _looped if (is_free(steps) or steps > most) and projected.data is None else _unrolled
     output, state = repeat(build, step, sequence, time, state, backward)
     output = build.reshape(output, (*projected.shape[:-1], state[0].shape[1]))
     return [output, *map(build.reshape, state, shapes)]

@@ -13,8 +13,9 @@ from tflrun.backends.cpu.target import Target
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.evaluate import evaluate
 from tflrun.ir.expr import walk
-from tflrun.ir.index import Index, Terms
+from tflrun.ir.index import Index, Terms, has_free_sizes
 from tflrun.ir.kernel import ACCUMULATOR
+from tflrun.ir.sizes import is_free
 
 LANE = "lane"
 VARYING = frozenset([LANE, ACCUMULATOR])
@@ -47,7 +48,7 @@ class Pattern:
         for term, weight in terms.items():
             if lanes == 1 or VARYING.isdisjoint(term.variables):
                 self.shared[term] = weight
-            elif (numbers := _by_lane(term)) is not None:
+            elif not is_free(weight) and (numbers := _by_lane(term)) is not None:
                 steps = [step + weight * n for step, n in zip(steps, numbers, strict=True)]
             else:
                 self.remainder[term] = weight
@@ -102,6 +103,8 @@ def _by_lane(term: Index) -> Sequence[int] | None:
     if term.op == "coordinate":
         return range(term.high + 1)
     if term.variables != {LANE} or any(part.op == "bounded" for part in walk([term])):
+        return None
+    if has_free_sizes([term]):
         return None
     return list(map(int, evaluate([term], {})[0]))
 
@@ -175,7 +178,7 @@ def look_up(code: Frame, table: Value, size: int, index: Value) -> Value:
 
 
 def can_look_up(target: Target, buffer: Buffer, lanes: int) -> bool:
-    small = buffer.dtype.itemsize == 1 and 1 < buffer.size <= 256
+    small = buffer.dtype.itemsize == 1 and not is_free(buffer.size) and 1 < buffer.size <= 256
     return small and target.family == "avx512" and lanes == 16
 
 

@@ -19,6 +19,7 @@ from tflrun.ir.expr import TRUE, Expr, substitute, walk
 from tflrun.ir.index import Index, Terms, coordinate
 from tflrun.ir.kernel import Store
 from tflrun.ir.reduction import STEP, Reduction, identity, reductions
+from tflrun.ir.sizes import divides, equals, fitted, hint, is_free
 from tflrun.ir.types import BOOL, FLOAT16, INT32
 from tflrun.ir.view import Load
 
@@ -46,8 +47,12 @@ def reduction_lanes(part: Reduction, target: Target) -> int:
     Several registers at once overlap their latencies.
     """
     width = target.vector_bytes // 4
-    whole = [count for count in (4 * width, 2 * width) if part.extent % count == 0]
-    return whole[0] if whole else min(width, 1 << part.extent.bit_length() - 1)
+    whole = [count for count in (4 * width, 2 * width) if divides(count, part.extent)]
+    return (
+        whole[0]
+        if whole
+        else fitted(min(width, 1 << hint(part.extent).bit_length() - 1), part.extent)
+    )
 
 
 class Emitter:
@@ -90,7 +95,7 @@ class Emitter:
         """Emit an index that is the same in all lanes."""
         code = self.code
         match index.op:
-            case "constant":
+            case "constant" | "size":
                 return Offset(None, index.offset)
             case "coordinate":
                 return self.bound[index.payload[0]]
@@ -214,15 +219,23 @@ class Emitter:
             if LANE in part.variables:
                 return sweep(part.step, self.lanes, part.extent)
             width = reduction_lanes(part, code.target)
-            (vectors, rest), lane = divmod(part.extent, width), coordinate(LANE, width)
+            vectors, rest, lane = part.extent // width, part.extent % width, coordinate(LANE, width)
             total = sweep(coordinate(STEP, vectors) * width + lane, width, vectors)
-            if rest:
+            if not equals(rest, 0):
                 # The last vector steps back, so its repeated lanes are replaced by the identity.
                 last = sweep(lane + part.extent - width, width, 1)
-                picks = [n + width * (n < width - rest) for n in range(width)]
-                last = code.shuffle(last, picks, self._neutral(part, width))
-                total = self._combined(part, [total, last])
+                total = self._combined(part, [total, self._neutral_below(part, last, width - rest)])
             return self._across_lanes(part, total)
+
+    def _neutral_below(self, part: Reduction, value: Value, count: int) -> Value:
+        """Replace the first `count` lanes with the reduction's identity."""
+        code, lanes = self.code, range(value.lanes)
+        neutral = self._neutral(part, value.lanes)
+        if is_free(count):
+            return code.select(
+                code.binary("icmp ult", literals(tuple(lanes)), count), neutral, value
+            )
+        return code.shuffle(value, [n + value.lanes * (n < count) for n in lanes], neutral)
 
     def _neutral(self, part: Reduction, lanes: int) -> Value:
         return self.code.splat(self.value(identity(part.combine, part.dtype)), lanes)
@@ -237,6 +250,10 @@ class Emitter:
     ) -> Value:
         """Combine `count` terms. Blocks of them hide latency, and keep float sums accurate."""
         code = self.code
+        if is_free(count):
+            return self._free_total(
+                part, term, lanes, code.number(0), code.number(count), hint(count)
+            )
         narrow = 4 * lanes <= code.target.vector_bytes
         block = 4 if narrow and work([part.body]) <= _MOST_UNROLLED_WORK else 1
         if count <= block:
@@ -250,6 +267,31 @@ class Emitter:
         if rest := count % block:
             loop.carried.append(self._total(part, term, lanes, first.plus(count - rest), rest))
         return self._combined(part, loop.carried)
+
+    def _free_total(
+        self,
+        part: Reduction,
+        term: Callable[[Offset], Value],
+        lanes: int,
+        first: Value,
+        end: Value,
+        expected: int,
+    ) -> Value:
+        """Combine a range of terms that only a run knows. A long float sum is a sum of blocks."""
+        code, block = self.code, 1
+        while part.dtype.kind == "f" and part.combine == "add" and expected > _SUM_BLOCK * block:
+            block *= _SUM_BLOCK
+        if block == 1:
+            with code.loop(first, end, [self._neutral(part, lanes)]) as loop:
+                loop.carried = [self._combined(part, [*loop.carried, term(loop.index)])]
+            return loop.carried[0]
+        blocks = code.divided(Offset(code.binary("sub", end, first), block - 1), block)
+        with code.loop(0, code.materialize(blocks), [self._neutral(part, lanes)]) as loop:
+            start = code.materialize(code.weighted_sum([(Offset(first), 1), (loop.index, block)]))
+            stop = code.intrinsic("umin", code.binary("add", start, block), end)
+            partial = self._free_total(part, term, lanes, start, stop, block)
+            loop.carried = [self._combined(part, [*loop.carried, partial])]
+        return loop.carried[0]
 
     def _combined(self, part: Reduction, values: Sequence[Value]) -> Value:
         if len(values) == 1:

@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial, reduce
 
-from tflrun.backends.cpu.llvm.writer import Offset, Value, Writer, literal
+from tflrun.backends.cpu.llvm.writer import Loop, Offset, Value, Writer
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Kernel
-from tflrun.ir.types import UINT8, DType, ceil_div
+from tflrun.ir.sizes import Size, divides, equals, hint, is_free, largest, polynomial
+from tflrun.ir.types import INT64, UINT8, DType, ceil_div
 
 PARAMETERS = "ptr %ranges, ptr %pointers"  # both are arrays, which pool.ll fills from the call
 Bindings = dict[str, Offset]  # a value for each coordinate, by name
+
+PARAMETER_WORDS = Buffer(0, INT64)  # a run's free sizes; the linker binds it to the SIZES cell
 
 _RANGES, _POINTERS = Value("%ranges", "ptr"), Value("%pointers", "ptr")
 
@@ -45,6 +48,10 @@ class Axis:
     extent: int
     tile: int = 1
 
+    def __post_init__(self) -> None:
+        if self.tile > self.extent:  # for a free extent, this comparison also makes it a guard
+            raise ValueError(f"a tile of {self.tile} is longer than its axis")
+
     @property
     def name(self) -> str:
         return f"i{self.number}"
@@ -53,28 +60,33 @@ class Axis:
     def tiles(self) -> int:
         return ceil_div(self.extent, self.tile)
 
+    @property
+    def is_ragged(self) -> bool:
+        return not divides(self.tile, self.extent)
+
     @cached_property
     def start(self) -> Index:
         """A tile's first position, in terms of the coordinate that `bind` defines."""
-        if self.extent % self.tile:
+        if self.is_ragged:
             return coordinate(self.name, self.extent - self.tile + 1)
         return coordinate(self.name, self.tiles) * self.tile
 
     def position(self, code: Writer, tile: Offset) -> Offset:
         """Return the first position of a tile."""
-        scale = 1 if self.extent % self.tile else self.tile
+        scale = 1 if self.is_ragged else self.tile
         return code.weighted_sum([(self.bind(code, tile)[self.name], scale)])
 
     def bind(self, code: Writer, tile: Offset, may_overrun: bool = False) -> Bindings:
         """Bind the coordinate to a tile. With `may_overrun`, tiles past the end repeat the last."""
         last = self.tiles - 1
-        if self.extent % self.tile:
+        if self.is_ragged:
             tile, last = code.weighted_sum([(tile, self.tile)]), self.extent - self.tile
         elif not may_overrun:
             return {self.name: tile}
-        if tile.variable is None:
+        if tile.variable is None and not is_free(last):
             return {self.name: Offset(None, min(tile.constant, last))}
-        return {self.name: Offset(code.intrinsic("umin", code.materialize(tile), literal(last)))}
+        first = code.intrinsic("umin", code.materialize(tile), code.number(last))
+        return {self.name: Offset(first)}
 
 
 def tile_count(axes: Sequence[Axis]) -> int:
@@ -90,7 +102,7 @@ class Routine:
     body: str
     declarations: Sequence[str]
     pointers: Sequence[tuple[Buffer, int]]  # each with a byte offset
-    rows: int
+    rows: int  # like `columns`, it is a hint if sizes are free, and the routine scales its ranges
     row_axes: Sequence[Axis]  # a row is one tile of each; empty if rows follow no axes
     columns: int
     cycles: float  # estimated, for the whole kernel
@@ -108,12 +120,13 @@ class Frame(Writer):
         self.target = target
         self._pointers: dict[Buffer, tuple[Value, int]] = {}
         self._discard: Value | None = None
+        self._counts = [1, 1]  # of the kernel's rows and columns
         self._scratch: dict[Buffer, int] = {}
 
     def scratch(self, size: int) -> Value:
         """Return aligned bytes of the thread's own, for what may be too large for the stack."""
-        buffer = Buffer(size, UINT8)
-        self._scratch[buffer] = size
+        buffer = Buffer(largest(size), UINT8)
+        self._scratch[buffer] = buffer.size
         return self.pointer(buffer, Offset())
 
     def discard(self, size: int) -> Value:
@@ -123,7 +136,32 @@ class Frame(Writer):
 
     def operand(self, word: int) -> Value:
         """Load the call's first row (0), end row (1), first column (2) or end column (3)."""
-        return self.load(self.advanced(_RANGES, "i64", word), "i64")
+        given, count = (
+            self.load(self.advanced(_RANGES, "i64", word), "i64"),
+            self._counts[word // 2],
+        )
+        if not is_free(count):
+            return given
+        return self.binary("udiv", self.binary("mul", given, count), hint(count))
+
+    def free_size(self, size: Size) -> Value:
+        """Compute a free size from the run's parameters, once, on entry."""
+        terms = [
+            (Offset(reduce(partial(self.binary, "mul"), [self._atom(size, a) for a in atoms])), n)
+            if atoms
+            else (Offset(None, 1), n)
+            for atoms, n in polynomial(size)
+        ]
+        return self.materialize(self.weighted_sum(terms))
+
+    def _atom(self, size: Size, number: int) -> Value:
+        atom = size.scope.atoms[number]
+        if isinstance(atom, int):
+            return self.load(self.pointer(PARAMETER_WORDS, Offset(None, atom)), "i64")
+        numerator, divisor = map(self.number, atom)
+        rounded_up = self.binary("icmp slt", self.binary("srem", numerator, divisor), 0)
+        excess = self.convert("zext", rounded_up, "i64")
+        return self.binary("sub", self.binary("sdiv", numerator, divisor), excess)
 
     def pointer(self, buffer: Buffer, at: Offset) -> Value:
         """Return a pointer to an element of a buffer, which becomes an argument on first use.
@@ -132,24 +170,24 @@ class Frame(Writer):
         """
         if buffer not in self._pointers:
             start = self.load(self.advanced(_POINTERS, "ptr", len(self._pointers)), "ptr")
-            self._pointers[buffer] = start, at.constant
+            self._pointers[buffer] = start, 0 if is_free(at.constant) else at.constant
         start, included = self._pointers[buffer]
         return self.advanced(start, element_of(buffer.dtype), at.plus(-included))
 
     @contextmanager
     def each_row(self, count: int) -> Iterator[Offset]:
-        with self.loop(*self._range(0, count)) as loop:
+        with self._over_range(0, count) as loop:
             yield loop.index
 
     @contextmanager
     def each_column(self, count: int) -> Iterator[Offset]:
-        with self.loop(*self._range(2, count)) as loop:
+        with self._over_range(2, count) as loop:
             yield loop.index
 
     def unravel(self, flat: Offset, axes: Sequence[Axis]) -> Bindings:
         """Bind each axis to its tile, given a row-major index over all their tiles."""
         bound: Bindings = {}
-        counted = [axis for axis in axes if axis.tiles > 1]
+        counted = [axis for axis in axes if not equals(axis.tiles, 1)]
         for axis in reversed(counted[1:]):
             bound |= axis.bind(self, self.divided(flat, axis.tiles, "urem"))
             flat = self.divided(flat, axis.tiles)
@@ -172,14 +210,21 @@ class Frame(Writer):
             self.body,
             list(self.declarations),
             pointers,
-            tile_count(rows),
+            hint(tile_count(rows)),
             rows,
-            columns,
+            hint(columns),
             cycles,
-            weight_bytes,
-            band or tile_count(rows),
+            hint(weight_bytes),
+            band or hint(tile_count(rows)),
             scratch=self._scratch,
         )
 
-    def _range(self, word: int, count: int) -> tuple[Value | int, Value | int]:
-        return (self.operand(word), self.operand(word + 1)) if count > 1 else (0, 1)
+    def _over_range(self, word: int, count: int) -> AbstractContextManager[Loop]:
+        if equals(count, 1):
+            return self.loop(0, 1)
+        self._counts[word // 2] = count
+        first, end = self.operand(word), self.operand(word + 1)
+        if is_free(count):  # a run with fewer rows than the hint leaves some calls none
+            with self.outside(0):
+                self.return_if(self.binary("icmp eq", first, end))
+        return self.loop(first, end)

@@ -17,6 +17,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tflrun.ir.sizes import Size, equals
+
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 _ALIGNMENT = 1  # bytes: a vector may start at any element, and a file's weights at any byte
 _MEMORY_ACCESSES = ("load ", "store ", "atomicrmw ", "cmpxchg ")
@@ -109,7 +111,7 @@ def _integer(number: int, element: str) -> Value:
 @functools.lru_cache(maxsize=1024)
 def literals(numbers: tuple[int, ...]) -> Value:
     """Return a constant vector of i32."""
-    parts = [f"i32 {number}" for number in numbers]
+    parts = [f"i32 {int(number)}" for number in numbers]
     return Value(f"<{', '.join(parts)}>", "i32", len(parts))
 
 
@@ -182,10 +184,10 @@ class Writer:
         A loop that `may_be_empty` can carry no values. Its loads may still be hoisted out of it, so
         they must be safe even if it does not run.
         """
-        if isinstance(start, int) and stop == start + 1:
+        if isinstance(start, int) and isinstance(stop, int) and equals(stop, start + 1):
             yield Loop(Offset(None, start), list(carried))
             return
-        start, stop = (literal(end) if isinstance(end, int) else end for end in (start, stop))
+        start, stop = (end if isinstance(end, Value) else self.number(end) for end in (start, stop))
         head, after, depth = self._name(), self._name(), len(self._scopes)
         initial = [start, *carried]
         phis = [Value("%" + self._name(), v.element, v.lanes, depth) for v in initial]
@@ -214,6 +216,12 @@ class Writer:
         yield
         self._scopes += inner
 
+    def return_if(self, condition: Value) -> None:
+        """Leave the function early. No loop may be open."""
+        leave, after = self._name(), self._name()
+        self.effect(f"br {condition}, label %{leave}, label %{after}\n{leave}:\nret void\n{after}:")
+        self._scopes[-1].label = after
+
     def either(self, condition: Value, like: Value, then: str, otherwise: str) -> Value:
         """Branch to one of two instructions, whose results have the type of `like`."""
         yes, no, after = self._name(), self._name(), self._name()
@@ -226,6 +234,15 @@ class Writer:
         self.effect(f"{after}:")
         self._scopes[-1].label = after
         return self.here(like.element, like.lanes, f"phi {like.type} {', '.join(sources)}")
+
+    def number(self, number: int, element: str = "i64") -> Value:
+        """Return an integer as an operand: a literal, unless it is a free size."""
+        if type(number) is Size:
+            return self.convert("trunc", self.free_size(number), element)
+        return literal(number, element)
+
+    def free_size(self, size: Size) -> Value:
+        raise NotImplementedError
 
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:
@@ -247,8 +264,8 @@ class Writer:
         return values
 
     def binary(self, op: str, a: Value, b: Value | int) -> Value:
-        if isinstance(b, int):
-            b = literal(b, a.element)
+        if not isinstance(b, Value):
+            b = self.number(b, a.element)
         if a.lanes != b.lanes:
             a, b = self.broadcast(a, b)
         element = "i1" if "cmp" in op else a.element
@@ -301,8 +318,8 @@ class Writer:
     def materialize(self, offset: Offset) -> Value:
         """Return an offset as a single value, with its constant added."""
         if offset.variable is None:
-            return literal(offset.constant)
-        if not offset.constant:
+            return self.number(offset.constant)
+        if equals(offset.constant, 0):
             return offset.variable
         return self.binary("add nsw", offset.variable, offset.constant)
 
@@ -311,19 +328,20 @@ class Writer:
         terms: list[tuple[int, int, Value, int]] = []
         for (term, offset), weight in parts:
             constant += offset * weight
-            if term and weight:
+            if term and not equals(weight, 0):
                 terms.append((term.depth, len(terms), term, weight))
         total = None
         for _, _, term, weight in sorted(terms):
-            term = term if weight == 1 else self.binary("mul nsw", term, weight)
+            term = term if equals(weight, 1) else self.binary("mul nsw", term, weight)
             total = term if total is None else self.binary("add nsw", total, term)
         return Offset(total, constant)
 
     def divided(self, offset: Offset, divisor: int, op: str = "udiv") -> Offset:
         """Return the quotient of a non-negative offset, or with "urem" its remainder."""
         if offset.variable is None:
-            return Offset(None, divmod(offset.constant, divisor)[op == "urem"])
-        if divisor == 1:
+            number = offset.constant
+            return Offset(None, number % divisor if op == "urem" else number // divisor)
+        if equals(divisor, 1):
             return offset if op == "udiv" else Offset()
         return Offset(self.binary(op, self.materialize(offset), divisor))
 
@@ -333,8 +351,8 @@ class Writer:
         if step:
             text = f"getelementptr {element}, {pointer.typed}, {step.typed}"
             pointer = self.pure("ptr", step.lanes, text, pointer, step)
-        if constant:
-            text = f"getelementptr {element}, {pointer.typed}, i64 {constant}"
+        if not equals(constant, 0):
+            text = f"getelementptr {element}, {pointer.typed}, {self.number(constant).typed}"
             pointer = self.pure("ptr", 1, text, pointer)
         return pointer
 

@@ -9,6 +9,7 @@ from tflrun.backends.cpu.llvm.routine import Frame, element_of
 from tflrun.backends.cpu.llvm.writer import Value
 from tflrun.backends.cpu.target import AMX_ROWS, Target
 from tflrun.ir.kernel import Contract
+from tflrun.ir.sizes import hint
 from tflrun.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType
 
 _LEAST_DEPTH, _LEAST_OUTPUTS = 64, 48
@@ -53,7 +54,9 @@ def choose_dot(core: Contract, target: Target, few_pixels: bool = False) -> Dot:
         if all(_fits(dtype, zero, INT16) for dtype, zero in operands):
             fused = target.byte_dot or target.family == "neon"
             # With few pixels to each weight, fetching it takes longer than widening it.
-            few = few_pixels or core.x.shape[-4] * math.prod(core.sliding.output) <= _FEW_PIXELS
+            few = (
+                few_pixels or hint(core.x.shape[-4] * math.prod(core.sliding.output)) <= _FEW_PIXELS
+            )
             w = INT8 if few and _fits(*operands[1], INT8) else INT16
             return Dot(INT16, w, INT32, 2 if target.is_x86 else 1, 1 if fused else 2)
     # Products below 2**32, and fewer than 2**21 of them: float64 is exact, and far quicker.

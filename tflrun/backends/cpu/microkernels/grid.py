@@ -16,6 +16,7 @@ from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
 from tflrun.ir.index import Index, as_index, coordinates
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.sizes import equals, fitted, hint
 from tflrun.ir.types import ceil_div
 
 
@@ -33,12 +34,12 @@ class Grid:
         assert isinstance(core, Product)
         self._kernel, self._target, self.core = kernel, target, core
         self.lanes = core.dot.lanes(target)
-        tiles = [core.tile.height, core.tile.width, min(self.lanes, kernel.shape[-1])]
+        tiles = [core.tile.height, core.tile.width, fitted(self.lanes, kernel.shape[-1])]
         extents = zip(kernel.shape, [1] * (len(kernel.shape) - 3) + tiles, strict=True)
         axes = [Axis(number, *both) for number, both in enumerate(extents)]
         *self._groups, self._batch, height, width, self._channels = axes
-        self._rows = [self._batch, height if height.extent > 1 else width]
-        self._line = [width] if height.extent > 1 else []
+        self._rows = [self._batch, width if equals(height.extent, 1) else height]
+        self._line = [] if equals(height.extent, 1) else [width]
         self._panels, self._rows_to_a_group = core.w.shape[-7], tile_count(self._rows)
         self._column_groups = self._groups
         if _groups_lie_apart(kernel, core):
@@ -55,11 +56,11 @@ class Grid:
         core, panels, count = self.core, self._panels, self.core.tile.vectors
         bound = code.unravel(code.divided(column, panels), self._column_groups)
         bound |= code.unravel(row, self._rows) | code.unravel(across, self._line)
-        panel = code.divided(column, panels, "urem") if self.columns > panels else column
+        panel = column if equals(self.columns, panels) else code.divided(column, panels, "urem")
         strides = core.w.layout.strides
         parts = [(bound.get(axis.name, Offset()), strides[axis.number]) for axis in self._groups]
         w = code.pointer(core.w.buffer, code.weighted_sum([*parts, (panel, strides[-7])]))
-        overruns = panels * count > self._channels.tiles
+        overruns = not equals(panels * count, self._channels.tiles)
         vectors = [
             bound | self._channels.bind(code, code.weighted_sum([(panel, count)], number), overruns)
             for number in range(count)
@@ -68,39 +69,39 @@ class Grid:
 
     def routine(self, code: Frame, label: str) -> Routine:
         kernel, tile = self._kernel, self.core.tile
-        cycles = tile_count([*self._groups, self._batch]) * tile.cycles
-        cycles += kernel.size / self.lanes * self.epilogue.work / 2
+        cycles = hint(tile_count([*self._groups, self._batch])) * tile.cycles
+        cycles += hint(kernel.size) / self.lanes * self.epilogue.work / 2
         label = f"{label} {tile.height * tile.width}x{tile.vectors * self.lanes}"
-        weight_bytes = self.core.w.buffer.nbytes * self._rows_to_a_group // self.rows
+        weight_bytes = hint(self.core.w.buffer.nbytes * self._rows_to_a_group) // hint(self.rows)
         return code.finish(
             kernel, label, self._rows, self.columns, cycles, weight_bytes, self._band()
         )
 
     def _band(self) -> int:
         """Return how many rows stay in the cache while they meet one panel after another."""
-        if self._panels == 1:
-            return self.rows
+        if hint(self._panels) == 1:
+            return hint(self.rows)
         kernel, core, cache_bytes = self._kernel, self.core, self._target.cache_bytes
-        groups = math.prod(kernel.shape[:-4])
-        read = core.x.size * core.x.dtype.itemsize
-        written = kernel.size * sum(buffer.dtype.itemsize for buffer in kernel.writes)
-        if core.w.buffer.nbytes // groups <= cache_bytes // 4:
+        groups = hint(math.prod(kernel.shape[:-4]))
+        read = hint(core.x.size) * core.x.dtype.itemsize
+        written = hint(kernel.size) * sum(buffer.dtype.itemsize for buffer in kernel.writes)
+        if hint(core.w.buffer.nbytes) // groups <= cache_bytes // 4:
             bands = ceil_div((read + written) // groups, cache_bytes // 16)
         elif read // groups > cache_bytes // 2:
             bands = ceil_div(read // groups, cache_bytes // 4)
         else:
             bands = 1
-        return ceil_div(self._rows_to_a_group, bands)
+        return ceil_div(hint(self._rows_to_a_group), bands)
 
 
 def _groups_lie_apart(kernel: Kernel, core: Product) -> bool:
     """Whether the groups are the outermost axes in memory, of x or of the result."""
     at = coordinates(kernel.shape)
-    groups = [index for index in at[:-4] if index.high]
-    pixels = [index for index in at[-4:-1] if index.high]
+    groups = [index for index in at[:-4] if index.variables]
+    pixels = [index for index in at[-4:-1] if index.variables]
 
     def apart(address: Index) -> bool:
-        steps = [abs(address.stride(index) or 0) for index in (*groups, *pixels)]
+        steps = [abs(hint(address.stride(index) or 0)) for index in (*groups, *pixels)]
         return min(steps[: len(groups)]) > max(steps[len(groups) :])
 
     addresses = core.x.layout.address(at), kernel.stores[0].address

@@ -12,6 +12,7 @@ from tflrun.ir.expr import Expr, substitute, walk
 from tflrun.ir.index import Index, coordinate, coordinates
 from tflrun.ir.kernel import Kernel, Store
 from tflrun.ir.reduction import STEP, Reduction, reductions
+from tflrun.ir.sizes import below, divides, fitted, hint, is_free
 from tflrun.ir.types import BOOL, ceil_div
 from tflrun.ir.view import Load
 
@@ -52,27 +53,30 @@ def _candidates(kernel: Kernel, itemsize: int, target: Target) -> Iterator[Lanes
     axes, most, reduces = _axes(kernel), target.vector_bytes // itemsize, kernel.kind == "reduce"
 
     def tiled(axis: Axis, tile: int) -> Axis:
-        return Axis(axis.number, axis.extent, min(axis.extent, tile))
+        return Axis(axis.number, axis.extent, fitted(tile, axis.extent))
 
     for axis in reversed(axes):
         if reduces and itemsize == 4:
             # Several registers overlap their latencies, and read whole runs of cache lines.
-            wide = [count for count in (4 * most, 2 * most) if axis.extent % count == 0]
+            wide = [count for count in (4 * most, 2 * most) if divides(count, axis.extent)]
             yield from (Lanes((tiled(axis, count),)) for count in wide[:1])
         yield Lanes((tiled(axis, most),))
     if len(axes) > 1:
         *others, last = axes
         # A short last axis goes into the vector whole, several times over.
-        outer = tiled(others[-1], most // math.gcd(most, last.extent))
-        if last.extent < most and outer.tile * last.extent <= _MOST_LANES:
-            yield Lanes((outer, tiled(last, last.extent)))
+        if not is_free(last.extent) and last.extent < most:
+            outer = tiled(others[-1], most // math.gcd(most, last.extent))
+            if outer.tile * last.extent <= _MOST_LANES:
+                yield Lanes((outer, tiled(last, last.extent)))
         for axis in () if reduces else _transposed_axes(kernel, others, last):
             yield Lanes((tiled(axis, 4), tiled(last, min(most, _MOST_LANES // 4))))
     yield Lanes()
 
 
 def _axes(kernel: Kernel) -> list[Axis]:
-    return [Axis(number, extent) for number, extent in enumerate(kernel.shape) if extent > 1]
+    return [
+        Axis(number, extent) for number, extent in enumerate(kernel.shape) if not below(extent, 2)
+    ]
 
 
 def _transposed_axes(kernel: Kernel, others: Sequence[Axis], last: Axis) -> list[Axis]:
@@ -134,9 +138,9 @@ class _Estimate:
         def iterations(variables: frozenset[str]) -> int:
             """Count the iterations of the innermost loop over any of these variables."""
             used = [place + 1 for place, axis in enumerate(axes) if axis.name in variables]
-            return tile_count(axes[: max(used, default=0)])
+            return hint(tile_count(axes[: max(used, default=0)]))
 
-        total = tile_count(axes) * self._computing(self._work, lanes.count)
+        total = hint(tile_count(axes)) * self._computing(self._work, lanes.count)
         spread = lanes.spread([access.address for access in self._accesses])
         for access, address in zip(self._accesses, spread, strict=True):
             total += iterations(access.address.variables) * self._moving(
@@ -151,10 +155,15 @@ class _Estimate:
         accesses = _grouped(expr for expr in inside if isinstance(expr, Load))
         addresses = [access.address for access in accesses]
         if any(axis.name in part.variables for axis in lanes.axes):
-            count, steps, folding, spread = lanes.count, part.extent, 0, lanes.spread(addresses)
+            count, steps, folding, spread = (
+                lanes.count,
+                hint(part.extent),
+                0,
+                lanes.spread(addresses),
+            )
         else:
             count = reduction_lanes(part, self._target)
-            steps, folding = ceil_div(part.extent, count), 3 * count.bit_length()
+            steps, folding = ceil_div(hint(part.extent), count), 3 * count.bit_length()
             at = coordinate(STEP, part.extent // count) * count + coordinate(LANE, count)
             spread = substitute(addresses, {STEP: at})
         moving = sum(self._moving(*both, count) for both in zip(accesses, spread, strict=True))

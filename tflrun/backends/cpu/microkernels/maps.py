@@ -13,6 +13,7 @@ from tflrun.backends.cpu.target import Target
 from tflrun.ir.expr import Expr, substitute, walk
 from tflrun.ir.index import as_index, coordinates, positioned
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.sizes import hint
 
 _LEAST_ROW_CYCLES = 150  # so that finding a row's coordinates is a small part of its work
 
@@ -28,7 +29,7 @@ def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
     for axis in axes[1:]:
         # Splitting an axis whose positions share a reduction would repeat that reduction.
         shares = reduced and axis.name not in reduced
-        if shares or cycles / tile_count([*rows, axis]) < _LEAST_ROW_CYCLES:
+        if shares or cycles / hint(tile_count([*rows, axis])) < _LEAST_ROW_CYCLES:
             break
         rows.append(axis)
     inner = axes[len(rows) :]
@@ -59,7 +60,7 @@ def _with_merged_axes(kernel: Kernel) -> Kernel:
 
     runs: list[list[int]] = []
     for axis, extent in enumerate(kernel.shape):
-        if extent > 1:
+        if at[axis].variables:
             whole = {use: weight * extent for use, weight in weights[at[axis]].items()}
             if runs and weights[at[runs[-1][-1]]] == whole:
                 runs[-1].append(axis)

@@ -27,6 +27,7 @@ from tflrun.backends.cpu.transforms.packed_operands import InPlace
 from tflrun.ir.expr import variable
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.packed import from_half_bits
+from tflrun.ir.sizes import fitted, hint
 from tflrun.ir.types import FLOAT16, FLOAT32, INT16, ceil_div
 from tflrun.ir.view import View
 
@@ -51,7 +52,7 @@ class _Product:
 
     def tiled(self, rows: int, outputs: int) -> tuple[Axis, Axis, Epilogue]:
         shape, rank = self.kernel.shape, len(self.kernel.shape)
-        down = Axis(rank - 2, shape[-2], min(rows, shape[-2]))
+        down = Axis(rank - 2, shape[-2], fitted(rows, shape[-2]))
         across = Axis(rank - 1, shape[-1], outputs)
         axes = [Axis(rank, 1), down, across]
         return down, across, Epilogue(self.kernel, axes, self.core.dtype, sums=False)
@@ -80,7 +81,7 @@ class _Product:
         return self.code.intrinsic("fmuladd", block, scale, total)
 
     def finish(self, label: str, columns: int, lanes: int, dot_cycles: float) -> Routine:
-        dots = self.kernel.size * self.words * self.fields.per_container / lanes
+        dots = hint(self.kernel.size) * self.words * self.fields.per_container / lanes
         weight_bytes = sum(view.buffer.nbytes for view in (self.core.w, self.core.scales) if view)
         label = f"int{self.core.bits} {label}"
         return self.code.finish(self.kernel, label, [], columns, dots * dot_cycles, weight_bytes)
@@ -218,7 +219,7 @@ class _Staged(_Product):
         """Return a tile's totals. Meanwhile, prefetch its share of the `following` weights."""
         code, core, count = self.code, self.core, self.rows.tile * self.vectors
         row, unrolled = self.rows.position(code, tile), min(self.block_words, QUAD)
-        share = ceil_div(self.vectors * self.lanes * WORD_BYTES, self.rows.tiles)  # for each word
+        share = ceil_div(self.vectors * self.lanes * WORD_BYTES, hint(self.rows.tiles))  # per word
         with code.loop(
             0, max(core.blocks, 1), self.zeros(element_of(core.dtype), self.lanes, count)
         ) as block:

@@ -7,6 +7,7 @@ from tflrun.backends.cpu.llvm.routine import Frame
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels.grid import Grid
 from tflrun.backends.cpu.target import CACHE_LINE
+from tflrun.ir.sizes import hint
 from tflrun.ir.types import ceil_div
 
 _MOST_PREFETCHING_TILES = 128  # with more tiles to a panel, one stall costs less than this
@@ -35,8 +36,8 @@ def next_panel(
     code: Frame, grid: Grid, panel: Value, row: Offset, across: Offset
 ) -> Prefetch | None:
     """Plan a tile's prefetches, or return None if they would not pay."""
-    w, depth, tiles = grid.core.w, grid.core.tile.depth, grid.tiles_to_a_panel
-    resident = w.buffer.nbytes <= code.target.cache_bytes // 4
+    w, depth, tiles = grid.core.w, grid.core.tile.depth, hint(grid.tiles_to_a_panel)
+    resident = hint(w.buffer.nbytes) <= code.target.cache_bytes // 4
     if tiles == 1 or (resident and tiles > _MOST_PREFETCHING_TILES):
         return None
     steps = math.prod(w.shape[-6:-3]) // depth

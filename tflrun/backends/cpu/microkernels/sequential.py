@@ -23,6 +23,7 @@ from tflrun.ir.sequential import (
     Write,
     statements,
 )
+from tflrun.ir.sizes import hint, is_free
 
 
 def write_sequential(kernel: Kernel, target: Target, label: str) -> Routine:
@@ -32,7 +33,7 @@ def write_sequential(kernel: Kernel, target: Target, label: str) -> Routine:
     for buffer in (*legal.reads, *legal.writes):  # in the entry block, which dominates every use
         code.pointer(buffer, Offset())
     code.block(legal.body, {})
-    return code.finish(kernel, label, [], 1, kernel.flops)
+    return code.finish(kernel, label, [], 1, hint(kernel.flops))
 
 
 class _SequentialFrame(Frame):
@@ -70,6 +71,8 @@ class _SequentialFrame(Frame):
 
         # The last vector is shorter. Stepping back, as a map does, would repeat an update.
         lanes = self.target.vector_bytes // 4
+        if is_free(write.extent):
+            lanes = 1
         vectors, rest = divmod(write.extent, lanes)
         if vectors:
             with self.loop(0, vectors) as loop:

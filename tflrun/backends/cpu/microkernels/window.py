@@ -30,6 +30,7 @@ from tflrun.ir.expr import TRUE
 from tflrun.ir.index import Index, as_index, coordinate
 from tflrun.ir.kernel import Kernel, Window
 from tflrun.ir.reduction import identity
+from tflrun.ir.sizes import fitted, hint
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import ceil_div
 from tflrun.ir.view import View
@@ -42,7 +43,7 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
     core = kernel.core
     assert isinstance(core, Window)
     widest = max(core.dtype.itemsize, *(buffer.dtype.itemsize for buffer in kernel.writes))
-    lanes = min(target.vector_bytes // widest, kernel.shape[3])
+    lanes = fitted(target.vector_bytes // widest, kernel.shape[3])
     tiles = (1, *_choose_tile(core.sliding, core.depth, target), lanes)
     axes = [Axis(n, *both) for n, both in enumerate(zip(kernel.shape, tiles, strict=True))]
     batch, height, width, channels = axes
@@ -59,7 +60,7 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
                 totals = [code.splat(least, lanes)] * len(totals)
             epilogue.finish(code, [bound], _Tile(code, core, axes).combined(bound, totals))
 
-    vectors = tile_count(axes) * height.tile * width.tile
+    vectors = hint(tile_count(axes)) * height.tile * width.tile
     cycles = vectors * (0.7 * core.depth + epilogue.work / 2 + 1)
     return code.finish(kernel, label, [batch, height], width.tiles, cycles)
 
@@ -67,7 +68,7 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
 @functools.lru_cache(maxsize=256)
 def _choose_tile(sliding: Sliding, depth: int, target: Target) -> tuple[int, int]:
     """Choose the tile with the least work, among those that leave registers for the operands."""
-    room = target.registers // 2
+    room, (rows, columns) = target.registers // 2, map(hint, sliding.output)
 
     def cost(tile: tuple[int, int]) -> float:
         reached = 1
@@ -76,11 +77,11 @@ def _choose_tile(sliding: Sliding, depth: int, target: Target) -> tuple[int, int
             places = {n * sliding.stride[axis] + tap * sliding.dilation[axis] for n, tap in taps}
             unrolled = sliding.size[axis] <= _MOST_UNROLLED[axis]
             reached *= len(places) if unrolled else count * sliding.size[axis]
-        tiles = ceil_div(sliding.output[0], tile[0]) * ceil_div(sliding.output[1], tile[1])
+        tiles = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
         return tiles * (tile[0] * tile[1] * (depth + 6) + reached + depth + 10)
 
-    heights = range(1, min(sliding.output[0], room if sliding.output[1] == 1 else 2) + 1)
-    widths = range(1, min(sliding.output[1], 8) + 1)
+    heights = range(1, min(rows, room if columns == 1 else 2) + 1)
+    widths = range(1, min(columns, 8) + 1)
     return min((tile for tile in product(heights, widths) if tile[0] * tile[1] <= room), key=cost)
 
 

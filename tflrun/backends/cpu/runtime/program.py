@@ -300,7 +300,7 @@ class CpuProgram(Program):
 
     def _input(self, port: Port) -> tuple[int, Array | None, int]:
         """Return its cell and, if it is small, the array that it is copied to and its address."""
-        if _bytes(port) > _MOST_COPIED_BYTES:
+        if port.free or _bytes(port) > _MOST_COPIED_BYTES:
             return port.cell, None, 0
         fixed = _array_for(port)
         return port.cell, fixed, fixed.ctypes.data
@@ -313,7 +313,7 @@ class CpuProgram(Program):
             for side in self._sides:
                 side.results[position] = array = ResidentArray(port, side.token)
                 side.addresses.append((port.cell, array.address))
-        elif _bytes(port) <= _MOST_COPIED_BYTES:
+        elif not port.free and _bytes(port) <= _MOST_COPIED_BYTES:
             self._copied.append((position, fixed := _array_for(port)))
             for side in self._sides:
                 side.addresses.append((port.cell, fixed.ctypes.data))

@@ -12,6 +12,7 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, coordinates
 from tflrun.ir.kernel import Contract, Kernel
 from tflrun.ir.reduction import reduce
+from tflrun.ir.sizes import hint
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32
 
@@ -29,7 +30,7 @@ def _is_better_unpacked(kernel: Kernel) -> bool:
     assert isinstance(core, Contract)
     pointwise = core.sliding == Sliding((core.x.shape[-3], core.x.shape[-2]))
     floats = core.x.dtype == core.w.dtype == core.dtype == FLOAT32
-    few = math.prod(kernel.shape[-4:-1]) <= _MOST_ROWS
+    few = hint(math.prod(kernel.shape[-4:-1])) <= _MOST_ROWS
     return core.w.data is None and pointwise and floats and few
 
 

@@ -19,10 +19,11 @@ from tflrun.backends.cpu.transforms.recode import Recode
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
 from tflrun.ir.expr import Expr, substitute
 from tflrun.ir.functions import where
-from tflrun.ir.index import Index, as_index, clamped, coordinates, positioned, unravel
+from tflrun.ir.index import Index, clamped, coordinates, positioned, unravel
 from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Store, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import reduce
+from tflrun.ir.sizes import divides, equals, fitted
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import INT32, DType, Shape, ceil_div
 from tflrun.ir.view import View, load, masked
@@ -65,7 +66,7 @@ class Runs(NamedTuple):
     @staticmethod
     def of(x: View, sliding: Sliding, group: int) -> "Runs":
         (height, width), channels = sliding.size, x.shape[-1]
-        if sliding.dilation[1] * x.layout.strides[-2] == channels:
+        if equals(sliding.dilation[1] * x.layout.strides[-2], channels):
             width, channels = 1, width * channels
         return Runs((height, width), channels, ceil_div(channels, group))
 
@@ -140,23 +141,18 @@ def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
 def _prepared_input(core: Contract, recode: Recode, fill: int, group: int, out: Rewriter) -> View:
     """Return x recoded, with any padding in place, starting at its first window's corner."""
     x, sliding = core.x, core.sliding
-    padded = any(any(sliding.overhang(axis, x.shape[axis - 3])) for axis in (0, 1))
-    if padded or not has_dense_channels(x):
+    if sliding.may_overhang(x.shape[-3:-1]) or not has_dense_channels(x):
         return _padded(x, sliding, recode, fill, out)
     x = _cut_pixels(x, *(slice(-before, None) for before in sliding.padding))
     # A run may overread x, and only the backend's own buffers have slack after them.
-    overshoots = Runs.of(x, sliding, group).length % group
+    overshoots = not divides(group, Runs.of(x, sliding, group).length)
     changed = x.dtype != recode.dtype or recode.shift
     return out.recoded(x, recode) if changed or overshoots else x
 
 
 def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, out: Rewriter) -> View:
     """Copy x with its padding. That costs little, and the hot loop then needs no bounds checks."""
-    last = [
-        sliding.source(a, as_index(sliding.output[a] - 1), as_index(sliding.size[a] - 1))
-        for a in (0, 1)
-    ]
-    height, width = (last[axis].offset + sliding.padding[axis] + 1 for axis in (0, 1))
+    height, width = sliding.reach(0), sliding.reach(1)
     leading, channels, (top, left) = x.shape[:-3], x.shape[-1], sliding.padding
     extents: Shape = (height, width, channels)
     before: Shape = (top, left, 0)
@@ -217,13 +213,14 @@ def _packed(
 ) -> View:
     """Copy the weights in the order that a tile reads them. The last two vectors may overlap."""
     (vectors, lanes, group), (*groups, outputs, _, _, channels) = block, w.shape
-    panels = ceil_div(outputs, vectors * lanes)
+    used = fitted(lanes, outputs)  # lanes
+    panels = ceil_div(outputs, vectors * used)
     packed = View.new((*groups, panels, *runs.counts, runs.steps, *block), recode.dtype)
     by_runs = w.layout.reshaped((*groups, outputs, *runs.counts, runs.length))
 
     def element(at: Sequence[Index]) -> Expr:
         *leading, panel, vector, row, column, step, lane, member = at
-        output = clamped((panel * vectors + vector) * lanes, 0, max(outputs - lanes, 0)) + lane
+        output = clamped((panel * vectors + vector) * used, 0, outputs - used) + lane
         along = step * group + member
         if by_runs is not None:
             place = (*leading, output, row, column, along)

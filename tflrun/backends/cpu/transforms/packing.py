@@ -15,6 +15,7 @@ from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.ir.kernel import Contract
+from tflrun.ir.sizes import hint, is_free
 from tflrun.ir.types import round_up
 
 _LEAST_SHARED_BYTES = 1 << 20
@@ -34,15 +35,15 @@ def choose_packing(
     core: Contract, problem: Problem, dot: Dot, context: Context
 ) -> tuple[Tile, Packing]:
     w, target = core.w, context.target
-    large = w.buffer.nbytes >= _LEAST_SHARED_BYTES
-    if w.buffer.data is None or not (large or context.several_signatures):
+    large = hint(w.buffer.nbytes) >= _LEAST_SHARED_BYTES
+    if w.data is None or not (large or context.several_signatures):
         return _best(problem, dot, target)
     known = context.packings.setdefault(w.buffer, {})
     use = repr((w.layout, dot.x.name, dot.group, core.w_zero, problem.runs, problem.steps))
     if use not in known:
         if context.several_signatures:  # a decoder's speed depends on keeping its weights small
             dot = choose_dot(core, target, few_pixels=True)
-        few = math.prod(problem.pixels) < _FEW_PIXELS
+        few = hint(math.prod(problem.pixels)) < _FEW_PIXELS
         known[use] = _best(problem._replace(pixels=_MANY_PIXELS) if few else problem, dot, target)[
             1
         ]
@@ -52,11 +53,15 @@ def choose_packing(
 def _best(
     problem: Problem, dot: Dot, target: Target, fixed: Packing | None = None
 ) -> tuple[Tile, Packing]:
-    pixels, outputs, runs, steps, pixel_bytes = problem
+    _, outputs, runs, steps, _ = problem
+    pixels, pixel_bytes = (
+        (hint(problem.pixels[0]), hint(problem.pixels[1])),
+        hint(problem.pixel_bytes),
+    )
     panel, padded = (fixed.vectors, fixed.steps) if fixed else (0, steps)
-    tile = choose_tile(pixels, outputs, runs * padded, pixel_bytes, dot, target, panel)
+    tile = choose_tile(pixels, hint(outputs), hint(runs * padded), pixel_bytes, dot, target, panel)
     best = tile, Packing(dot.w, tile.vectors, padded)
-    if dot.amx:
+    if dot.amx and not is_free(outputs, runs, steps):
         amx = choose_amx_tile(pixels, outputs, runs, steps)
         packing = Packing(dot.w, amx.vectors, round_up(steps, amx.depth))
         if amx.cycles < tile.cycles and fixed in (None, packing):

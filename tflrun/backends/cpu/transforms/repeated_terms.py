@@ -14,6 +14,7 @@ from tflrun.ir.expr import Expr, rewrite, substitute, walk
 from tflrun.ir.index import Index, coordinate, coordinates
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.reduction import STEP, reductions
+from tflrun.ir.sizes import equals, hint
 
 _LEAST_WORK = 12  # instructions, for a term to be worth a store and a load
 _LEAST_TERMS = 4096  # for the terms to be worth a kernel
@@ -25,11 +26,11 @@ def cache_repeated_terms(kernel: Kernel, out: Rewriter) -> Kernel:
         return kernel
     at, rank = coordinates(kernel.shape), kernel.row_rank
     parts = reductions(kernel.expressions)
-    extent = max(part.extent for part in parts)
+    extent = max((part.extent for part in parts), key=hint)
     shape = (*kernel.shape[:rank], extent)
-    if math.prod(shape) < _LEAST_TERMS:
+    if hint(math.prod(shape)) < _LEAST_TERMS:
         return kernel
-    passes = Counter(t for part in parts if part.extent == extent for t in _terms(part.body))
+    passes = Counter(t for part in parts if equals(part.extent, extent) for t in _terms(part.body))
     as_stored: dict[Expr, Expr] = {}  # storing a whole row is one more pass over it
     if kernel.shape == shape:
         as_stored = dict(zip(passes, substitute(list(passes), {STEP: at[-1]}), strict=True))

@@ -9,6 +9,7 @@ from tflrun.backends.cpu.transforms.operands import with_accumulator
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import Contract, Kernel, Store, accumulator
+from tflrun.ir.sizes import is_free
 from tflrun.ir.types import FLOAT16, ceil_div
 from tflrun.ir.view import View
 
@@ -28,6 +29,8 @@ def _parts(kernel: Kernel, target: Target) -> list[Kernel]:
     """Split a contraction. Each part adds to the previous totals, and the last has the stores."""
     core = kernel.core
     assert isinstance(core, Contract)
+    if is_free(core.depth, kernel.shape[-1]):
+        return [kernel]
     dot, channels = choose_dot(core, target), core.x.shape[-1]
     panel = ceil_div(core.depth, dot.group) * _PANEL_VECTORS * target.vector_bytes
     # The cache must hold a band of x and two panels of weights. The number of pixels is ignored,

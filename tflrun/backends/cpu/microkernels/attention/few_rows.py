@@ -22,6 +22,7 @@ from tflrun.backends.cpu.microkernels.attention.writer import (
 from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.ir.attention import Attention
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.sizes import divides, hint, is_free
 from tflrun.ir.types import ceil_div
 
 _MOST_ROWS, _MOST_IN_TILE = 8, 4
@@ -37,12 +38,13 @@ class FewRows(AttentionWriter):
         assert isinstance(core, Attention)
         contiguous = core.q.layout.strides[-1] == core.k.layout.strides[-1] == 1
         contiguous &= 1 in core.v.layout.strides[-2:]
-        return contiguous and kernel.shape[-2] <= _MOST_ROWS and QUAD <= lanes <= core.k.shape[-2]
+        few = not is_free(rows := kernel.shape[-2]) and rows <= _MOST_ROWS
+        return contiguous and few and QUAD <= lanes <= core.k.shape[-2]
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         *groups, rows, _ = kernel.shape
         # A single group is split, so that two threads have work.
-        tiles = max(ceil_div(rows, _MOST_IN_TILE), 2 // math.prod(groups))
+        tiles = max(ceil_div(rows, _MOST_IN_TILE), 2 // hint(math.prod(groups)))
         super().__init__(kernel, target, ceil_div(rows, tiles), _lanes(kernel, target))
         self.vectors = Axis(0, self.keys, self.lanes)
         self.padded = self.vectors.tiles * self.lanes
@@ -77,7 +79,7 @@ class FewRows(AttentionWriter):
         code, core, quads = self.code, self.core, Axis(0, self.keys, QUAD)
         first, end = (code.binary("mul", bound, self.lanes // QUAD) for bound in (first, end))
         stride = core.k.layout.strides[-2]
-        with code.loop(first, code.intrinsic("umin", end, literal(quads.tiles))) as quad:
+        with code.loop(first, code.intrinsic("umin", end, code.number(quads.tiles))) as quad:
             key = quads.position(code, quad.index)
             self._prefetch_values(quad.index)
             with code.loop(0, self.depth // self.lanes, self._zeros(QUAD)) as loop:
@@ -117,7 +119,7 @@ class FewRows(AttentionWriter):
             if bias:
                 rows = self._each_row(self.of_rows(bias), bias.layout.strides[-2], key)
                 biases = [code.load(row, "float", lanes) for row in rows]
-            if self.keys % lanes:
+            if not divides(lanes, self.keys):
                 repeated = code.binary("sub", code.materialize(at), code.materialize(key))
                 new = code.binary(
                     "icmp uge",

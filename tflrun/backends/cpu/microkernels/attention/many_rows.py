@@ -26,6 +26,7 @@ from tflrun.backends.cpu.microkernels.attention.writer import (
 )
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.sizes import divides, equals, hint, is_free
 from tflrun.ir.types import ceil_div, round_up
 from tflrun.ir.view import View
 
@@ -38,7 +39,7 @@ class ManyRows(AttentionWriter):
     label = "attention"
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        lanes, rows = target.vector_bytes // FLOAT_BYTES, kernel.shape[-2]
+        lanes, rows = target.vector_bytes // FLOAT_BYTES, hint(kernel.shape[-2])
 
         def cost(vectors: int) -> float:  # fewer vectors need more loads for each product
             return round_up(rows, vectors * lanes) * (1 + 0.25 / vectors**2)
@@ -88,14 +89,17 @@ class ManyRows(AttentionWriter):
         start, by_vector = self.at(self.of_rows(view), [(first, across)]), []
         columns = [code.advanced(start, "float", number * across) for number in range(QUAD)]
         for lane in range(0, self.vectors * self.lanes, self.lanes):
-            rows = [min(lane + n, self.rows.tile - 1) * down for n in range(self.lanes)]
-            if not down:
+            numbers = tuple(min(lane + n, self.rows.tile - 1) for n in range(self.lanes))
+            rows = tuple(number * down for number in numbers)
+            if equals(down, 0):
                 by_vector.append([code.splat(code.load(at, "float"), self.lanes) for at in columns])
-            elif across == 1:
+            elif equals(across, 1):
                 pointers = [code.advanced(start, "float", row) for row in rows]
                 by_vector.append(load_columns(code, pointers, "float"))
             else:
-                steps = literals(tuple(rows))
+                steps = (
+                    code.binary("mul", literals(numbers), down) if is_free(down) else literals(rows)
+                )
                 by_vector.append([access.gather(code, at, "float", steps, None) for at in columns])
         return list(zip(*by_vector, strict=True))
 
@@ -135,7 +139,8 @@ class ManyRows(AttentionWriter):
                 for bias in biases[number][1:]:
                     largest = code.select(code.binary("fcmp une", bias, MASKED), bias, largest)
                 seen = access.any_lane(code, code.binary("fcmp une", largest, MASKED))
-            if self.keys % QUAD:  # the last four step back, over keys that are listed already
+            if not divides(QUAD, self.keys):
+                # The last four step back, over keys that are listed already.
                 new = code.materialize(code.weighted_sum([(quad, QUAD)]))
                 seen = code.binary("and", seen, code.binary("icmp uge", key, new))
             self._store(self.scores, Offset(count), scores)

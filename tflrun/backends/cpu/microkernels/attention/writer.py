@@ -21,7 +21,8 @@ from tflrun.ir.attention import Attention
 from tflrun.ir.expr import Expr, variable
 from tflrun.ir.functions import exp, tanh
 from tflrun.ir.kernel import Kernel
-from tflrun.ir.types import FLOAT32
+from tflrun.ir.sizes import fitted, hint
+from tflrun.ir.types import FLOAT32, ceil_div
 from tflrun.ir.view import View
 
 FLOAT_BYTES = 4
@@ -40,7 +41,7 @@ class AttentionWriter:
         self.lanes, (self.keys, self.depth) = lanes, self.core.k.shape[-2:]
         *groups, count, self.width = kernel.shape
         self.groups = [Axis(number, extent) for number, extent in enumerate(groups)]
-        self.rows = Axis(len(groups), count, min(rows, count))
+        self.rows = Axis(len(groups), count, fitted(rows, count))
         self.results = self.floats(rows * self.width)
         self._place: list[Offset] = []  # the tile's group, and then its first row
 
@@ -63,7 +64,7 @@ class AttentionWriter:
                 total = code.reload(self.at(self.results, parts), "float", width.tile)
                 bound[rows.name] = code.weighted_sum([(first, 1), (row.index, 1)])
                 epilogue.finish(code, [bound | width.bind(code, vector.index)], [total])
-        cycles = kernel.size * self.core.depth / self.lanes
+        cycles = hint(kernel.size) * hint(self.core.depth) / self.lanes
         return code.finish(kernel, self.label, [], tiles, cycles)
 
     def floats(self, count: int) -> Value:
@@ -84,7 +85,7 @@ class AttentionWriter:
         """Return the range of steps of `step` keys that the tile must visit. It is never empty."""
         code, core = self.code, self.core
         if not core.first or not core.last:
-            return literal(0), literal(-(-self.keys // step))
+            return literal(0), code.number(ceil_div(self.keys, step))
         bounds = []
         for view, combine in ((core.first, "smin"), (core.last, "smax")):
             start, stride = self.of_rows(view), view.layout.strides[-1]

@@ -1,0 +1,139 @@
+"""Once an axis has varied, later lengths compile nothing and give what exact code gives."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tflrun
+from tests.lengths import compilations
+from tests.models import Net, litert, tensor
+from tflrun.model import introspect
+
+CASES = Path(__file__).parents[2] / "test_models" / "cases"
+RNG = np.random.default_rng(0)
+
+
+def floats(*shape):
+    return RNG.uniform(-1, 1, shape).astype(np.float32)
+
+
+def stack():
+    """Two 1-D convolutions, a pooling and a softmax over time, on [1, 1, length, 24]."""
+    net = Net()
+    x = y = net.input((1, 1, 1, 24), dynamic=True)
+    for taps, stride in ((5, 1), (3, 2)):
+        steps = {"stride_h": 1, "stride_w": stride, "dilation_h_factor": 1, "dilation_w_factor": 1}
+        y = net.op("CONV_2D", y, floats(24, 1, taps, 24) / 6, floats(24), padding="SAME", **steps)
+        y = net.op("TANH", y)
+    window = {"stride_h": 1, "stride_w": 1, "filter_height": 1, "filter_width": 3}
+    y = net.op("AVERAGE_POOL_2D", y, padding="SAME", **window)
+    y = net.op("SOFTMAX", net.op("TRANSPOSE", y, [0, 1, 3, 2]), beta=1.0)
+    assert x is not y
+    return net.model(y)
+
+
+def check(model, content, length):
+    """Run at one length, compare with LiteRT, and return the step that ran."""
+    x = floats(1, 1, length, 24)
+    np.testing.assert_allclose(*introspect(model).execute([x]), *litert(content, x), atol=2e-6)
+    (step,) = introspect(model).steps
+    return step
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_third_length_is_compiled_for_all_later_ones(threads):
+    content = stack()
+    model = tflrun.load(content, "cpu", threads=threads)
+    steps = [check(model, content, n) for n in (90, 150, 201, 64, 333, 1000, 77, 2048)]
+    assert [step.guards.free is not None for step in steps[:3]] == [False, False, True]
+    assert all(step is steps[2] for step in steps[3:])
+    assert check(model, content, 90) is steps[0]
+
+
+def test_lengths_outside_the_guards_are_still_right():
+    content = stack()
+    model = tflrun.load(content, "cpu")
+    steps = [check(model, content, n) for n in (90, 150, 201, 1, 2, 3, 5, 9, 5000)]
+    assert steps[-1] is not steps[2]
+
+
+def test_a_length_that_keeps_coming_gets_exact_code(monkeypatch):
+    content = stack()
+    model = tflrun.load(content, "cpu")
+    assert [check(model, content, n) for n in (90, 150, 201)][-1].guards.free
+    monkeypatch.setattr("tflrun.runtime.plan_cache._HOT_WORK", 1)
+    assert check(model, content, 201).guards.free is None
+    assert check(model, content, 202).guards.free
+
+
+def test_a_stored_plan_serves_new_lengths_without_the_compiler(monkeypatch, tmp_path):
+    (path := tmp_path / "stack.tflite").write_bytes(content := stack())
+    model = tflrun.load(path, "cpu")
+    for length in (90, 150, 201):
+        check(model, content, length)
+    monkeypatch.setattr("tflrun.runtime.planner.Planner.__init__", None)
+    assert check(tflrun.load(path, "cpu"), content, 123).guards.free
+
+
+@pytest.mark.parametrize("rows", [None, 2], ids=["encoder", "decoder"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_attention_takes_any_number_of_keys(rows, transposed):
+    net = Net()
+    q, k, v = (net.input((2, 1, 16), dynamic=True) for _ in range(3))
+    scores = net.op("BATCH_MATMUL", q, k, adj_x=transposed, adj_y=not transposed)
+    shares = net.op("SOFTMAX", net.op("ADD", scores, net.input((1,), dynamic=True)), beta=1.0)
+    content = net.model(net.op("BATCH_MATMUL", shares, v, adj_y=transposed))
+    model, steps = introspect(tflrun.load(content, "cpu")), []
+    for keys in (40, 50, 61, 64, 35, 203):
+        inputs = [floats(2, count, 16) for count in (rows or keys, keys, keys)]
+        inputs = [x.mT.copy() if transposed else x for x in inputs]
+        inputs.append(np.where(floats(keys) > 0.5, -1e30, 0).astype("f4"))
+        np.testing.assert_allclose(*model.execute(inputs), *litert(content, *inputs), atol=2e-6)
+        steps += model.steps
+    assert "attention" in [kernel.kind for kernel in steps[2].call.kernels]
+    assert steps[3:] == [steps[2]] * 3
+
+
+def test_a_count_that_decides_a_shape_becomes_a_parameter():
+    net, x = Net(), floats(64)
+    source, count = net.input((64,)), net.input((1,), "int32")
+    sliced = net.op("SLICE", source, [0], count, out=tensor((1,), dynamic=True))
+    model = tflrun.load(net.model(net.op("NEG", sliced)), "cpu")
+    for n in range(20, 40):
+        np.testing.assert_array_equal(model.run(x, [n])[0], -x[:n])
+    assert introspect(model).steps[0].guards.free
+    with pytest.raises(tflrun.InputError, match=r"\[65\] reaches outside \[64\]"):
+        model.run(x, [65])
+
+
+def test_a_failed_check_gives_the_length_of_this_run():
+    net = Net()
+    table, index = net.input((1,), dynamic=True), net.input((1,), "int32")
+    model = introspect(tflrun.load(net.model(net.op("GATHER", table, index)), "cpu"))
+    for n in (10, 20, 30):
+        assert model.execute([np.arange(n, dtype="f4"), np.int32([n - 1])])[0] == n - 1
+    with pytest.raises(tflrun.InputError, match=r"outside 0 to \(n0 - 1\), with n0 = 25"):
+        model.execute([floats(25), np.int32([25])])
+
+
+@pytest.mark.parametrize(
+    ("operator", "axis"),
+    [
+        ("add", 0),
+        ("arg_max", 1),
+        ("batch_matmul", 1),
+        ("concatenation", 0),
+        ("depthwise_conv_2d", 2),
+        ("fully_connected", 0),
+        ("pad", 1),
+        ("resize_bilinear", 1),
+        ("softmax", 1),
+        ("strided_slice", 0),
+        ("sum", 1),
+        ("unidirectional_sequence_lstm", 1),
+    ],
+)
+def test_operators_take_a_length_as_a_parameter(operator, axis):
+    counts = [compilations(folder, axis) for folder in sorted((CASES / operator).iterdir())[:3]]
+    assert set(counts) - {None} == {0}
