@@ -14,6 +14,7 @@ Run = Callable[[Arrays], Arrays]
 PEERS = """\
 cpu, acl_cl[-half]  tflrun on that backend
 litert              LiteRT's interpreter with XNNPACK, on the CPU
+openvino            OpenVINO on the CPU, held to float32 (needs `pip install openvino`)
 litert-gpu[-half]   LiteRT's GPU accelerator (WebGPU; needs a Vulkan loader)
 cudnn[-half]        the same float graph in PyTorch on cuDNN and cuBLAS, replayed as a CUDA graph;
                     plain `cudnn` is true float32, with TF32 off
@@ -51,6 +52,8 @@ def open_peer(name: str, model: Path, example: Arrays, threads: int) -> Run:
         return lambda inputs: loaded.run(*inputs)
     if name == "litert":
         return _litert(model, example, threads)
+    if name == "openvino":
+        return _openvino(model, threads)
     if family == "litert-gpu":
         return _litert_gpu(model, half)
     if family in ("cudnn", "inductor"):
@@ -77,6 +80,14 @@ def _litert(model: Path, example: Arrays, threads: int) -> Run:
         return [interpreter.get_tensor(result) for result in results]
 
     return run
+
+
+def _openvino(model: Path, threads: int) -> Run:
+    from openvino import Core
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    request = Core().compile_model(str(model), "CPU", settings).create_infer_request()
+    return lambda inputs: request.infer(list(inputs), share_inputs=True).to_tuple()
 
 
 def _litert_gpu(model: Path, half: bool) -> Run:
