@@ -20,6 +20,7 @@ OWNERS = {
     "typer": "cli/",
     "rich": "cli/",
     "av": ("io/decode/videos.py", "io/write/videos.py"),
+    "pycocotools": "devtools/evaluation/detection.py",
     "soundfile": "io/decode/sounds.py",
     "flatbuffers": "loader/",
     "tflite": "loader/",

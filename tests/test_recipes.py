@@ -64,6 +64,35 @@ def test_classifying_a_folder(recipe):
     assert json.loads(Path("results.jsonl").read_text())["outputs"][0]["top"][0]["index"] == 7
 
 
+def test_checking_a_quantized_classifier(recipe):
+    for name, scale in (("float.tflite", None), ("int8.tflite", 0.5)):
+        net = Net()
+        y = net.op("MEAN", net.input((1, 4, 4, 3)), [1, 2], out=(1, 3))
+        y = net.op("QUANTIZE", y, out=tensor((1, 3), "int8", scale=scale)) if scale else y
+        Path(name).write_bytes(net.model(y))
+    for label, fill in {"one": (250, 0, 0), "seven": (110, 140, 0), "two": (0, 0, 250)}.items():
+        Path("test", label).mkdir(parents=True)
+        Image.new("RGB", (4, 4), fill).save(f"test/{label}/a.png")
+    report, layers = recipe("Did quantizing hurt?", [1, 0])
+    assert re.search(r"100.00% .* float.tflite\n +66.67% .* int8.tflite", report)
+    assert str(Path("test/seven/a.png")) in report
+    assert re.search(r"Output .*: \d+\.\d dB", layers)
+
+
+def test_measuring_a_detector(recipe):
+    save_detector()
+    Path("val").mkdir()
+    Image.new("RGB", (100, 100)).save("val/a.jpg")
+    content = {
+        "images": [{"id": "a", "file_name": "a.jpg", "width": 100, "height": 100}],
+        "annotations": [{"image_id": "a", "category_id": 1, "bbox": [25, 37.5, 50, 16]}],
+        "categories": [{"id": 1, "name": "dog"}],
+    }
+    Path("instances_val.json").write_text(json.dumps(content))
+    (report,) = recipe("Measure a detector")
+    assert "30.00%  100.00%  0.00%" in report  # an overlap of 0.64 passes three of the ten limits
+
+
 def column(file, name):
     with open(file, encoding="utf-8-sig", newline="") as table:
         return [row[name] for row in csv.DictReader(table)]

@@ -39,6 +39,7 @@ class Command:
         self.help: str = self._function.__doc__
         self.examples: str = getattr(module, "EXAMPLES", "")
         declared = [*parameters(self._function), (_DEBUG, None)]
+        declared = [pair for pair in declared if pair[0].name not in getattr(module, "WITHOUT", ())]
         self.parameters = [parameter for parameter, _ in declared]
         # A group's heading in the help is the first sentence of its docstring.
         self.headings = {

@@ -43,7 +43,7 @@ def call(function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
     arguments = {}
     for name, own in signature(function).parameters.items():
         if _is_group(group := own.annotation):
-            arguments[name] = group._make(values[field] for field in group._fields)
+            arguments[name] = group(**{key: values[key] for key in group._fields if key in values})
             if hasattr(group, "check"):
                 arguments[name].check()
         else:
@@ -70,7 +70,8 @@ def parse_quickly(declared: Sequence[Parameter], words: Sequence[str]) -> dict[s
                 p = flags[word]
                 text = None if get_args(p.annotation)[0] is bool else next(remaining)
             else:
-                p, text = positional.pop(0), word
+                takes_all = get_args(positional[0].annotation)[0] == list[str]
+                p, text = positional[0] if takes_all else positional.pop(0), word
             values[p.name] = True if text is None else _value(p, text, values[p.name])
     except (LookupError, StopIteration, ValueError):
         return None
@@ -81,8 +82,8 @@ def _value(parameter: Parameter, text: str, earlier: Any) -> Any:
     kind, about = get_args(parameter.annotation)
     if get_origin(kind) is UnionType:
         kind = get_args(kind)[0]
-    if kind == list[str] and not isinstance(about, Argument):
-        return [*(earlier or ()), text]
+    if kind == list[str]:
+        return [*earlier, text] if isinstance(earlier, list) else [text]
     if kind not in (str, int, float) and not hasattr(kind, "__fspath__"):
         raise ValueError
     value = kind(text)

@@ -26,6 +26,18 @@ _SHOWN_ROWS = 8  # of a batch of scores
 
 
 _decoding = partial(Option, heading="Classes, boxes and masks")
+Iou = Annotated[
+    float | None,
+    _decoding(metavar="0..1", help="The overlap above which two boxes are the same object."),
+]
+Head = Annotated[
+    str | None,
+    _decoding(
+        metavar="KIND",
+        help=f"Decode the output as this head: {', '.join(HEADS)}.",
+        autocompletion=lambda: list(HEADS),
+    ),
+]
 
 
 class OutputOptions(NamedTuple):
@@ -65,18 +77,8 @@ class OutputOptions(NamedTuple):
         float | None,
         _decoding(metavar="SCORE", help="The lowest score to keep. Default: the model's, or 0.5."),
     ] = None
-    iou: Annotated[
-        float | None,
-        _decoding(metavar="0..1", help="The overlap above which two boxes are the same object."),
-    ] = None
-    head: Annotated[
-        str | None,
-        _decoding(
-            metavar="KIND",
-            help=f"Decode the output as this head: {', '.join(HEADS)}.",
-            autocompletion=lambda: list(HEADS),
-        ),
-    ] = None
+    iou: Iou = None
+    head: Head = None
 
 
 class Presenter:

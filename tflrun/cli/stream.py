@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from tflrun.cli.sinks import (
 )
 from tflrun.cli.terminal import emit_json
 from tflrun.cli.units import counted, duration
+from tflrun.cli.waiting import counting
 from tflrun.errors import InputError
 from tflrun.io.binding import parse_arguments
 from tflrun.io.decode.files import RAW_SUFFIXES
@@ -90,7 +91,7 @@ def run_stream(
             sinks.append(stack.enter_context(results_sink(presenter, output, as_json, series)))
         stack.callback(reading.close)  # before the sinks: Windows cannot replace an open file
         to_terminal = output in (None, STANDARD_OUTPUT) and sys.stdout.isatty()
-        advance = stack.enter_context(_progress(Path(path).name, samples.total, to_terminal))
+        advance = stack.enter_context(counting(Path(path).name, samples.total, hidden=to_terminal))
         with reading_ahead(samples.blocks) as bursts, writing_behind(write) as deliver:
             run(bursts, deliver)
         verdict = {"expect": checker.finish()} if checker else {}
@@ -144,14 +145,3 @@ def _check_options(
         overwrites = os.path.exists(path) and any(os.path.samefile(path, file) for file in given)
         if overwrites and suffix_of(path) not in ARRAY_SUFFIXES:
             raise InputError(f"{path} is an input: write the results somewhere else")
-
-
-@contextmanager
-def _progress(name: str, total: int | None, hidden: bool) -> Iterator[Callable[[int], None]]:
-    if hidden or not sys.stderr.isatty():
-        yield lambda count: None
-        return
-    from tflrun.cli.progress import bar
-
-    with bar(name, total) as advance:
-        yield advance

@@ -1,7 +1,7 @@
-"""Shows a spinner during slow work. Quick work never imports rich."""
+"""Shows a spinner or a bar during slow work. Neither imports rich until it is shown."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _DELAY = 1.0  # seconds before a spinner appears
@@ -31,3 +31,17 @@ def working(description: str) -> Iterator[None]:
     finally:
         done.set()
         spinning.join()
+
+
+@contextmanager
+def counting(
+    description: str, total: int | None, hidden: bool = False
+) -> Iterator[Callable[[int], None]]:
+    """Show a bar if standard error is a terminal, and yield the function that advances it."""
+    if hidden or not sys.stderr.isatty():
+        yield lambda count: None
+        return
+    from tflrun.cli.progress import bar
+
+    with bar(description, total) as advance:
+        yield advance

@@ -68,7 +68,7 @@ def open_samples(
     """Open a stream. Every block but the last holds a multiple of `batch` samples."""
     if not targets:
         raise InputError("the model has no inputs, so there is nothing to stream")
-    targets = [_unbatched(target, batch) for target in targets]
+    targets = [unbatched(target, batch) for target in targets]
     with naming_errors(f"--batch {batch}"):
         check_size(batch * sum(target.nbytes for target in targets))
     parsed = parse_arguments(arguments)
@@ -88,7 +88,7 @@ def open_samples(
     if any(files[0].path == STANDARD_INPUT for files in lists):
         raise InputError("standard input cannot be streamed beside a list of files")
     rows = [[files[i % len(files)] for files in lists] for i in range(total)]
-    blocks = _from_lists(targets, rows, batch, lists.index(max(lists, key=len)))
+    blocks = from_lists(targets, rows, batch, lists.index(max(lists, key=len)))
     series = any(file.path.lower().endswith(_SERIES_SUFFIXES) for files in lists for file in files)
     return Samples(None if series else total, blocks)
 
@@ -110,7 +110,7 @@ def submit_ahead(submit: Callable[[T], R], items: Iterable[T], ahead: int) -> It
     yield from started
 
 
-def _unbatched(target: Target, batch: int) -> Target:
+def unbatched(target: Target, batch: int) -> Target:
     """If the input's first axis is fixed at `batch`, return a target for one sample of it."""
     port = target.port
     if batch == 1 or port.shape_signature[:1] != (batch,):
@@ -127,6 +127,12 @@ def _from_one_file_each(
     targets: Sequence[Target], arguments: Sequence[Argument], batch: int, closing: ExitStack
 ) -> Samples:
     sources = list(open_sources(targets, arguments, closing).values())
+    live = not all(os.path.isfile(argument.path) for argument in arguments)
+    return from_sources(sources, batch, live)
+
+
+def from_sources(sources: Sequence[Source], batch: int, live: bool = False) -> Samples:
+    """Stream a source for each input. With `live`, one of them is a pipe."""
     counts = list(map(_count, sources))
     if len(set(counts) - {None}) > 1:
         raise _unequal_lengths(sources)
@@ -134,7 +140,6 @@ def _from_one_file_each(
         raise InputError(f"{sources[counts.index(0)].name} holds no samples")
     each = sum(source.sample_bytes() for source in sources)
     # A pipe may be fed in real time, so none of its samples waits for a block to fill.
-    live = not all(os.path.isfile(argument.path) for argument in arguments)
     size = round_up(1 if live else min(ceil_div(_BLOCK_BYTES, each or 1), _BLOCK_SAMPLES), batch)
     return Samples(next(filter(None, counts), None), _blocks(sources, size))
 
@@ -150,7 +155,7 @@ def _blocks(sources: Sequence[Source], size: int) -> Iterator[Block]:
         start += len(chunks[0])
 
 
-def _from_lists(
+def from_lists(
     targets: Sequence[Target], rows: Sequence[_Row], batch: int, naming: int
 ) -> Iterator[Block]:
     """Decode rows of files side by side. File `naming` of a row names its samples."""

@@ -100,8 +100,12 @@ class Postprocessor:
             self._read_attachments(introspect(model).content)
 
     @property
-    def is_detector(self) -> bool:
-        return self._detector is not None
+    def outputs(self) -> Sequence[Output]:
+        return self._outputs
+
+    @property
+    def detector(self) -> Detector | None:
+        return self._detector
 
     @property
     def keypoint_count(self) -> int:

@@ -1,0 +1,1 @@
+"""Measures classifiers and detectors on labelled data."""
