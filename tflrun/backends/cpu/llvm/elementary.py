@@ -5,18 +5,18 @@ has a relative error below 5e-7.
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 from tflrun.backends.cpu.llvm.native import fma
 from tflrun.ir.expr import Expr, constant
-from tflrun.ir.functions import clamp, equal, where
+from tflrun.ir.functions import clamp, equal, maximum, where
 from tflrun.ir.types import FLOAT32, INT32
 
 # ln 2 in two parts. The first is short enough that its product with any exponent is exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
-_LEAST_EXP_ARGUMENT = -86.9  # results below this are (nearly) subnormal, which is slow
+# At this argument the power of two has no exponent bits left, so results are 0 and never subnormal.
+_LEAST_EXP_ARGUMENT = -126 * math.log(2)
 
 _EXP = (1, 0.999999707, 0.499991492, 0.16667637, 0.0418979698, 0.00829026574)
 _LOG = (
@@ -34,26 +34,39 @@ _ERF = (
 
 
 def exp(x: Expr) -> Expr:
-    return where(x < _LEAST_EXP_ARGUMENT, 0, operator.mul(*_exp_factors(x)))
+    doubled, scale = _exp_factors(_within_exp_range(x))
+    return doubled * scale
+
+
+def exp_of_negative(x: Expr) -> Expr:
+    """Return a softmax's share, for x <= 0. Its error grows with |x|, as that of x itself does."""
+    doubled, scale = _exp_factors(maximum(x, _LEAST_EXP_ARGUMENT), ln2=[math.log(2)])
+    return doubled * scale
 
 
 def one_plus_exp(x: Expr) -> Expr:
-    """Return a sigmoid's denominator. It is cheaper than `exp`, since underflow does not matter."""
-    factors = _exp_factors(x.args[0], -1) if x.op == "neg" else _exp_factors(x)
-    return fma(*factors, 1)
+    """Return a sigmoid's denominator, with the sum and any negation folded in."""
+    x, sign = (x.args[0], -1) if x.op == "neg" else (x, 1)
+    return fma(*_exp_factors(_within_exp_range(x, sign), sign), 1)
 
 
-def _exp_factors(x: Expr, sign: int = 1) -> tuple[Expr, Expr]:
+def _within_exp_range(x: Expr, sign: int = 1) -> Expr:
+    return clamp(x, *sorted([sign * _LEAST_EXP_ARGUMENT, sign * 89]))
+
+
+def _exp_factors(
+    x: Expr, sign: int = 1, ln2: Sequence[float] = (_LN2_HIGH, _LN2_LOW)
+) -> tuple[Expr, Expr]:
     """Return 2 exp(r) and 2**(n - 1), where sign * x = n ln 2 + r.
 
     Halving the scale lets n reach 128.
     """
-    inside = clamp(x, *sorted([sign * _LEAST_EXP_ARGUMENT, sign * 89]))
     # Adding this rounds to an integer, and leaves the exponent field of 2**(n - 1) in the low bits.
     rounder = 1.5 * 2**23 + 126
-    shifted = fma(inside, sign / math.log(2), rounder)
-    n = shifted - rounder
-    signed_r = fma(n, -sign * _LN2_LOW, fma(n, -sign * _LN2_HIGH, inside))
+    shifted = fma(x, sign / math.log(2), rounder)
+    n, signed_r = shifted - rounder, x
+    for part in ln2:
+        signed_r = fma(n, -sign * part, signed_r)
     doubled = _polynomial([2 * c * sign**power for power, c in enumerate(_EXP)], signed_r)
     return doubled, (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
 

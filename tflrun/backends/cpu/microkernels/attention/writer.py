@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tflrun.backends.cpu.llvm.arithmetic import first_if_beyond
+from tflrun.backends.cpu.llvm.elementary import exp_of_negative
 from tflrun.backends.cpu.llvm.emitter import Emitter
 from tflrun.backends.cpu.llvm.legalize import legal
 from tflrun.backends.cpu.llvm.routine import Axis, Frame, Routine, tile_count
@@ -19,7 +20,7 @@ from tflrun.backends.cpu.microkernels.epilogue import Epilogue
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.attention import Attention
 from tflrun.ir.expr import Expr, variable
-from tflrun.ir.functions import exp, tanh
+from tflrun.ir.functions import tanh
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.sizes import fitted, hint
 from tflrun.ir.types import FLOAT32, ceil_div
@@ -110,7 +111,7 @@ class AttentionWriter:
         return first_if_beyond(self.code, "max", score, top)
 
     def share(self, score: Value, top: Value) -> Value:
-        return self._apply(exp, self.code.binary("fsub", score, top))
+        return self._apply(exp_of_negative, self.code.binary("fsub", score, top))
 
     def number(self, value: float) -> Value:
         return self.code.splat(literal(FLOAT32.type(value), "float"), self.lanes)
