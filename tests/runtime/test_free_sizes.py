@@ -95,6 +95,18 @@ def test_attention_takes_any_number_of_keys(rows, transposed):
     assert steps[3:] == [steps[2]] * 3
 
 
+def test_the_shape_arithmetic_of_an_einsum_does_not_split_a_step():
+    net = Net()
+    x = net.input((1, 3, 8), dynamic=True)
+    extents = net.op("SHAPE", x, out=tensor((3,), "int32"))
+    merged = net.op("UNSORTED_SEGMENT_PROD", extents, [0, 0, 1], 2, out=tensor((2,), "int32"))
+    model = introspect(tflrun.load(net.model(net.op("RESHAPE", net.op("NEG", x), merged)), "cpu"))
+    for n in (10, 20, 30, 41):
+        given = floats(n, 3, 8)
+        np.testing.assert_array_equal(*model.execute([given]), -given.reshape(-1, 8))
+    assert [bool(step.guards.free) for step in model.steps] == [True]
+
+
 def test_a_count_that_decides_a_shape_becomes_a_parameter():
     net, x = Net(), floats(64)
     source, count = net.input((64,)), net.input((1,), "int32")

@@ -135,7 +135,9 @@ def scatter_combine(
         ufunc.at(result, places[kept], values[kept])
         return View.of(result)
     pairs, elements = count * updates.size, count * math.prod(row) + updates.size
-    if pairs and (not build.for_gpu or is_quadratic(pairs, elements)):
+    # Einsum computes a shape in this way, and `ShapeValues` cannot interpret a sequential kernel.
+    like_a_shape = pairs <= 64 and updates.dtype.kind == "i"
+    if pairs and not like_a_shape and (not build.for_gpu or is_quadratic(pairs, elements)):
         return _scatter_in_order(build, combine, targets, updates, count, neutral)
 
     def contribution(at: Position) -> Callable[[Index], Expr]:

@@ -27,7 +27,7 @@ def _target(node: Node, x: Array | View, given: Array | None) -> list[int]:
     size = math.prod(filter(None, x.shape)) if 0 in wanted else x.size
     inferred = size // math.prod(extent for extent in wanted if extent > 0)
     shape = [inferred if extent == -1 else extent for extent in wanted]
-    if math.prod(shape) != x.size or wanted.count(-1) > 1 or min(shape, default=0) < 0:
+    if math.prod(shape) != x.size or wanted.count(-1) > 1 or any(extent < 0 for extent in shape):
         raise InputError(f"cannot reshape {list(x.shape)} to {wanted}")
     return shape
 
