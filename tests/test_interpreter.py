@@ -145,6 +145,58 @@ def test_preserved_tensors():
     compare(doubling(), *calls, experimental_preserve_all_tensors=True)
 
 
+def chain(length=12):
+    """Tensor n is the input negated n times."""
+    net = Net()
+    x = net.input((1, 2), free_axes=(0,))
+    for _ in range(length):
+        x = net.op("NEG", x, out=tensor((1, 2), free_axes=(0,)))
+    return net.model(x)
+
+
+def test_a_preserved_tensor_is_of_the_last_run_though_the_input_has_changed():
+    def set_input(value):
+        return lambda it: it.set_tensor(0, value)
+
+    calls = [allocate, set_input(X), invoke, set_input(3 * X), lambda it: it.get_tensor(1)]
+    calls += [invoke, set_input(5 * X), lambda it: it.get_tensor(4), lambda it: it.get_tensor(1)]
+    compare(chain(), *calls, experimental_preserve_all_tensors=True)
+
+
+def test_preserved_tensors_have_their_shapes_after_a_resize():
+    calls = [lambda it: it.resize_tensor_input(0, [3, 2]), allocate]
+    calls += [lambda it: [detail["shape"] for detail in it.get_tensor_details()]]
+    compare(chain(), *calls, experimental_preserve_all_tensors=True)
+
+
+def test_a_run_stores_only_the_preserved_tensors_that_were_read():
+    ours = tflrun.Interpreter(model_content=chain(), experimental_preserve_all_tensors=True)
+    ours.allocate_tensors()
+    ours.set_tensor(0, X)
+
+    def stored_by_a_run_then_read(*indices):
+        ours.invoke()
+        (step,) = ours._main.inspector.steps
+        for index in indices:
+            np.testing.assert_array_equal(ours.get_tensor(index), X * (-1) ** index)
+        return len(step.call.results) - 1
+
+    reads = [(3,), (3, 4), (3, 4), (5,), (5,), (6,)]
+    assert [stored_by_a_run_then_read(*indices) for indices in reads] == [0, 1, 2, 2, 11, 11]
+
+
+def test_reading_a_preserved_tensor_does_not_advance_the_state():
+    def every_tensor(it):
+        return [it.get_tensor(d["index"]) for d in it.get_tensor_details() if d["dtype"] == "f"]
+
+    net = Net()
+    x, state = net.input((1, 2)), tensor((1, 2), variable=True)
+    eye = np.eye(2, dtype="float32")
+    total = net.op("RNN", x, eye, eye, np.zeros(2, "float32"), state)
+    calls = [allocate, lambda it: it.set_tensor(0, X), *[invoke, every_tensor] * 3]
+    compare(net.model(net.op("NEG", total)), *calls, experimental_preserve_all_tensors=True)
+
+
 def test_quantization_details():
     net = Net()
     x = net.input((1, 2), "int8", scale=0.1, zero_point=-3)

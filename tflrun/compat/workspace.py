@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tflrun.backends.values import on_host
+from tflrun.compat.intermediates import Intermediates
 from tflrun.compiler.graph.refusals import EntryRefused, require_runnable
 from tflrun.errors import Error, InputError
 from tflrun.ir.graph import Tensor
@@ -20,16 +21,13 @@ from tflrun.runtime.inspector import Inspector
 
 
 class Workspace:
-    """Holds a subgraph's arrays. With `keeps_all`, every intermediate is an output too."""
+    """Holds a subgraph's arrays. With `keeps_all`, its intermediates can be read too."""
 
     def __init__(self, inspector: Inspector, keeps_all: bool = False) -> None:
         self.inspector, self.subgraph, self.graph = inspector, inspector.subgraph, inspector.graph
-        self._intermediates: list[Tensor] = []
-        if keeps_all and self.graph.refusal is None:
-            computed = {tensor for node in self.graph.nodes for tensor in node.outputs}
-            computed -= set(self.graph.outputs)
-            self._intermediates = [tensor for tensor in self.graph.tensors if tensor in computed]
-            inspector.replan(also_returning=self._intermediates)
+        runnable = self.graph.refusal is None
+        self._intermediates = Intermediates(inspector) if keeps_all and runnable else None
+        self._execute = (self._intermediates or inspector).execute
         self._input_shapes = {tensor.index: tensor.shape for tensor in self.graph.inputs}
         self._variables = {s.before.index: s for s in self.graph.state if s.key is s.before}
         self._arrays: dict[int, Array] = {}  # by tensor index
@@ -42,6 +40,8 @@ class Workspace:
 
     def shape(self, tensor: Tensor) -> Shape:
         known = self._arrays.get(tensor.index)
+        if self._intermediates and known is None and (self._resized or _may_be_undeclared(tensor)):
+            known = self._intermediates.peek(tensor)
         return self._input_shapes.get(tensor.index, tensor.shape if known is None else known.shape)
 
     def check_size(self, tensor: Tensor, shape: Sequence[int]) -> None:
@@ -70,8 +70,10 @@ class Workspace:
             if tensor.data is None:
                 self._arrays.setdefault(tensor.index, blank(tensor, tensor.shape))
         self.reset_variable_tensors()
+        if self._intermediates:
+            self._intermediates.forget()
         if find_shapes and not any(operation_of(node).effects for node in self.graph.nodes):
-            if any(self.shape(tensor) != tensor.shape for tensor in self.graph.inputs):
+            if self._resized:
                 self._find_shapes()
             elif any(map(_may_be_undeclared, self.graph.outputs)):
                 with suppress(Error):  # the model may still run on real inputs
@@ -103,10 +105,12 @@ class Workspace:
         self._require_allocation()
         if slot := self._variables.get(tensor.index):
             return on_host(self.inspector.state.get(slot.stored_key, slot.initial))
-        if tensor.index not in self._arrays:
-            remedy = "pass experimental_preserve_all_tensors=True, and invoke"
-            raise InputError(f"tensor {tensor.index} is not kept: {remedy}")
-        return self._arrays[tensor.index]
+        if tensor.index in self._arrays:
+            return self._arrays[tensor.index]
+        if self._intermediates and (kept := self._intermediates.read(tensor)) is not None:
+            return kept
+        remedy = "pass experimental_preserve_all_tensors=True, and invoke"
+        raise InputError(f"tensor {tensor.index} is not kept: {remedy}")
 
     def invoke(self) -> None:
         self._require_allocation()
@@ -115,6 +119,10 @@ class Workspace:
     def reset_variable_tensors(self) -> None:
         for slot in self._variables.values():
             self.inspector.state.pop(slot.stored_key, None)
+
+    @property
+    def _resized(self) -> bool:
+        return any(self._input_shapes[t.index] != t.shape for t in self.graph.inputs)
 
     def _require_allocation(self) -> None:
         if not self._allocated:
@@ -139,8 +147,8 @@ class Workspace:
 
     def _compute(self) -> None:
         arrays, graph = self._arrays, self.graph
-        results = self.inspector.execute([arrays[tensor.index] for tensor in graph.inputs])
-        for tensor, result in zip([*graph.outputs, *self._intermediates], results, strict=True):
+        results = self._execute([arrays[tensor.index] for tensor in graph.inputs])
+        for tensor, result in zip(graph.outputs, results, strict=True):
             arrays[tensor.index] = result
 
 
@@ -167,9 +175,9 @@ class Workspaces:
         return workspace
 
 
-def _may_be_undeclared(output: Tensor) -> bool:
-    """Whether the file may lack an output's shape. A free batch alone is rightly declared as 1."""
-    return not output.shape or any(output.free_axes)
+def _may_be_undeclared(tensor: Tensor) -> bool:
+    """Whether the file may lack a tensor's shape. A free batch alone is rightly declared as 1."""
+    return not tensor.shape or any(tensor.free_axes)
 
 
 def _initial(tensor: Tensor, shape: Shape) -> Array:

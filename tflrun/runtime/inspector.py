@@ -107,15 +107,17 @@ class Inspector:
             cache.plan_declared_shapes()
         return Inspector(Executor(cache))
 
-    def replan(self, also_returning: Sequence[Tensor] = ()) -> None:
+    def replan(self, also_returning: Sequence[Tensor] = (), exact: bool = True) -> None:
         """Plan again from `module`, which a tool may have changed, and keep the IR of each step.
 
-        From now on, `execute` gives the tensors `also_returning` after the outputs.
+        From now on, `execute` gives the tensors `also_returning` after the outputs. If
+        `exact`, no size is ever free.
         """
         graphs = list(self.module.graphs)
         graphs[self.subgraph] = replace(self.graph, outputs=(*self.graph.outputs, *also_returning))
         module = replace(self.module, graphs=graphs)
         cache = PlanCache(self._session, self._executor.cache.signature, module)
+        cache.frees_sizes = not exact
         cache.plan_declared_shapes()
         self._executor.switch_to(cache)
 

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflrun.compiler.graph.calls import callees
+from tflrun.compiler.graph.calls import has_state_or_effects
 from tflrun.errors import Error, InputError, ModelError
 from tflrun.io.fit.source import Chunk, Origin
 from tflrun.io.samples import Block
 from tflrun.ir.types import Array
 from tflrun.log import warn
 from tflrun.model import Model, introspect
-from tflrun.ops import operation_of
 
 # Results are delivered in groups, since each delivery wakes the writing thread. Up to three groups
 # are in memory at once, depending on which thread is ahead.
@@ -40,10 +39,7 @@ _Columns = Sequence[Chunk]  # a chunk of samples for each input
 
 
 def keeps_state(model: Model) -> bool:
-    """Say whether a run may depend on earlier runs. Merely calling a subgraph does not count."""
-    graphs = introspect(model).module.graphs
-    acting = (node for graph in graphs for node in graph.nodes if operation_of(node).effects)
-    return any(graph.state for graph in graphs) or not all(map(callees, acting))
+    return has_state_or_effects(introspect(model).module.graphs)
 
 
 def allowed_batch(model: Model, batch: int) -> int:

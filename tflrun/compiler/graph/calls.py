@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Module, Node
 from tflrun.limits import check_limit
+from tflrun.ops import operation_of
 
 
 def callees(node: Node) -> list[int]:
@@ -48,6 +49,14 @@ def called_from(module: Module, entries: Iterable[int]) -> set[int]:
         pending += direct - found
         found |= direct
     return found
+
+
+def has_state_or_effects(graphs: Iterable[Graph]) -> bool:
+    """Return whether a run may depend on earlier runs. Merely calling a subgraph does not count."""
+    return any(
+        graph.state or any(operation_of(n).effects and not callees(n) for n in graph.nodes)
+        for graph in graphs
+    )
 
 
 def loop_parts(module: Module) -> tuple[set[int], set[int]]:
