@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.backends.cpu import targets
+from tests.decoder_layers import product
 from tests.segments import Sketch
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.types import INT32
@@ -11,13 +12,6 @@ from tflrun.ir.view import View
 
 # Bits, blocks and depth. Rows of 80, 144 and 48 bytes leave a part of a vector on every target.
 FORMATS = [(8, 0, 80), (4, 0, 288), (2, 0, 192), (4, 9, 288), (2, 6, 192), (8, 2, 256)]
-
-
-def product(sketch, rows, bits, blocks, depth, outputs=37):
-    x, w = sketch.input((rows, depth), "int8"), sketch.weights((outputs, depth * bits // 8), "int8")
-    scales = sketch.weights((outputs, blocks), "f4" if bits == 8 else "f2") if blocks else None
-    total = sketch.packed_product(PackedProduct(x, w, bits, scales))
-    return sketch.apply(lambda a, b: a + b, total, sketch.input(total.shape, total.dtype))
 
 
 def products(rows):
