@@ -45,7 +45,7 @@ def fuse(segment: Segment) -> Segment:
     # Epilogues of cores come first: a map that is inlined into its reader can no longer become one.
     donated = set(segment.donated)
     kernels = without_dead_stores(_join_producers(kernels, _fuse_core_epilogue, donated), outputs)
-    kernels = _inline_into_readers(kernels, outputs)
+    kernels = inline_into_readers(kernels, outputs)
     for join in (_fuse_epilogue, _fuse_rows):
         kernels = without_dead_stores(_join_producers(kernels, join, donated), outputs)
     return replace(segment, kernels=kernels)
@@ -170,7 +170,7 @@ def _fuse_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
     return _if_within_limits(joined) if worthwhile else None
 
 
-def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
+def inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
     """Inline each kernel whose result has a single reader.
 
     Going backwards lets a result with several readers be inlined once those have been merged.
@@ -183,7 +183,7 @@ def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> lis
         inlined = None
         if len(readers[buffer]) == 1 and writers[buffer] == 1 and buffer not in outputs:
             (place,) = readers[buffer]
-            inlined = _inline(kernel, fused[place])
+            inlined = inline(kernel, fused[place])
         if inlined is None:
             place = len(fused)
             fused.append(kernel)
@@ -194,7 +194,7 @@ def _inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> lis
     return fused[::-1]
 
 
-def _inline(producer: Kernel, reader: Kernel) -> Kernel | None:
+def inline(producer: Kernel, reader: Kernel) -> Kernel | None:
     """Replace the reader's loads with the producer's expression, unless that repeats much work."""
     store = producer.stores[0]
     in_order = store.address is ravel(coordinates(producer.shape), producer.shape)

@@ -103,10 +103,15 @@ def _cpu_passes() -> Sequence[Pass]:
 def _acl_cl_passes() -> Sequence[Pass]:
     from tflrun.backends.acl_cl.transforms.narrow import narrow_to_float16
     from tflrun.backends.acl_cl.transforms.split import split_long_reductions
+    from tflrun.compiler.chains import shorten_chains
+
+    def by_block(name: str, run: Callable[[Segment, Any], Segment]) -> Pass:
+        return Pass(name, lambda segment, gpu: each_block(segment, lambda block: run(block, gpu)))
 
     return (
-        Pass("narrow-to-float16", narrow_to_float16),
-        Pass("split-long-reductions", split_long_reductions),
+        by_block("shorten-chains", lambda block, gpu: shorten_chains(block)),
+        by_block("narrow-to-float16", narrow_to_float16),
+        by_block("split-long-reductions", split_long_reductions),
     )
 
 
