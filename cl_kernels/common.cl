@@ -10,6 +10,8 @@
 //   scratch           local memory, aligned to 16 bytes
 //   finish(...)       the fused epilogue, which returns a `Results`
 //   store(Results)    writes those results
+//   PROLOGUE          small kernels that this work-group computes for itself, and a barrier. Only
+//                     matrix.cl and attention.cl are given any
 //
 // "Tuning parameters" are those that `tflrun tune` varies. Tuning files store them by name.
 
@@ -62,3 +64,9 @@ INLINE float divide_closely(float a, float b) {
     return a / b;
 #endif
 }
+
+// The share of a softmax's score, relative to the largest so far. Both may be -inf.
+INLINE float fade(float score, float top) { return exp(score - fmax(top, -FLT_MAX)); }
+
+// A slot in the table of a persistent launch.
+typedef union { uint2 words; global char* address; } Slot;

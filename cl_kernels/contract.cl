@@ -28,9 +28,10 @@
 //   CHUNK                          elements of the depth that one iteration takes
 //   ROWS, VECTORS, CHUNKS          one product's size: columns / LANES, and depth / CHUNK
 //
-//   load_x(PASS, product, row, chunk, ACC[CHUNK])       minus its zero point; 0 in the padding
-//   load_w(PASS, product, vector, depth, ACC[LANES])    minus its zero point
-//   finish(PASS, product, row, vector, ACC[LANES])      the epilogue
+//   load_x(PASS, product, row, chunk, OPERAND[CHUNK])        minus its zero point; 0 in the padding
+//   load_w(PASS, product, vector, chunk, k, OPERAND[LANES])  minus its zero point
+//   load_scales(PASS, vector, chunk, float[LANES])           if SCALED; they multiply a chunk's sums
+//   finish(PASS, product, row, vector, ACC[LANES])           the epilogue
 
 #define GROUP_ROWS (ITEMS_DOWN * TILE_ROWS)
 #define GROUP_VECTORS (ITEMS_ACROSS * TILE_VECTORS)
@@ -39,6 +40,7 @@
 #define GROUPS_ACROSS CEIL_DIV(VECTORS, GROUP_VECTORS)
 #define EACH_SUM \
     UNROLL for (int i = 0; i < TILE_ROWS; i++) UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+#define VECTOR(j) min(first_vector + across + (j) * ITEMS_ACROSS, VECTORS - 1)
 #define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
 
 ROUTINE void routine(BUFFERS, local void* scratch, int group) {
@@ -54,17 +56,29 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
 
     // Past an edge a work-item repeats the last row or column, which costs less than a branch.
     for (int chunk = slice; chunk < CHUNKS; chunk += SLICES) {
-        ACC x[TILE_ROWS][CHUNK];
+#if SCALED
+        int sums[TILE_ROWS][TILE_VECTORS][LANES];
+        EACH_SUM EACH_LANE sums[i][j][lane] = 0;
+#else
+#define sums acc
+#endif
+        OPERAND x[TILE_ROWS][CHUNK];
         UNROLL for (int i = 0; i < TILE_ROWS; i++)
             load_x(PASS, product, min(first_row + down + i, ROWS - 1), chunk, x[i]);
         UNROLL for (int k = 0; k < CHUNK; k++) {
-            ACC w[TILE_VECTORS][LANES];
-            UNROLL for (int j = 0; j < TILE_VECTORS; j++) {
-                const int vector = min(first_vector + across + j * ITEMS_ACROSS, VECTORS - 1);
-                load_w(PASS, product, vector, chunk * CHUNK + k, w[j]);
-            }
-            EACH_SUM EACH_LANE acc[i][j][lane] = MULTIPLY_ADD(x[i][k], w[j][lane], acc[i][j][lane]);
+            OPERAND w[TILE_VECTORS][LANES];
+            UNROLL for (int j = 0; j < TILE_VECTORS; j++)
+                load_w(PASS, product, VECTOR(j), chunk, k, w[j]);
+            EACH_SUM EACH_LANE
+                sums[i][j][lane] = MULTIPLY_ADD(x[i][k], w[j][lane], sums[i][j][lane]);
         }
+#if SCALED
+        EACH_SUM {
+            float scales[LANES];
+            load_scales(PASS, VECTOR(j), chunk, scales);
+            EACH_LANE acc[i][j][lane] += scales[lane] * sums[i][j][lane];
+        }
+#endif
     }
 
 #if SLICES == 1

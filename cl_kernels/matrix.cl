@@ -37,12 +37,17 @@
 //   X_PIECE, W_PIECE      how many adjacent, aligned bytes one load may take
 //   X_FILL, W_ZERO        the padding and the weights' zero point, repeated to fill a word
 //   PACKED                whether W is [product][channel tile][step][half][lane] of 16 bytes
+//   BITS                  of a packed weight. With fewer than 8, one load brings both halves
+//   SCALES, SCALE_BYTES   if each half of a step has a scale: their pointer, and the size of one
+//   X_SPACE, W_SPACE      the operands' address spaces
+//   EARLY                 whether the epilogue's operands are loaded before the loop
 //   STAGED_TILES          pixel tiles that local memory can hold at once
 //   BATCH                 vectors that a work-item finishes together
 //
 //   x_inside(row, piece), x_address(product, row, piece)    addresses count pieces
 //   w_address(product, column, piece)                       unless PACKED
-//   finish(PASS, product, row, vector, ACC[LANES])          the epilogue
+//   gather(PASS, product, row, vector)                      loads the epilogue's `Operands`
+//   finish(PASS, product, row, vector, ACC[LANES], Operands)
 
 #define STEPS CEIL_DIV(DEPTH, 64)
 #define ITERATIONS CEIL_DIV(STEPS, SLICES)
@@ -58,6 +63,25 @@
 #define EACH_PIXEL_TILE UNROLL for (int i = 0; i < PIXEL_TILES; i++)
 #define EACH_CHANNEL_TILE UNROLL for (int j = 0; j < CHANNEL_TILES; j++)
 
+// Loads piece `address` of `size` bytes, or `fill` if it is not `inside`. Returns 16 bytes that
+// hold it as their piece `part`, and are otherwise zero.
+#define LOAD_PIECE(space, from, address, size, part, inside, fill)                              \
+    placed(size, part,                                                                          \
+           !(inside)     ? (uint4)(size < 4 ? (fill) & ((1 << size % 4 * 8) - 1) : (fill))      \
+           : size == 16 ? ((space const uint4*)from)[address]                                   \
+           : size == 8  ? ((space const uint2*)from)[address].xyxy                              \
+           : size == 4  ? (uint4)((space const uint*)from)[address]                             \
+           : size == 2  ? (uint4)((space const ushort*)from)[address]                           \
+                        : (uint4)((space const uchar*)from)[address])
+
+INLINE uint4 placed(int size, int part, uint4 piece) {
+    if (size == 16) return piece;
+    if (size == 8) return part ? (uint4)((uint2)0, piece.xy) : (uint4)(piece.xy, (uint2)0);
+    const uint word = piece.x << part * size % 4 * 8;
+    const int at = part * size / 4;
+    return (uint4)(at == 0 ? word : 0, at == 1 ? word : 0, at == 2 ? word : 0, at == 3 ? word : 0);
+}
+
 // Loads bytes [16 * quad, 16 * quad + 16) of a pixel's depth. Bytes past its end are zero.
 INLINE uint4 load_pixel(BUFFERS, int product, int row, int quad) {
     uint4 bytes = 0;
@@ -66,17 +90,23 @@ INLINE uint4 load_pixel(BUFFERS, int product, int row, int quad) {
         const bool real = !RAGGED || piece < DEPTH / X_PIECE;
         const bool inside = real && x_inside(row, piece);
         const int address = x_address(product, row, piece);
-        bytes |= load_piece(X, address, X_PIECE, part, inside, real ? X_FILL : 0);
+        bytes |= LOAD_PIECE(X_SPACE, X, address, X_PIECE, part, inside, real ? X_FILL : 0u);
     }
     return bytes;
 }
 
-// Loads a channel tile's weights for the two halves of a step.
+// Loads a channel tile's weights for the two halves of a step, and then any scales.
 INLINE void load_channels(BUFFERS, int product, int tile, int step, int lane, uint4* halves) {
 #if PACKED
     const int at = (product * COLUMN_TILES + tile) * STEPS + (RAGGED ? min(step, STEPS - 1) : step);
-    UNROLL for (int h = 0; h < 2; h++)
-        halves[h] = ((global const uint4*)W)[at * 64 + h * 32 + lane];
+    if (BITS == 2) halves[0].xy = ((global const uint2*)W)[at * 32 + lane];
+    UNROLL for (int h = 0; h < BITS / 4; h++)
+        halves[h] = ((global const uint4*)W)[(at * (BITS / 4) + h) * 32 + lane];
+#if SCALE_BYTES == 2
+    halves[2].xy = ((global const uint2*)SCALES)[at * 8 + lane / 4];
+#elif SCALE_BYTES == 4
+    halves[2] = ((global const uint4*)SCALES)[at * 8 + lane / 4];
+#endif
 #else
     uint4 pair[2] = {(uint4)0, (uint4)0};
     UNROLL for (int odd = 0; odd < 2; odd++) {
@@ -84,13 +114,35 @@ INLINE void load_channels(BUFFERS, int product, int tile, int step, int lane, ui
         UNROLL for (int part = 0; part < 16 / W_PIECE; part++) {
             const int piece = (step * 4 + lane % 4) * (16 / W_PIECE) + part;
             const bool real = !RAGGED || piece < DEPTH / W_PIECE;
-            pair[odd] |= load_piece(W, w_address(product, column, piece), W_PIECE, part, real, 0);
+            const int address = w_address(product, column, piece);
+            pair[odd] |= LOAD_PIECE(W_SPACE, W, address, W_PIECE, part, real, 0u);
         }
     }
     halves[0] = (uint4)(pair[0].x, pair[1].x, pair[0].y, pair[1].y);
     halves[1] = (uint4)(pair[0].z, pair[1].z, pair[0].w, pair[1].w);
 #endif
 }
+
+// Returns a half of what `load_channels` gave. A narrow weight moves to the top of its byte, which
+// keeps its sign, and makes it 2 ** (8 - BITS) times as large.
+INLINE uint4 unpacked(const uint4* halves, int h) {
+    if (BITS == 4) return halves[0] << (4 - 4 * h) & 0xF0F0F0F0u;
+    if (BITS == 8) return halves[h];
+    return (uint4)(halves[0].xy << (6 - 4 * h), halves[0].xy << (4 - 4 * h)) & 0xC0C0C0C0u;
+}
+
+#if SCALE_BYTES
+INLINE float4 scales_of(uint4 bytes) {
+    return SCALE_BYTES == 4 ? as_float4(bytes) : vload_half4(0, (private const half*)&bytes);
+}
+
+// Returns the exact sum of a half. It starts from the bits of 1.5 * 2 ** 23, where a float's last
+// place is 1, because the instruction that converts an integer is slow.
+INLINE float4 sum_of_block(Operand w, uint2 x EXCHANGE_PARAMETER) {
+    const float4 offset = as_float4(mma_s8(w.near, x, (int4)0x4B400000 EXCHANGE));
+    return fma(offset, 1.0f / (1 << (8 - BITS)), -0x1.8p23f / (1 << (8 - BITS)));
+}
+#endif
 
 ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     const int product = (uint)group / (GROUPS_DOWN * GROUPS_ACROSS);
@@ -109,21 +161,38 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
 
     // Warps own interleaved pixel tiles, so that each pass of the epilogue covers adjacent rows.
     // Past an edge a lane repeats the last row or tile, which costs less than a branch.
-    uint4 x[STAGES][PIXEL_TILES], w[STAGES][CHANNEL_TILES][2];
-#define LOAD(stage, iteration)                                                                  \
-    {                                                                                           \
-        const int step = (iteration) * SLICES + slice;                                          \
-        EACH_CHANNEL_TILE {                                                                     \
-            const int tile = first_column / 16 + across * CHANNEL_TILES + j;                    \
-            load_channels(PASS, product, min(tile, COLUMN_TILES - 1), step, lane, w[stage][j]); \
-        }                                                                                       \
-        EACH_PIXEL_TILE {                                                                       \
-            const int row = first_row + (i * WARPS_DOWN + down) * 8 + g;                        \
-            x[stage][i] = load_pixel(PASS, product, min(row, ROWS - 1), step * 4 + t);          \
-        }                                                                                       \
+    uint4 x[STAGES][PIXEL_TILES], w[STAGES][CHANNEL_TILES][3];
+#define LOAD_W(stage, iteration)                                                      \
+    EACH_CHANNEL_TILE {                                                               \
+        const int tile = min(first_column / 16 + across * CHANNEL_TILES + j, COLUMN_TILES - 1); \
+        load_channels(PASS, product, tile, (iteration) * SLICES + slice, lane, w[stage][j]);    \
     }
+#define LOAD_X(stage, iteration)                                                      \
+    EACH_PIXEL_TILE {                                                                 \
+        const int row = min(first_row + (i * WARPS_DOWN + down) * 8 + g, ROWS - 1);   \
+        x[stage][i] = load_pixel(PASS, product, row, ((iteration) * SLICES + slice) * 4 + t);   \
+    }
+#define LOAD(stage, iteration) { LOAD_W(stage, iteration) LOAD_X(stage, iteration) }
 
-    UNROLL for (int stage = 0; stage < STAGES; stage++) LOAD(stage, stage)
+    // Past an edge, work-items finish the last vector again: with no branch, loads overlap.
+    const int last_vector = min(COLUMNS - first_column, GROUP_COLUMNS) / LANES - 1;
+#define EACH_ITEM UNROLL for (int n = 0; n < BATCH; n++)
+#define ROW_OF(item, top) \
+    min((int)((uint)(item) / (GROUP_COLUMNS / LANES)), min(ROWS - (top), STAGED_ROWS) - 1)
+#define VECTOR_OF(item) min((int)((uint)(item) % (GROUP_COLUMNS / LANES)), last_vector)
+#define GATHER(item, top) \
+    gather(PASS, product, (top) + ROW_OF(item, top), first_column / LANES + VECTOR_OF(item))
+    Operands operands[BATCH];
+
+    // The weights are on their way while a prologue computes x.
+    UNROLL for (int stage = 0; stage < STAGES; stage++) {
+        LOAD_W(stage, stage)
+        if (!HAS_PROLOGUE) LOAD_X(stage, stage)
+    }
+    if (EARLY && THREAD < STAGED_VECTORS)
+        EACH_ITEM operands[n] = GATHER(THREAD + n * THREADS, first_row);
+    PROLOGUE
+    if (HAS_PROLOGUE) UNROLL for (int stage = 0; stage < STAGES; stage++) LOAD_X(stage, stage)
     ROLLED for (int round = 0; round < ITERATIONS; round += STAGES) {
         UNROLL for (int stage = 0; stage < STAGES; stage++) {
             if (ITERATIONS % STAGES && stage >= ITERATIONS % STAGES && round + stage >= ITERATIONS)
@@ -132,15 +201,26 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
             Operand pixels[PIXEL_TILES], channels[CHANNEL_TILES][2];
             EACH_PIXEL_TILE pixels[i] = PIXELS(x[stage][i]);
             EACH_CHANNEL_TILE UNROLL for (int h = 0; h < 2; h++)
-                channels[j][h] = CHANNELS(w[stage][j][h]);
+                channels[j][h] = CHANNELS(unpacked(w[stage][j], h));
+#if SCALE_BYTES
+            float4 scales[CHANNEL_TILES];
+            EACH_CHANNEL_TILE scales[j] = scales_of(w[stage][j][2]);
+#endif
             // With one stage, the next load starts as soon as the operands are copied out of it.
             // That takes half the code of two stages, and a layer that runs once spends much of
             // its time fetching instructions.
 #if STAGES == 1
             if (more) LOAD(stage, round + 1)
 #endif
-            EACH_CHANNEL_TILE EACH_PIXEL_TILE
+            EACH_CHANNEL_TILE EACH_PIXEL_TILE {
+#if SCALE_BYTES
+                const float4 low = sum_of_block(channels[j][0], pixels[i].near.lo EXCHANGE);
+                const float4 high = sum_of_block(channels[j][1], pixels[i].near.hi EXCHANGE);
+                acc[i][j] = fma(high, scales[j].zzww, fma(low, scales[j].xxyy, acc[i][j]));
+#else
                 acc[i][j] = PRODUCT(channels[j][0], channels[j][1], pixels[i], acc[i][j] EXCHANGE);
+#endif
+            }
 #if W_ZERO
             const Operand zeros = whole((uint4)W_ZERO);
             EACH_PIXEL_TILE excess[i] = PRODUCT(zeros, zeros, pixels[i], excess[i] EXCHANGE);
@@ -155,37 +235,38 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     local ACC* staged = (local ACC*)scratch;
     local ACC* mine = staged + (slice * STAGED_ROWS + down * 8 + t * 2) * PITCH +
                       across * CHANNEL_TILES * 16 + g * 2;
-    const int last_vector = min(COLUMNS - first_column, GROUP_COLUMNS) / LANES - 1;
     ROLLED for (int pass = 0; pass < PIXEL_TILES / STAGED_TILES; pass++) {
         const int top = first_row + pass * STAGED_ROWS;
-        const int last_row = min(ROWS - top, STAGED_ROWS) - 1;
         if (pass) {
             if (top >= ROWS) break;
             barrier(CLK_LOCAL_MEM_FENCE);
         }
         EACH_PIXEL_TILE if (i / STAGED_TILES == pass) EACH_CHANNEL_TILE {
+#if BITS < 8 && !SCALE_BYTES
+            const ACC4 sums = acc[i][j] >> (8 - BITS);
+#else
             const ACC4 sums = W_ZERO ? acc[i][j] - excess[i] : acc[i][j];
+#endif
             local ACC* at = mine + i % STAGED_TILES * WARPS_DOWN * 8 * PITCH + j * 16;
             *(local ACC2*)at = sums.xz;
             *(local ACC2*)(at + PITCH) = sums.yw;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
-        // Past an edge, work-items store the last vector again: with no branch, loads overlap.
         ROLLED for (uint first = THREAD; first < STAGED_VECTORS; first += BATCH * THREADS) {
             Results results[BATCH];
-            UNROLL for (int n = 0; n < BATCH; n++) {
+            EACH_ITEM {
                 const uint item = first + n * THREADS;
-                const int row = min((int)(item / (GROUP_COLUMNS / LANES)), last_row);
-                const int vector = min((int)(item % (GROUP_COLUMNS / LANES)), last_vector);
+                const int row = ROW_OF(item, top), vector = VECTOR_OF(item);
+                if (!EARLY) operands[n] = GATHER(item, top);
                 local const SUMS* at = (local const SUMS*)(staged + row * PITCH) + vector;
                 union { SUMS all; ACC each[LANES]; } total = {*at};
                 UNROLL for (int part = 1; part < SLICES; part++)
                     total.all += at[part * STAGED_ROWS * PITCH / LANES];
-                results[n] =
-                    finish(PASS, product, top + row, first_column / LANES + vector, total.each);
+                results[n] = finish(PASS, product, top + row, first_column / LANES + vector,
+                                    total.each, operands[n]);
             }
-            UNROLL for (int n = 0; n < BATCH; n++) store(results[n]);
+            EACH_ITEM store(results[n]);
         }
     }
 }

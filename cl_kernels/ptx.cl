@@ -1,4 +1,4 @@
-// NVIDIA's matrix units, reached through inline PTX, and a portable emulation of them.
+// NVIDIA's matrix units and shuffles, reached through inline PTX, and a portable emulation of them.
 //
 // Each product takes 64 bytes of depth: `w0` and `w1` are the 16-channel operands of two
 // instructions, and `x` has the two 8-pixel operands. The emulation, used when PTX is 0,
@@ -16,6 +16,12 @@
                 : "r"(w.x), "r"(w.y), "r"(w.z), "r"(w.w), "r"(x.x), "r"(x.y));       \
         return c;                                                                    \
     }
+
+// Returns the value of the lane whose number differs in the bits of `distance`.
+INLINE uint shuffle_xor(uint value, int distance) {
+    __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(distance));
+    return value;
+}
 
 #else
 
@@ -36,6 +42,14 @@
         barrier(CLK_LOCAL_MEM_FENCE);                                                            \
         return c;                                                                                \
     }
+
+static uint shuffle_xor(uint value, int distance, local uint* scratch) {
+    scratch[THREAD] = value;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    value = scratch[THREAD ^ distance];
+    barrier(CLK_LOCAL_MEM_FENCE);
+    return value;
+}
 
 INLINE float dot_tf32(uint a, uint b) { return as_float(a & ~0x1fff) * as_float(b & ~0x1fff); }
 INLINE float dot_f16(uint a, uint b) {
@@ -70,10 +84,15 @@ INLINE Operand truncated(uint4 v) {
     return (Operand){near, as_uint4((as_float4(v) - as_float4(near)) * (1.0f + 0x1p-12f))};
 }
 
+// Raises a float by about half of a tf32's last place, since the units truncate. They still read
+// any float16 exactly.
+INLINE Operand raised(uint4 v) { return whole(as_uint4(as_float4(v) * (1.0f + 0x1.6p-12f))); }
+
 #define WHOLE_PRODUCT(name, T4, mma)                                                  \
     INLINE T4 name(Operand w0, Operand w1, Operand x, T4 c EXCHANGE_PARAMETER) {      \
         return mma(w1.near, x.near.hi, mma(w0.near, x.near.lo, c EXCHANGE) EXCHANGE); \
     }
+WHOLE_PRODUCT(product_tf32, float4, mma_tf32)
 WHOLE_PRODUCT(product_float16, float4, mma_f16)
 WHOLE_PRODUCT(product_int8, int4, mma_s8)
 WHOLE_PRODUCT(product_uint8, int4, mma_u8)
@@ -91,20 +110,22 @@ INLINE float4 product_float32(Operand w0, Operand w1, Operand x, float4 c EXCHAN
     return c + mma_tf32(w1.near, x.near.hi, sum EXCHANGE);
 }
 
-// Loads piece `address` of `size` bytes, or `fill` if it is not `inside`. Returns 16 bytes that
-// hold it as their piece `part`, and are otherwise zero.
-INLINE uint4 load_piece(global const void* from, int address, int size, int part, bool inside,
-                        uint fill) {
-    if (size == 16) return inside ? ((global const uint4*)from)[address] : (uint4)fill;
-    if (size == 8) {
-        const uint2 words = inside ? ((global const uint2*)from)[address] : (uint2)fill;
-        return part ? (uint4)((uint2)0, words) : (uint4)(words, (uint2)0);
+// A team's reduction of a 32-bit `value`, in two halves with a barrier between them. Reductions that
+// do not depend on each other share that barrier, and each has a `number` of its own.
+#define WARP_SLOTS(T, number) ((local T*)scratch + THREADS + (number) * (THREADS / 32))
+#define REDUCE_IN_WARPS(T, value, COMBINE, TEAM, number)                           \
+    UNROLL for (int distance = 1; distance < min(TEAM, 32); distance *= 2) {       \
+        const T other = as_##T(shuffle_xor(as_uint(value), distance EXCHANGE));    \
+        value = COMBINE(value, other);                                             \
+    }                                                                              \
+    if (TEAM > 32 && THREAD % 32u == 0) WARP_SLOTS(T, number)[THREAD / 32u] = value;
+#define REDUCE_ACROSS_WARPS(T, value, COMBINE, TEAM, number)                       \
+    {                                                                              \
+        T each[CEIL_DIV(TEAM, 32)];                                                \
+        UNROLL for (int warp = 0; warp < TEAM / 32; warp++)                        \
+            each[warp] = WARP_SLOTS(T, number)[(uint)THREAD / TEAM * (TEAM / 32) + warp]; \
+        UNROLL for (int count = TEAM / 64; count > 0; count /= 2)                  \
+            UNROLL for (int warp = 0; warp < count; warp++)                        \
+                each[warp] = COMBINE(each[warp], each[warp + count]);              \
+        value = each[0];                                                           \
     }
-    uint word;
-    if (size == 4) word = inside ? ((global const uint*)from)[address] : fill;
-    else if (size == 2) word = inside ? ((global const ushort*)from)[address] : fill & 0xffff;
-    else word = inside ? ((global const uchar*)from)[address] : fill & 0xff;
-    word <<= part * size % 4 * 8;
-    const int at = part * size / 4;
-    return (uint4)(at == 0 ? word : 0, at == 1 ? word : 0, at == 2 ? word : 0, at == 3 ? word : 0);
-}

@@ -53,7 +53,7 @@ class Sketch(Builder):
 
     def segment(self, backend=None):
         """As written, or with the passes that would run before that backend gets it."""
-        segment = Segment(list(self.arrays), self.outputs, self.kernels)
+        segment = Segment(list(self.arrays), self.outputs, self.kernels, jumps=self.jumps)
         return pipeline.run_kernel_passes(segment, backend) if backend else segment
 
     def request(self, backend):

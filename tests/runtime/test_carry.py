@@ -207,7 +207,7 @@ def test_a_run_that_stalls_writes_no_window_and_is_repeated(caplog):
     cl.enqueue_copy(queue, program._arena.buffers[0], flag, dst_offset=program._layout.stall_flag)
     # The first launches compute the position. Without them, it is still that of the last run.
     first = next(n for n, launch in enumerate(program.launches) if launch.donated)
-    del program._bound[1:first]
+    del program._order[1:first]
     for each, wanted in zip(CALLS[3:], expected[3:], strict=True):
         assert_array_equal(call(model, *each), wanted)
     assert "one by one" in caplog.text

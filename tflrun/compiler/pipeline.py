@@ -103,12 +103,14 @@ def _cpu_passes() -> Sequence[Pass]:
 def _acl_cl_passes() -> Sequence[Pass]:
     from tflrun.backends.acl_cl.transforms.narrow import narrow_to_float16
     from tflrun.backends.acl_cl.transforms.split import split_long_reductions
+    from tflrun.backends.acl_cl.transforms.split_attention import split_attention
     from tflrun.compiler.chains import shorten_chains
 
     def by_block(name: str, run: Callable[[Segment, Any], Segment]) -> Pass:
         return Pass(name, lambda segment, gpu: each_block(segment, lambda block: run(block, gpu)))
 
     return (
+        by_block("split-attention", split_attention),
         by_block("shorten-chains", lambda block, gpu: shorten_chains(block)),
         by_block("narrow-to-float16", narrow_to_float16),
         by_block("split-long-reductions", split_long_reductions),

@@ -5,6 +5,7 @@ A body is lowered by a builder of its own, from `nested`, and then spliced into 
 
 import operator
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import reduce
 
@@ -93,7 +94,7 @@ def counted_loop(
     `count` must be positive. Unlike other bodies, this one is emitted with `build` itself.
     """
     counter, *state = (variable(build, view) for view in (View.of(0, INT32), *initial))
-    outer, build.kernels, build.checks, build.jumps = replace(build), [], [], []
+    outer, build.kernels, build.checks, build.jumps = copy(build), [], [], []
     updated = iterate(clamped(counter[()], 0, count - 1), state)
     following = build.apply(lambda i: i + 1, counter)
     continues = build.apply(lambda i: i < count, following)

@@ -11,7 +11,7 @@ from tests import segments
 from tests.backends.acl_cl.variants import backend_with, with_drivers_of
 from tests.models import Net
 from tflrun.backends.acl_cl import list_devices, tuner
-from tflrun.backends.acl_cl.codegen import sources
+from tflrun.backends.acl_cl.codegen import launches
 from tflrun.backends.acl_cl.codegen.selection import Selector
 from tflrun.backends.acl_cl.runtime import binaries
 from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
@@ -60,16 +60,14 @@ def test_large_inputs_and_results_arrive_whole_through_the_copying_threads(rng):
 def test_equal_layers_share_their_code_and_a_persistent_launch():
     traits = Traits(132, 256, 48000, matrix_units=True, persistent=True)
     segment, _, weights = layers(20).request(backend_with())
-    phases = schedule(
-        segment.kernels, traits, Selector(lambda key, tilings: tilings[0], weights), {}
-    )
+    phases = schedule(segment, traits, Selector(lambda key, tilings: tilings[0], weights), {})
     assert len({routine.name for phase in phases for routine in phase.routines}) == 1
     assert [len(launch) for launch in group_into_launches(phases, persistent=True)] == [20]
     assert len(group_into_launches(phases, persistent=False)) == 20
 
 
 def test_a_stalled_barrier_ends_in_a_note_and_the_right_result(caplog, monkeypatch):
-    monkeypatch.setattr(sources, "PATIENCE", 1 << 14)
+    monkeypatch.setattr(launches, "PATIENCE", 1 << 14)
     # Far more work-groups than the device can hold, which on NVIDIA really stalls the barrier.
     backend = backend_with(units=3000)
     sketch = layers(2, rows=40000 if backend.device.traits.persistent else 4)

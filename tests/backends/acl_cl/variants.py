@@ -6,9 +6,48 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from tests import segments
+from tests import decoder_layers, segments
 from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.runtime.devices import open_device
+from tflrun.ir.control import counted_loop, write_slice
+from tflrun.ir.functions import tanh
+from tflrun.ir.view import View
+from tflrun.ops.reduce_axes import reduce_axes
+
+
+def attention(sketch, rows, keys, depth, width, transposed="", masked=True):
+    operands = decoder_layers.operands(sketch, rows, keys, depth, width, transposed)
+    bias = decoder_layers.window(rows, keys, 9, keys - rows - 3) if masked else None
+    return decoder_layers.attend(sketch, *operands, bias)
+
+
+def gated_layer(sketch, rows=1):
+    """A norm that two products read, and a norm of their results."""
+
+    def normed(x):
+        squares = reduce_axes(sketch, "add", [-1], lambda value: value * value, x)
+        return sketch.apply(lambda value, total: value / total, x, squares)
+
+    x = normed(sketch.input((rows, 72)))
+    gate, up = (sketch.matmul(x, sketch.weights((40, 72))) for _ in range(2))
+    return sketch.matmul(
+        normed(sketch.apply(lambda a, b: a * b, gate, up)), sketch.weights((8, 40))
+    )
+
+
+def recurrence(sketch, steps=5):
+    x, w = sketch.input((steps, 1, 16)), sketch.weights((16, 16))
+    outputs = View.new(x.shape, x.dtype)
+
+    def step(time, state):
+        sums = sketch.matmul(state[0], w)
+        new = sketch.map(sums.shape, x.dtype, lambda at: tanh(sums[at] + x[(time, *at)]))
+        write_slice(sketch, outputs, 0, time, new)
+        return [new]
+
+    (last,) = counted_loop(sketch, steps, [sketch.input((1, 16))], step)
+    return sketch.apply(lambda a, b: a + b, outputs, last)
+
 
 LAYERS = {
     "float": segments.convolution,
@@ -18,8 +57,8 @@ LAYERS = {
     "uint8": partial(segments.convolution, dtype="uint8", channels=6, zeros=(120, 133)),
     "far_zero": partial(segments.convolution, dtype="int8", zeros=(128, -200)),
     "int16": partial(segments.convolution, dtype="int16", size=1),
-    "attention": segments.attention_scores,
-    "attention_int8": partial(segments.attention_scores, dtype="int8"),
+    "scores": segments.attention_scores,
+    "scores_int8": partial(segments.attention_scores, dtype="int8"),
     "depthwise": segments.depthwise,
     "strided": partial(segments.depthwise, dtype="int8", channels=6, size=5, stride=2),
     "dilated": partial(segments.depthwise, channels=3, dilation=2),
@@ -28,8 +67,19 @@ LAYERS = {
     "columns": segments.column_sums,
     "long": partial(segments.column_sums, length=1001),
     "shuffle": segments.shuffle,
+    "int4": partial(decoder_layers.product, rows=9, bits=4, blocks=0, depth=96),
+    "int4_blocks": partial(decoder_layers.product, rows=1, bits=4, blocks=3, depth=96),
+    "int2_blocks": partial(decoder_layers.product, rows=2, bits=2, blocks=2, depth=128),
+    "int8_blocks": partial(decoder_layers.product, rows=3, bits=8, blocks=2, depth=64),
+    "one_token": partial(attention, rows=1, keys=131, depth=8, width=12, transposed="v"),
+    "few_tokens": partial(attention, rows=3, keys=21, depth=6, width=5, transposed="qk"),
+    "prompt": partial(attention, rows=11, keys=35, depth=20, width=8, transposed="v"),
+    "encoder": partial(attention, rows=18, keys=18, depth=8, width=36, masked=False),
+    "gated": gated_layer,
+    "recurrence": recurrence,
 }
-CONTRACTIONS = ("float", "stem", "deep", "int8", "uint8", "far_zero", "attention", "attention_int8")
+CONTRACTIONS = ("float", "stem", "deep", "int8", "uint8", "far_zero", "scores", "scores_int8")
+_WITHOUT_WARPS = ("int16", "depthwise", "strided", "dilated", "pool", "columns", "long", "shuffle")
 
 
 def backend_with(precision="float32", **traits):
@@ -57,9 +107,12 @@ def main(style, seeds):
     gpu = {"is_gpu": True, "units": 4, "threads": 64, "matrix_units": style == "matrix"}
     gpu["emulated"] = not open_device(None).traits.matrix_units
     for seed in range(seeds):
-        for name in CONTRACTIONS if style == "matrix" else LAYERS:
-            check(backend_with(**gpu), [name], f"{name}{seed}")
-        check(backend_with("float16", **gpu), ["stem", "attention", "depthwise"], seed)
+        for name in LAYERS:
+            if style != "matrix" or name not in _WITHOUT_WARPS:
+                check(backend_with(**gpu), [name], f"{name}{seed}")
+        check(backend_with("float16", **gpu), ["stem", "scores", "depthwise", "encoder"], seed)
+    # One work-group is the most that every device runs together.
+    check(backend_with(**gpu | {"units": 1, "persistent": True}), ["gated", "recurrence"])
     sketch, backend = segments.unbounded_product(segments.Sketch()), backend_with(**gpu)
     sketch.check(sketch.compiled(backend))
     print(f"passed on {backend.device_name}")

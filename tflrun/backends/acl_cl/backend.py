@@ -25,6 +25,7 @@ _LEAST_OPERATORS_FOR_WORKERS = 32  # a smaller model seldom needs more than one 
 class OpenCL(Backend):
     name = "acl_cl"
     source_suffix = ".cl"
+    runs_attention = runs_counted_loops = True
 
     def __init__(self, device: Device, precision: Precision = "float32") -> None:
         self.device, self.precision = device, precision

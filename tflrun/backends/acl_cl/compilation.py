@@ -11,10 +11,11 @@ import pyopencl as cl
 
 from tflrun import records
 from tflrun.backends.acl_cl.codegen import sources
-from tflrun.backends.acl_cl.codegen.launches import Launch, plan_launches
+from tflrun.backends.acl_cl.codegen.launches import Launch, plan_launches, table_bytes
 from tflrun.backends.acl_cl.codegen.selection import Chooser, Selector
 from tflrun.backends.acl_cl.executable import Executable, LaunchEntry
 from tflrun.backends.acl_cl.memory_map import MemoryMap
+from tflrun.backends.acl_cl.prologues import Prefaced
 from tflrun.backends.acl_cl.runtime.binaries import binary_key, build_programs, largest_group
 from tflrun.backends.acl_cl.runtime.devices import Device
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
@@ -22,7 +23,7 @@ from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
 from tflrun.backends.weights import Block, BlockLayout, WeightCache
 from tflrun.errors import BackendError
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Segment
+from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.types import Array
 
 _MOST_SHARED_BLOCKS = 8  # each is an argument of every launch; weights in any others are copied
@@ -62,6 +63,7 @@ class Compilation:
             self._memory.arena,
             tuple(self._layouts),
             tuple((v.shape, v.dtype) for v in self._segment.outputs[: len(self._segment.donated)]),
+            tuple(word for launch in self.launches for word in launch.table),
         )
         program = DeviceProgram(device, executable, programs, blocks)
         program.executable = records.encode(executable)
@@ -69,16 +71,18 @@ class Compilation:
 
     def _generate(self) -> None:
         segment, traits = self._segment, self._device.traits
-        self.phases = schedule(segment.kernels, traits, self._selector, self._group_limits)
+        self.phases = schedule(segment, traits, self._selector, self._group_limits)
         constants = self._place_constants()
         blocks = len(self._layouts)
-        self._memory = MemoryMap(segment, self.phases, constants, blocks, traits.allocation_bytes)
+        groups = group_into_launches(self.phases, self._persistent and traits.persistent)
+        self._memory = MemoryMap(
+            segment, self.phases, constants, blocks, traits.allocation_bytes, table_bytes(groups)
+        )
         if (count := len(self._memory.arena.allocations) + blocks) > traits.allocations:
             raise BackendError(
                 f"the model needs {count} allocations of up to {traits.allocation_bytes:,} bytes, "
                 f"and a kernel on {self._device.name} can be given {traits.allocations}"
             )
-        groups = group_into_launches(self.phases, self._persistent and traits.persistent)
         self.launches = plan_launches(groups, self._memory, traits.units)
         self._batches = sources.batches(self.launches, traits)
         self.sources = [sources.program_source(batch, traits) for batch in self._batches]
@@ -156,7 +160,7 @@ def _entry(launch: Launch, programs: Mapping[str, int]) -> LaunchEntry:
     phases = tuple(
         (
             "+".join(routine.kernel.kind for routine in phase.routines),
-            tuple(routine.kernel.origin for routine in phase.routines),
+            tuple(dict.fromkeys(n for routine in phase.routines for n in _origins(routine.kernel))),
         )
         for phase in launch.phases
     )
@@ -166,7 +170,13 @@ def _entry(launch: Launch, programs: Mapping[str, int]) -> LaunchEntry:
         launch.groups,
         launch.threads,
         tuple(launch.offsets),
-        launch.stamps,
+        launch.times,
         phases,
         tuple(launch.donated),
+        None if launch.is_persistent else launch.phases[0].loop,
     )
+
+
+def _origins(kernel: Kernel) -> list[int]:
+    prologue = kernel.prologue if isinstance(kernel, Prefaced) else ()
+    return [each.origin for each in (*prologue, kernel)]

@@ -21,7 +21,7 @@ class Port(NamedTuple):
 class Arena(NamedTuple):
     """The read-write memory of a program. It holds, in this order:
 
-    - the barrier's counter, and a time stamp for each phase and launch;
+    - the barrier's counter, the time of each phase, and the tables of persistent launches;
     - the inputs, side by side so that one transfer brings them all;
     - the stall flag and the outputs that the host reads, likewise;
     - the other outputs, and then temporaries, which share space by their lifetimes.
@@ -32,11 +32,17 @@ class Arena(NamedTuple):
 
     size: int
     allocations: tuple[int, ...]  # the offset at which each starts
+    tables_start: int
     inputs_start: int
     stall_flag: int
     fetched_end: int
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+
+
+class Loop(NamedTuple):
+    length: int  # in phases, or in launches
+    repeats: int
 
 
 class LaunchEntry(NamedTuple):
@@ -45,9 +51,10 @@ class LaunchEntry(NamedTuple):
     groups: int
     threads: int
     offsets: tuple[int, ...]  # its arguments, after the arena and the blocks of weights
-    stamps: int  # where a persistent launch notes its start and the end of each phase
+    times: int  # where a persistent launch adds up the cycles of each phase
     phases: tuple[tuple[str, tuple[int, ...]], ...]  # a label, and the positions of its kernels
     donated: tuple[int, ...]  # the numbers of the donated buffers that are its last arguments
+    loop: Loop | None  # of launches, which ends with this one
 
 
 class Executable(NamedTuple):
@@ -56,6 +63,7 @@ class Executable(NamedTuple):
     arena: Arena
     blocks: tuple[BlockLayout, ...]
     donated: tuple[tuple[Shape, DType], ...]
+    tables: tuple[int, ...]  # the words that persistent launches interpret
 
 
-RECORD_TYPES = (Port, Arena, LaunchEntry, Executable, BlockLayout)
+RECORD_TYPES = (Port, Arena, Loop, LaunchEntry, Executable, BlockLayout)

@@ -19,7 +19,7 @@ class MemoryMap:
     """The offset of every buffer. `constants` gives each constant's block and its offset there."""
 
     counter = 0
-    stamps = _ALIGNMENT
+    times = _ALIGNMENT
 
     def __init__(
         self,
@@ -28,6 +28,7 @@ class MemoryMap:
         constants: Mapping[Buffer, tuple[int, int]],
         blocks: int,
         allocation_bytes: int,
+        table_bytes: int,
     ) -> None:
         self.blocks = blocks
         self._allocation_bytes, self._allocations = allocation_bytes, [0]
@@ -37,16 +38,18 @@ class MemoryMap:
         self.offsets.update(dict.fromkeys(self.donated, 0))  # each is an allocation of its own
         inputs, results = segment.inputs[len(self.donated) :], segment.outputs[len(self.donated) :]
         outputs = [view.buffer for view in results]
-        self._end = inputs_start = self.stamps + round_up(8 * len(phases), _ALIGNMENT)
+        tables_start = self.times + round_up(4 * len(phases), _ALIGNMENT)
+        self._end = inputs_start = tables_start + round_up(table_bytes, _ALIGNMENT)
         self._place(inputs)
         stall_flag = self._take(_ALIGNMENT)
         self._place(buffer for buffer in outputs if buffer not in segment.resident)
         fetched_end = self._end
         self._place(outputs)
-        self._place_temporaries(lifetimes([phase.buffers for phase in phases]))
+        self._place_temporaries(_lifetimes(phases))
         self.arena = Arena(
             self._end,
             tuple(self._allocations),
+            tables_start,
             inputs_start,
             stall_flag,
             fetched_end,
@@ -63,15 +66,15 @@ class MemoryMap:
             seen.update(constants[buffer] for buffer in new)
             self._first_used[phase] = new
 
-    def new_constants(self, phase: Phase) -> dict[int, range]:
-        """Return, for each block, the range of constants that this phase is the first to use."""
+    def new_constants(self, phase: Phase) -> tuple[int, range]:
+        """Return a block and its range: the most constants that this phase is the first to use."""
         ranges: dict[int, range] = {}
         for buffer in self._first_used[phase]:
             start = self.offsets[buffer]
             end = start + round_up(buffer.nbytes, _ALIGNMENT)
             known = ranges.get(self.block_of[buffer], range(start, end))
             ranges[self.block_of[buffer]] = range(min(known.start, start), max(known.stop, end))
-        return ranges
+        return max(ranges.items(), key=lambda item: len(item[1]), default=(0, range(0)))
 
     def locate(self, offset: int) -> tuple[int, int]:
         """Return the allocation that holds an offset of the arena, and the offset within it."""
@@ -99,3 +102,16 @@ class MemoryMap:
         if self._end - self._allocations[-1] > self._allocation_bytes:
             self._allocations.append(start)
         return start
+
+
+def _lifetimes(phases: Sequence[Phase]) -> dict[Buffer, Lifetime]:
+    """Return each buffer's lifetime. One that enters or leaves a loop lives through all of it."""
+    spans = lifetimes([phase.buffers for phase in phases])
+    for last, phase in enumerate(phases):
+        if phase.loop:
+            first = last + 1 - phase.loop.length
+            for buffer in {b for each in phases[first : last + 1] for b in each.buffers}:
+                born, dies = spans[buffer]
+                if born < first or dies > last:
+                    spans[buffer] = min(born, first), max(dies, last)
+    return spans

@@ -6,21 +6,26 @@ phase, and where the device allows it, small phases share a persistent launch wi
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tflrun.backends.acl_cl.codegen.routine import Routine
-from tflrun.backends.acl_cl.codegen.selection import Selector
+from tflrun.backends.acl_cl.codegen.selection import Selector, takes_prologue
+from tflrun.backends.acl_cl.executable import Loop
+from tflrun.backends.acl_cl.loops import runs
+from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Kernel
+from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.levels import levels
 
 _MOST_POINTERS = 200  # of a phase, however many arguments the device allows
 _MOST_SIBLINGS = 8
 # Programs are built in parallel, so a launch ends once it has this many distinct routines.
 _MOST_PERSISTENT_FUNCTIONS = 8
-_MOST_PERSISTENT_ROUTINES = 256  # compiling a launch takes more than linear time in its calls
+_MOST_RECURRING_FUNCTIONS = 32
+_OFTEN = 4
 # With more work than this for each unit, a launch's cost is negligible: the kernel runs alone.
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
@@ -32,6 +37,11 @@ class Phase:
 
     routines: Sequence[Routine]
     large: bool = False
+    loop: Loop | None = None  # of phases, which ends with this one
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(routine.name for routine in self.routines)
 
     @property
     def groups(self) -> int:
@@ -43,14 +53,25 @@ class Phase:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [buffer for routine in self.routines for buffer in routine.pointers.names]
+        return [buffer for routine in self.routines for buffer in routine.buffers]
 
 
 def schedule(
-    kernels: Sequence[Kernel], traits: Traits, selector: Selector, group_limits: Mapping[int, int]
+    segment: Segment, traits: Traits, selector: Selector, group_limits: Mapping[int, int]
 ) -> list[Phase]:
     """`group_limits` has the largest work-group of some kernels, by their `origin`."""
+    phases: list[Phase] = []
+    for blocks, repeats in runs(segment):
+        made = [each for block in blocks for each in _phases(block, traits, selector, group_limits)]
+        if repeats > 1 and made:
+            made[-1] = replace(made[-1], loop=Loop(len(made), repeats))
+        phases += made
+    return phases
 
+
+def _phases(
+    block: Segment, traits: Traits, selector: Selector, group_limits: Mapping[int, int]
+) -> Iterator[Phase]:
     def phase(members: Sequence[Kernel], threads: int, large: bool = False) -> Phase:
         threads = min(threads, *(group_limits.get(kernel.origin, threads) for kernel in members))
         total = sum(map(_effort, members))
@@ -61,47 +82,63 @@ def schedule(
         ]
         return Phase(routines, large)
 
+    def takes(kernel: Kernel) -> bool:
+        is_usual = kernel.origin not in group_limits and not _is_large(kernel, traits)
+        return is_usual and takes_prologue(kernel, traits)
+
+    kernels = block.kernels
     if not traits.is_gpu:  # where a launch is cheap, and compiling a merged kernel is not
-        return [phase([kernel], traits.threads) for kernel in kernels]
-    phases = []
-    for level in _levels(kernels):
-        large = [kernel for kernel in level if _is_large(kernel, traits)]
-        phases += [phase([kernel], min(traits.threads, 128), large=True) for kernel in large]
-        small = [kernel for kernel in level if not _is_large(kernel, traits)]
-        phases += [phase(siblings, traits.threads) for siblings in _batches(small, traits)]
-    return phases
+        yield from (phase([kernel], traits.threads) for kernel in kernels)
+        return
+    if traits.has_warps:
+        kernels = with_prologues(block, traits.threads, takes)
+    by_level: dict[int, list[Kernel]] = defaultdict(list)
+    for kernel, level in levels(kernels).items():
+        by_level[level].append(kernel)
+    for _, members in sorted(by_level.items()):
+        large = [k for k in members if not isinstance(k, Prefaced) and _is_large(k, traits)]
+        yield from (phase([kernel], min(traits.threads, 128), large=True) for kernel in large)
+        small = [kernel for kernel in members if kernel not in large]
+        yield from (phase(siblings, traits.threads) for siblings in _batches(small, traits))
 
 
 def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[Phase]]:
-    """Group phases by launch. With `persistent`, consecutive small phases share one."""
+    """Group phases by launch. With `persistent`, consecutive small phases share one.
+
+    A loop lies within one launch, or else is whole launches, which the host repeats.
+    """
+    counts = Counter(phase.names for phase in phases)
     made: list[list[Phase]] = []
     functions: set[str] = set()
-    calls = 0
-    for phase in phases:
-        names = {routine.name for routine in phase.routines}
-        open_ended = persistent and made and not made[-1][-1].large and not phase.large
-        known = names <= functions or len(functions) < _MOST_PERSISTENT_FUNCTIONS
-        has_room = known and calls < _MOST_PERSISTENT_ROUTINES
-        if open_ended and has_room and made[-1][-1].threads == phase.threads:
-            made[-1].append(phase)
+    for part, may_join in _indivisible_parts(phases, persistent):
+        names = {name for phase in part for name in phase.names}
+        # Cutting between the equal layers of a deep model would compile them again.
+        recurs = all(counts[phase.names] >= _OFTEN for phase in part)
+        most = _MOST_RECURRING_FUNCTIONS if recurs else _MOST_PERSISTENT_FUNCTIONS
+        has_room = names <= functions or len(functions) < most
+        if may_join and has_room and made[-1][-1].threads == part[0].threads:
+            made[-1] += part
             functions |= names
-            calls += len(phase.routines)
         else:
-            made.append([phase])
-            functions, calls = names, len(phase.routines)
+            made.append(list(part))
+            functions = names
     return made
 
 
-def _levels(kernels: Sequence[Kernel]) -> list[list[Kernel]]:
-    """Group the kernels by the earliest phase in which all that they read is ready."""
-    ready: dict[Buffer, int] = defaultdict(int)
-    levels: dict[int, list[Kernel]] = defaultdict(list)
-    for kernel in kernels:
-        level = max((ready[buffer] for buffer in kernel.reads), default=0)
-        levels[level].append(kernel)
-        for buffer in kernel.writes:
-            ready[buffer] = max(ready[buffer], level + 1)
-    return [levels[level] for level in sorted(levels)]
+def _indivisible_parts(
+    phases: Sequence[Phase], persistent: bool
+) -> Iterator[tuple[Sequence[Phase], bool]]:
+    """Yield each loop that a launch can hold and each other phase, and if it may join the last."""
+    ends = {n + 1 - phase.loop.length: n + 1 for n, phase in enumerate(phases) if phase.loop}
+    start, is_open = 0, False
+    while start < len(phases):
+        part = phases[start : ends.get(start, start + 1)]
+        fits = persistent and not any(p.large or p.threads != part[0].threads for p in part)
+        if fits:
+            yield part, is_open
+        else:
+            yield from (([phase], False) for phase in part)
+        start, is_open = start + len(part), fits
 
 
 def _batches(kernels: Sequence[Kernel], traits: Traits) -> Iterator[list[Kernel]]:
@@ -120,10 +157,12 @@ def _batches(kernels: Sequence[Kernel], traits: Traits) -> Iterator[list[Kernel]
 
 def _effort(kernel: Kernel) -> int:
     """Estimate a kernel's time, in units of one multiply-add on the matrix units."""
-    return kernel.flops * (1 if kernel.kind == "contract" else 24) + 100 * kernel.size
+    return kernel.flops * (1 if kernel.kind in ("contract", "packed") else 24) + 100 * kernel.size
 
 
 def _is_large(kernel: Kernel, traits: Traits) -> bool:
-    touched = (*kernel.reads, *kernel.writes)
-    moved = sum(buffer.nbytes for buffer in touched if buffer.data is None)
+    # A cache is large, but a token writes only a window of it, and attention skips most of it.
+    moved = sum(min(b.nbytes, kernel.size * b.dtype.itemsize) for b in kernel.writes)
+    if kernel.kind != "attention":
+        moved += sum(buffer.nbytes for buffer in kernel.reads if buffer.data is None)
     return kernel.flops > _LARGE_FLOPS * traits.units or moved > _LARGE_BYTES * traits.units

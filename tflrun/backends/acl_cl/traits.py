@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+WARP = 32  # the work-items that use a matrix unit together
+
 
 @dataclass(frozen=True)
 class Traits:
@@ -23,6 +25,11 @@ class Traits:
     emulated: bool = False
     # Whether one work-group per unit is known to run concurrently, as a persistent launch needs.
     persistent: bool = False
+
+    @property
+    def has_warps(self) -> bool:
+        """Whether a work-group is whole warps, which have matrix units and shuffles."""
+        return self.matrix_units and self.threads >= WARP
 
     @property
     def allocations(self) -> int:

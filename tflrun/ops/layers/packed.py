@@ -17,7 +17,7 @@ def packed_product(
     Whole bytes with a scale for each row are left to `Contract`.
     """
     encoding, packed = weights.quantization, w.data
-    if build.for_gpu or encoding is None or packed is None or not x.size:
+    if encoding is None or packed is None or not x.size:
         return None
     if (x.dtype, w.dtype) != (FLOAT32, INT8) or not (weights.packed_bits or encoding.block_size):
         return None

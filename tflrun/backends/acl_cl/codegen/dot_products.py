@@ -9,13 +9,13 @@ import numpy as np
 from tflrun.backends.acl_cl.codegen import contracts, matrices
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for
 from tflrun.backends.acl_cl.codegen.gemm import Gemm
+from tflrun.backends.acl_cl.codegen.packing import Packing
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.index import coordinate
 from tflrun.ir.kernel import Contract, Kernel
-from tflrun.ir.layout import Layout
 from tflrun.ir.types import INT8, INT32, Array
-from tflrun.ir.view import View, load
+from tflrun.ir.view import load
 
 tilings = contracts.tilings
 
@@ -25,14 +25,12 @@ def takes(core: Contract) -> bool:
     return in_words and core.w.data is not None and matrices.takes(core)
 
 
-def packed_layout(w: View) -> tuple[int, Layout]:
-    """Return the packed size, and a layout for its shape only: `routine` computes addresses."""
-    return w.size, Layout.dense(w.shape)
-
-
-def pack(w: Array) -> Array:
+def _pack(w: Array) -> Array:
     """Order the weights by product, word of the depth, output channel, and byte of the word."""
     return np.moveaxis(w.reshape(*w.shape[:-3], -1, 4), -3, -2)
+
+
+WEIGHTS = Packing.sized("in words", lambda w: w.size, _pack)
 
 
 def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
@@ -40,7 +38,10 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     core, pointers = gemm.core, Pointers(kernel, kernel.operands)
     chunk, words = lanes_for(core.x.shape[-1], 16), core.depth // 4
     at = gemm.x_position(coordinate("chunk", core.depth // chunk) * chunk + lane(chunk))
-    word = coordinate("product", gemm.products) * words + coordinate("depth", words)
+    word = coordinate("product", gemm.products) * words + coordinate(
+        "chunk", core.depth // chunk
+    ) * (chunk // 4)
+    word += coordinate("k", chunk // 4)
     vectors, width = gemm.columns // gemm.lanes, 4 * gemm.lanes
     address = (word * vectors + coordinate("vector", vectors)) * width + lane(width)
     loads = [
@@ -49,7 +50,7 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
             core.x.get(at, core.x_zero),
         ),
         Function(pointers, width).filling_words(
-            "load_w(BUFFERS, int product, int vector, int depth, int* out)",
+            "load_w(BUFFERS, int product, int vector, int chunk, int k, int* out)",
             load(core.w.buffer, address),
         ),
     ]

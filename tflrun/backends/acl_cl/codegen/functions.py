@@ -7,7 +7,6 @@ not depend on the lane is computed once, and an access that steps with it become
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from tflrun.backends.acl_cl.codegen.expressions import (
     emit_operation,
@@ -15,6 +14,7 @@ from tflrun.backends.acl_cl.codegen.expressions import (
     register_type,
     stored_type,
 )
+from tflrun.backends.acl_cl.prologues import Prefaced
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, substitute, walk
 from tflrun.ir.index import Index, coordinate, positioned
@@ -44,14 +44,19 @@ class Pointers:
     """A routine's pointer parameters, one for each buffer.
 
     Each starts near the first element that the routine touches. So kernels that differ only in
-    where they work, such as the steps of a sequence, share code.
+    where they work, such as the steps of a sequence, share code. Those of a prologue are included.
     """
 
     def __init__(self, kernel: Kernel, operands: Iterable[View]) -> None:
         accesses = [(view.buffer, _first_address(view)) for view in operands]
-        accesses += [(load.payload, load.address.low) for load in kernel.loads]
-        accesses += [(store.buffer, store.address.low) for store in kernel.stores]
-        self.written = kernel.writes
+        prologue = kernel.prologue if isinstance(kernel, Prefaced) else ()
+        for each in (kernel, *prologue):
+            accesses += [(load.payload, load.address.low) for load in each.loads]
+            accesses += [(store.buffer, store.address.low) for store in each.stores]
+        self.local = kernel.local if isinstance(kernel, Prefaced) else ()
+        self.written = {*kernel.writes, *self.local}
+        # What a prologue writes passes between work-items, which `restrict` would rule out.
+        self.exchanged = {buffer for each in prologue for buffer in each.writes}
         self.starts: dict[Buffer, int] = {}
         for buffer, address in accesses:
             start = max(address - address % _WIDEST_ACCESS, 0)
@@ -60,10 +65,17 @@ class Pointers:
 
     @property
     def declaration(self) -> str:
-        return ", ".join(f"{self.kind(buffer)} restrict {n}" for buffer, n in self.names.items())
+        return ", ".join(
+            f"{self.kind(buffer)} {'restrict ' * (buffer not in self.exchanged)}{name}"
+            for buffer, name in self.names.items()
+        )
+
+    def space(self, buffer: Buffer) -> str:
+        return "local" if buffer in self.local else "global"
 
     def kind(self, buffer: Buffer) -> str:
-        return f"global {'const ' * (buffer not in self.written)}{stored_type(buffer.dtype)}*"
+        const = "const " * (buffer not in self.written)
+        return f"{self.space(buffer)} {const}{stored_type(buffer.dtype)}*"
 
 
 def _first_address(view: View) -> int:
@@ -72,26 +84,26 @@ def _first_address(view: View) -> int:
 
 
 class Function:
-    """Builds the body of one OpenCL C function."""
+    """Builds the body of one OpenCL C function. Several may add to the same `lines`."""
 
-    def __init__(self, pointers: Pointers, lanes: int = 1) -> None:
+    def __init__(self, pointers: Pointers, lanes: int = 1, lines: list[str] | None = None) -> None:
         self._pointers, self._lanes = pointers, lanes
-        self._lines: list[str] = []
+        self._lines = [] if lines is None else lines
         self._shared: dict[Expr, str] = {}
         self._by_lane: list[dict[Expr, str]] = [{} for _ in range(lanes)]
 
     def returning(self, signature: str, value: Expr) -> str:
-        self._lines.append(f"return {self._values(value)[0]};")
+        self._lines.append(f"return {self.values(value)[0]};")
         return self._text(register_type(value.dtype), signature)
 
     def filling(self, signature: str, value: Expr) -> str:
         """Emit a function that writes each lane's value to the array `out`."""
-        self._lines += [f"out[{i}] = {name};" for i, name in enumerate(self._values(value))]
+        self._lines += [f"out[{i}] = {name};" for i, name in enumerate(self.values(value))]
         return self._text("void", signature)
 
     def filling_words(self, signature: str, value: Expr) -> str:
         """Emit a function that writes the bytes of each four lanes to one int of `out`."""
-        names, kind = self._values(value), _vector(value.dtype, 4)
+        names, kind = self.values(value), _vector(value.dtype, 4)
         for i in range(self._lanes // 4):
             self._lines.append(f"out[{i}] = as_int(({kind})({', '.join(names[4 * i :][:4])}));")
         return self._text("void", signature)
@@ -101,7 +113,7 @@ class Function:
 
         They are separate so that a template can start the loads of several before the first store.
         """
-        writes = [write for store in stores for write in self._writes(_unrounded(store))]
+        writes = [write for store in stores for write in self._writes(store)]
         fields, statements = [], []
         self._lines.append("Results results;")
         for n, (dtype, width, pointer, condition, value) in enumerate(writes):
@@ -109,10 +121,7 @@ class Function:
             fields.append(f"global {stored_type(dtype)}* to{n}; bool kept{n}; {kind} value{n};")
             self._lines.append(f"results.to{n} = {pointer}, results.value{n} = {value};")
             self._lines.append(f"results.kept{n} = {condition or 'true'};")
-            if dtype == FLOAT16:
-                write = f"vstore{_half(width)}_rte(r.value{n}, 0, r.to{n});"
-            else:
-                write = f"*(global {kind}*)r.to{n} = r.value{n};"
+            write = _write("global", dtype, width, f"r.to{n}", f"r.value{n}")
             statements.append(f"if (r.kept{n}) {write}")
         self._lines.append("return results;")
         return "\n".join(
@@ -123,10 +132,52 @@ class Function:
             ]
         )
 
+    def finishing_in_two(self, place: str, sums: str, stores: Sequence[Store]) -> str:
+        """Emit `gather`, which loads an epilogue's `Operands`, and a `finish` that takes them.
+
+        A template can then start those loads before its loop.
+        """
+        gather = Function(self._pointers, self._lanes)
+        parts = [part for store in stores for part in (store.address, store.value, store.mask)]
+        fields: dict[str, str] = {}
+        for load in walk(parts, lambda expr: bool(expr.buffers)):
+            waits = ACCUMULATOR in load.variables or not load.buffers.isdisjoint(
+                self._pointers.exchanged
+            )
+            if isinstance(load, Load) and not waits:
+                first = len(fields)
+                for value in gather.values(load)[: self._lanes if _LANE in load.variables else 1]:
+                    fields[value] = f"{register_type(load.dtype)} f{len(fields)};"
+                self.bind(load, [f"operands.f{n}" for n in range(first, len(fields))])
+        gather._lines.append(f"return (Operands){{{', '.join([*fields, '0'])}}};")
+        return "\n".join(
+            [
+                f"typedef struct {{ {' '.join(fields.values())} char unused; }} Operands;",
+                gather._text("Operands", f"gather(BUFFERS, {place})"),
+                self.finishing(f"{place}, {sums}, Operands operands", stores),
+            ]
+        )
+
+    def bind(self, expr: Expr, names: Sequence[str]) -> None:
+        """Say that an expression is already computed: one name for all lanes, or one for each."""
+        if _PER_LANE.isdisjoint(expr.variables):
+            self._shared[expr] = names[0]
+        else:
+            for known, name in zip(self._by_lane, names, strict=True):
+                known[expr] = name
+
+    def store(self, store: Store) -> list[str]:
+        """Compute a store's value, and return the statements that write it."""
+        space = self._pointers.space(store.buffer)
+        return [
+            f"if ({condition or 'true'}) {_write(space, dtype, width, pointer, value)}"
+            for dtype, width, pointer, condition, value in dict.fromkeys(self._writes(store))
+        ]
+
     def _text(self, returns: str, signature: str) -> str:
         return "\n    ".join([f"INLINE {returns} {signature} {{", *self._lines]) + "\n}\n"
 
-    def _values(self, root: Expr) -> list[str]:
+    def values(self, root: Expr) -> list[str]:
         """Return a name or a literal for each lane's value."""
         for expr in walk([root], self._is_new):
             if _PER_LANE.isdisjoint(expr.variables):
@@ -168,7 +219,7 @@ class Function:
         start = address - along
         whole = _LANE not in start.variables | mask.variables and start.alignment % self._lanes == 0
         width = self._lanes if whole else 1
-        offsets, masks = self._values(start if whole else address), self._values(mask)
+        offsets, masks = self.values(start if whole else address), self.values(mask)
         name = self._pointers.names[buffer]
         return [
             (width, f"{name} + {offsets[i]}", "" if mask is TRUE else masks[i])
@@ -184,30 +235,31 @@ class Function:
             if load.dtype == FLOAT16:
                 text = f"vload{_half(width)}(0, {pointer})"
             else:
-                text = f"*(global const {kind}*)({pointer})"
+                text = f"*({self._pointers.space(load.payload)} const {kind}*)({pointer})"
             name = self._define(kind, f"{condition} ? {text} : ({kind})0" if condition else text)
             names += [f"{name}.s{i:x}" for i in range(width)] if width > 1 else [name]
         if load.dtype == BOOL:
             names = [f"({name} != 0)" for name in names]
-        if uniform:
-            self._shared[load] = names[0]
-        else:
-            for known, name in zip(self._by_lane, names, strict=True):
-                known[load] = name
+        self.bind(load, names)
 
     def _writes(self, store: Store) -> Iterator[tuple[DType, int, str, str, str]]:
         """Yield the type, width, pointer, condition and value of each write of a store."""
-        dtype, values = store.buffer.dtype, self._values(store.value)
+        dtype, values = store.buffer.dtype, self.values(_unrounded(store.value))
         for i, access in enumerate(self._access(store.buffer, store.address, store.mask)):
             parts = [f"({_vector(dtype, 1)}){value}" for value in values[i : i + access[0]]]
             yield dtype, *access, f"({_vector(dtype, access[0])})({', '.join(parts)})"
 
 
-def _unrounded(store: Store) -> Store:
+def _write(space: str, dtype: DType, width: int, pointer: str, value: str) -> str:
+    if dtype == FLOAT16:
+        return f"vstore{_half(width)}_rte({value}, 0, {pointer});"
+    return f"*({space} {_vector(dtype, width)}*)({pointer}) = {value};"
+
+
+def _unrounded(value: Expr) -> Expr:
     """Drop a cast to float16 before a store, since storing a half rounds it anyway."""
-    value = store.value
     narrows = value.op == "cast" and (value.args[0].dtype, value.dtype) == (FLOAT32, FLOAT16)
-    return replace(store, value=value.args[0]) if narrows else store
+    return value.args[0] if narrows else value
 
 
 def _vector(dtype: DType, width: int) -> str:

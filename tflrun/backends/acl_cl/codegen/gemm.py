@@ -7,11 +7,15 @@ from tflrun.backends.acl_cl.codegen.expressions import register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
 from tflrun.ir.index import Index, coordinate, unravel
 from tflrun.ir.kernel import Contract, Kernel
+from tflrun.ir.types import DType
 
 
 @dataclass(frozen=True)
 class Gemm:
-    """Rows are output pixels, columns are output channels; the depth is taps, then channels."""
+    """Rows are output pixels, columns are output channels; the depth is taps, then channels.
+
+    The sizes and the epilogue also serve a `PackedProduct`.
+    """
 
     kernel: Kernel
 
@@ -19,6 +23,17 @@ class Gemm:
     def core(self) -> Contract:
         assert isinstance(self.kernel.core, Contract)
         return self.kernel.core
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the sums."""
+        assert self.kernel.core
+        return self.kernel.core.dtype
+
+    @property
+    def depth(self) -> int:
+        assert self.kernel.core
+        return self.kernel.core.depth
 
     @property
     def products(self) -> int:
@@ -60,11 +75,14 @@ class Gemm:
     def product(self) -> tuple[Index, ...]:
         return unravel(coordinate("product", self.products), self.kernel.shape[:-4])
 
-    def finish(self, pointers: Pointers) -> str:
+    def finish(self, pointers: Pointers, in_two: bool = False) -> str:
+        """Emit the epilogue. With `in_two`, its loads are a function of their own."""
         stores = stores_at(self.kernel, (*self.product(), *self._pixel(), self.column))
-        sums = f"const {register_type(self.core.dtype)}* acc"
-        signature = f"int product, int row, int vector, {sums}"
-        return Function(pointers, self.lanes).finishing(signature, stores)
+        place, sums = "int product, int row, int vector", f"const {register_type(self.dtype)}* acc"
+        function = Function(pointers, self.lanes)
+        if in_two:
+            return function.finishing_in_two(place, sums, stores)
+        return function.finishing(f"{place}, {sums}", stores)
 
     def _pixel(self) -> tuple[Index, ...]:
         return unravel(coordinate("row", self.rows), self.kernel.shape[-4:-1])

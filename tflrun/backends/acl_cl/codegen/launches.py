@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 
-from tflrun.backends.acl_cl.codegen.routine import Routine
+from tflrun.backends.acl_cl.codegen.routine import Routine, template
 from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.ir.types import ceil_div
 
-_OFFSET_UNIT = 16  # bytes, so that a 32-bit argument reaches 64 GB
+_OFFSET_UNIT = 16  # bytes, so that a 32-bit word reaches 64 GB
 _MOST_PREFETCHED = 16 << 20
+_HEADER = 4  # slots of a table's entry, before the routines' buffers
+PATIENCE = 1 << 22  # polls of a barrier: about a second
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,9 +25,11 @@ class Launch:
     groups: int
     allocations: Sequence[str]  # its first parameters: the arena, and the blocks of weights
     body: Sequence[str]
-    offsets: Sequence[int] = ()  # the arguments after those
-    stamps: int = 0  # where a persistent launch notes its start and the end of each phase
-    donated: Sequence[int] = ()  # the numbers of the donated buffers, which are its last arguments
+    offsets: Sequence[int]  # the arguments after those
+    donated: Sequence[int]  # the numbers of the donated buffers, which are its last arguments
+    definitions: str = ""  # what the body needs, apart from the routines
+    table: Sequence[int] = ()
+    times: int = 0  # where a persistent launch adds up the cycles of each phase
 
     @property
     def routines(self) -> list[Routine]:
@@ -40,14 +45,16 @@ class Launch:
 
     @cached_property
     def name(self) -> str:
-        return f"launch_{hashlib.sha256(''.join(self.body).encode()).hexdigest()[:12]}"
+        code = "".join([self.definitions, *self.body])
+        return f"launch_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
 
     @property
     def source(self) -> str:
         offsets = "".join(f", uint offset{n}" for n in range(len(self.offsets)))
         donated = "".join(f", global char* donated{n}" for n in range(len(self.donated)))
-        scratch = max(routine.scratch_bytes for routine in self.routines)
+        scratch = max(routine.local_bytes for routine in self.routines)
         lines = [
+            self.definitions,
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
             f"void {self.name}({', '.join(self.allocations)}{offsets}{donated}) {{",
             f"    local uint4 scratch[{max(ceil_div(scratch, 16), 1)}];",
@@ -56,106 +63,161 @@ class Launch:
         return "\n".join(lines) + "\n}\n"
 
 
+def table_bytes(groups: Sequence[Sequence[Phase]]) -> int:
+    return sum(8 * _width(phases) * len(phases) for phases in groups if len(phases) > 1)
+
+
 def plan_launches(groups: Sequence[Sequence[Phase]], memory: MemoryMap, units: int) -> list[Launch]:
-    launches, stamps = [], memory.stamps
+    launches, times, table = [], memory.times, memory.arena.tables_start
     for phases in groups:
         if len(phases) == 1:
             launches.append(_plain(phases[0], memory))
         else:
-            launches.append(_persistent(phases, memory, units, stamps))
-            stamps += 4 * (len(phases) + 1)
+            launches.append(_persistent(phases, memory, units, table, times))
+            times, table = times + 4 * len(phases), table + table_bytes([phases])
     return launches
+
+
+class _Arguments:
+    """A launch's pointers: the arena, the blocks of weights, and the donated buffers it uses."""
+
+    def __init__(self, phases: Sequence[Phase], memory: MemoryMap) -> None:
+        self._memory, self._first_block = memory, len(memory.arena.allocations)
+        arenas = [f"arena{n or ''}" for n in range(self._first_block)]
+        blocks = [f"constants{n or ''}" for n in range(memory.blocks)]
+        used = dict.fromkeys(buffer for phase in phases for buffer in phase.buffers)
+        self.donated = [memory.donated[buffer] for buffer in used if buffer in memory.donated]
+        self.names = [*arenas, *blocks, *(f"donated{n}" for n in range(len(self.donated)))]
+        self.allocations = [f"global char* {name}" for name in arenas]
+        self.allocations += [f"global const char* {name}" for name in blocks]
+
+    def of_block(self, block: int) -> int:
+        return self._first_block + block
+
+    def addresses(self, routine: Routine) -> Iterator[tuple[int, int]]:
+        """Yield the argument and the offset from it of each of a routine's global pointers."""
+        memory = self._memory
+        for buffer in routine.buffers:
+            if buffer in memory.donated:
+                number, at = len(self.allocations) + self.donated.index(memory.donated[buffer]), 0
+            elif buffer.data is None:
+                number, at = memory.locate(memory.offsets[buffer])
+            else:
+                number, at = self.of_block(memory.block_of[buffer]), memory.offsets[buffer]
+            yield number, at + routine.pointers.starts[buffer] * buffer.dtype.itemsize
 
 
 def _plain(phase: Phase, memory: MemoryMap) -> Launch:
     """Return the launch of one phase. Offsets are arguments, so equal layers share its code."""
-    offsets: list[int] = []
+    arguments, offsets = _Arguments([phase], memory), list[int]()
 
-    def argument(offset: int) -> str:
+    def address(number: int, offset: int) -> str:
         offsets.append(offset // _OFFSET_UNIT)
-        return f"(size_t)offset{len(offsets) - 1} * {_OFFSET_UNIT}"
+        return f"{arguments.names[number]} + (size_t)offset{len(offsets) - 1} * {_OFFSET_UNIT}"
 
-    donated = _donated([phase], memory)
-    body = ["const int group = get_group_id(0);", *_dispatch(phase, memory, donated, argument)]
-    return Launch([phase], phase.groups, _allocations(memory), body, offsets, donated=donated)
+    body = ["const int group = get_group_id(0);"]
+    if any(buffer in memory.donated for r in phase.routines for buffer in r.kernel.writes):
+        # After a stall the window's position may be wrong, and no repetition would undo that.
+        flag = address(*memory.locate(memory.arena.stall_flag))
+        body.append(f"if (*(global uint*)({flag})) return;")
+    body += _dispatch(
+        phase, (address(*at) for r in phase.routines for at in arguments.addresses(r))
+    )
+    return Launch([phase], phase.groups, arguments.allocations, body, offsets, arguments.donated)
 
 
-def _persistent(phases: Sequence[Phase], memory: MemoryMap, units: int, stamps: int) -> Launch:
-    """Return one launch that runs these phases in order, with a barrier after each."""
+def _persistent(
+    phases: Sequence[Phase], memory: MemoryMap, units: int, table_start: int, times: int
+) -> Launch:
+    """Return one launch that runs these phases in order, as `persistent.cl` describes."""
+    arguments, width = _Arguments(phases, memory), _width(phases)
     groups = min(units, max(phase.groups for phase in phases))
-    donated = _donated(phases, memory)
-    flag_allocation, flag = memory.locate(memory.arena.stall_flag)
+    cases = {(phase.names, phase.groups): phase for phase in phases}
+    numbers = {key: number for number, key in enumerate(cases)}
+    table: list[int] = []
+    for position, phase in enumerate(phases):
+        length, repeats = phase.loop or (0, 0)
+        successors = (phases[min(position + 1 - back, len(phases) - 1)] for back in (0, length))
+        alone = sum((phase.groups == p.groups == 1) << bit for bit, p in enumerate(successors))
+        # A phase's weights are requested while the one before it is awaited.
+        later = phases[position + 2 : position + 3]
+        block, ahead = memory.new_constants(*later) if later else (0, range(0))
+        addresses = [(arguments.of_block(block) if ahead else 0, ahead.start)]
+        addresses += [at for routine in phase.routines for at in arguments.addresses(routine)]
+        entry = [numbers[phase.names, phase.groups], alone, length, repeats]
+        entry += [min(len(ahead), _MOST_PREFETCHED), 0]
+        entry += [word for number, at in addresses for word in (number, at // _OFFSET_UNIT)]
+        table += entry + [0] * (2 * width - len(entry))
+
+    parameters = {"GROUPS": groups, "THREADS": phases[0].threads, "WIDTH": width}
+    definitions = [f"#define {name} {value}" for name, value in parameters.items()]
+    definitions += [f"#define PATIENCE {PATIENCE}u", _switch(cases.values(), groups)]
+    flag_argument, flag = memory.locate(memory.arena.stall_flag)
+    flag_base = arguments.names[flag_argument]
     body = [
-        f"global uint* counter = (global uint*)(arena + {memory.counter});",
-        f"global uint* stalled = (global uint*)({_arena(flag_allocation)} + {flag});",
-        f"global uint* stamps = (global uint*)(arena + {stamps});",
-        "uint goal = first_round(counter);",
-        "stamp(stamps);",
+        f"local Slot arguments[{len(arguments.names)}], entry[WIDTH];",
+        "local uint proceeds;",
+        "if (THREAD == 0) {",
+        *(
+            f"    arguments[{n}].address = (global char*){x};"
+            for n, x in enumerate(arguments.names)
+        ),
+        "}",
+        "barrier(CLK_LOCAL_MEM_FENCE);",
+        "run_phases((global const uint2*)(arena + offset0), offset1,",
+        f"           (global uint*)(arena + {memory.counter}),",
+        f"           (global uint*)({flag_base} + (size_t)offset2 * {_OFFSET_UNIT}),",
+        "           (global uint*)(arena + offset3), arguments, entry, &proceeds, scratch);",
     ]
-    for position, (phase, following) in enumerate(zip(phases, [*phases[1:], None], strict=True), 1):
-        for block, ahead in memory.new_constants(following).items() if following else ():
-            if len(ahead) <= _MOST_PREFETCHED:
-                start = f"{_block(block)} + {ahead.start}"
-                threads = groups * phase.threads
-                body.append(f"prefetch_constants({start}, {len(ahead)}, {threads});")
+    return Launch(
+        phases,
+        groups,
+        arguments.allocations,
+        body,
+        [table_start, len(phases), flag // _OFFSET_UNIT, times],
+        arguments.donated,
+        "\n".join([*definitions, template("persistent")]),
+        table,
+        times,
+    )
+
+
+def _width(phases: Sequence[Phase]) -> int:
+    return _HEADER + max(len(phase.buffers) for phase in phases)
+
+
+def _switch(cases: Iterable[Phase], groups: int) -> str:
+    lines = ["INLINE void run_phase(local const Slot* entry, local void* scratch) {"]
+    lines.append("    switch (entry[0].words.x) {")
+    for number, phase in enumerate(cases):
+        calls = _dispatch(phase, (f"entry[{slot}].address" for slot in count(_HEADER)))
         onward = f"group += {groups}" if phase.groups > groups else f"group = {groups}"
-        body.append(
-            f"ROLLED for (int group = get_group_id(0); group < {phase.groups}; {onward}) {{"
-        )
-        body += [f"    {line}" for line in _dispatch(phase, memory, donated, str)]
-        if phase.groups > groups and any(routine.scratch_bytes for routine in phase.routines):
-            body.append("    barrier(CLK_LOCAL_MEM_FENCE);")
-        body.append("}")
-        if following and phase.groups == following.groups == 1:  # one work-group runs both
-            body.append("barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);")
-        elif following:
-            body.append("wait_for_all(counter, stalled, goal += ROUND);")
-        body.append(f"stamp(stamps + {position});")
-    return Launch(phases, groups, _allocations(memory), body, stamps=stamps, donated=donated)
+        if phase.groups > groups and any(routine.local_bytes for routine in phase.routines):
+            calls.append("barrier(CLK_LOCAL_MEM_FENCE);")
+        lines += [
+            f"    case {number}:",
+            "        ROLLED",
+            f"        for (int group = get_group_id(0); group < {phase.groups}; {onward}) {{",
+            *(f"            {call}" for call in calls),
+            "        }",
+            "        break;",
+        ]
+    return "\n".join([*lines, "    }", "}"])
 
 
-def _donated(phases: Sequence[Phase], memory: MemoryMap) -> list[int]:
-    used = dict.fromkeys(buffer for phase in phases for buffer in phase.buffers)
-    return [memory.donated[buffer] for buffer in used if buffer in memory.donated]
-
-
-def _allocations(memory: MemoryMap) -> list[str]:
-    arena = [f"global char* {_arena(n)}" for n in range(len(memory.arena.allocations))]
-    return arena + [f"global const char* {_block(n)}" for n in range(memory.blocks)]
-
-
-def _arena(number: int) -> str:
-    return f"arena{number or ''}"
-
-
-def _block(number: int) -> str:
-    return f"constants{number or ''}"
-
-
-def _dispatch(
-    phase: Phase, memory: MemoryMap, donated: Sequence[int], emit_offset: Callable[[int], str]
-) -> list[str]:
+def _dispatch(phase: Phase, addresses: Iterator[str]) -> list[str]:
     """Emit the calls that give each routine of a phase its range of work-groups."""
     lines: list[str] = []
     first = 0
     for routine in phase.routines:
         pointers = []
         for buffer, start in routine.pointers.starts.items():
-            if buffer in memory.donated:
-                base, at = f"donated{donated.index(memory.donated[buffer])}", 0
-            elif buffer.data is None:
-                allocation, at = memory.locate(memory.offsets[buffer])
-                base = _arena(allocation)
+            if (offset := routine.local_offsets.get(buffer)) is None:
+                address = next(addresses)
             else:
-                base, at = _block(memory.block_of[buffer]), memory.offsets[buffer]
-            offset = emit_offset(at + start * buffer.dtype.itemsize)
-            pointers.append(f"({routine.pointers.kind(buffer)})({base} + {offset})")
+                address = f"(local char*)scratch + {offset + start * buffer.dtype.itemsize}"
+            pointers.append(f"({routine.pointers.kind(buffer)})({address})")
         call = f"{routine.name}({', '.join(pointers)}, scratch, group - {first});"
-        if not memory.donated.keys().isdisjoint(routine.kernel.writes):
-            # After a stall the window's position may be wrong, and no repetition would undo that.
-            allocation, at = memory.locate(memory.arena.stall_flag)
-            flag = f"{_arena(allocation)} + {emit_offset(at)}"
-            call = f"{{ if (!*(volatile global uint*)({flag})) {call} }}"
         first += routine.groups
         condition = f"if (group < {first}) " if first < phase.groups else ""
         lines.append(f"{'else ' if lines else ''}{condition}{call}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tflrun.backends.acl_cl.codegen.matrix_tilings import (
     tile_bytes,
 )
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
-from tflrun.backends.acl_cl.traits import Traits
+from tflrun.backends.acl_cl.traits import WARP, Traits
 from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Contract, Kernel
 from tflrun.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, ceil_div
@@ -43,23 +44,37 @@ def takes(core: Contract) -> bool:
     return weights.dtype != FLOAT32 or bool(max(-weights.min(), weights.max()) < _ROUNDABLE)
 
 
-def _problem(gemm: Gemm) -> Problem:
+class Operands(NamedTuple):
+    """How `matrix.cl` reads its operands."""
+
+    x: View
+    x_position: Locate
+    depth: int  # in elements of x
+    w: View
+    padded: bool = False
+    x_zero: int = 0
+    w_zero: int = 0
+    bits: int = 8  # of a weight, if they are narrower than x's elements
+    scales: View | None = None
+
+
+def _operands(gemm: Gemm) -> Operands:
     core = gemm.core
-    steps = ceil_div(core.depth * core.x.dtype.itemsize, _STEP_BYTES)
-    pieces = 16 // _piece(core.x, gemm.x_position, core.depth)
-    return Problem(
-        gemm.products,
-        gemm.rows,
-        gemm.columns,
-        steps,
-        core.x.dtype == FLOAT32,
-        pieces,
-        core.sliding.taps > 1,
-    )
+    padded = core.sliding.taps > 1
+    return Operands(core.x, gemm.x_position, core.depth, core.w, padded, core.x_zero, core.w_zero)
 
 
-def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
-    return ranked(_problem(Gemm(kernel)), traits.threads // 32, traits.units)
+def _problem(gemm: Gemm, operands: Operands) -> Problem:
+    x = operands.x
+    steps = ceil_div(operands.depth * x.dtype.itemsize, _STEP_BYTES)
+    pieces = 16 // _piece(x, operands.x_position, operands.depth)
+    split = x.dtype == FLOAT32
+    return Problem(gemm.products, gemm.rows, gemm.columns, steps, split, pieces, operands.padded)
+
+
+def tilings(kernel: Kernel, traits: Traits, operands: Operands | None = None) -> list[Tiling]:
+    gemm = Gemm(kernel)
+    return ranked(_problem(gemm, operands or _operands(gemm)), traits.threads // WARP, traits.units)
 
 
 def _piece(view: View, position: Locate, depth: int) -> int:
@@ -86,39 +101,45 @@ def _repeated(value: int, dtype: DType) -> str:
     return f"{int(np.full(4 // dtype.itemsize, value, dtype).view(np.uint32)[0]):#x}u"
 
 
-def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
-    gemm = Gemm(kernel)
-    core, pointers = gemm.core, Pointers(kernel, kernel.operands)
-    dtype, kind = core.x.dtype, register_type(core.dtype)
+def routine(
+    kernel: Kernel, tiling: Tiling, traits: Traits, operands: Operands | None = None
+) -> Routine:
+    gemm, pointers = Gemm(kernel), Pointers(kernel, kernel.operands)
+    operands = operands or _operands(gemm)
+    x, w, depth, scales = operands.x, operands.w, operands.depth, operands.scales
+    dtype, kind = x.dtype, register_type(gemm.dtype)
 
     def address(name: str, view: View, position: Locate, size: int) -> str:
         count = size // dtype.itemsize
-        at = position(coordinate("piece", core.depth // count) * count)
+        at = position(coordinate("piece", depth // count) * count)
         return Function(pointers).returning(
             name, (view.layout.address(at) - pointers.starts[view.buffer]) // count
         )
 
-    problem = _problem(gemm)
+    problem = _problem(gemm, operands)
     x_piece = 16 // problem.pieces
     count = x_piece // dtype.itemsize
-    inside = core.x.contains(gemm.x_position(coordinate("piece", core.depth // count) * count))
+    inside = x.contains(operands.x_position(coordinate("piece", depth // count) * count))
     functions = [
         Function(pointers).returning("x_inside(int row, int piece)", inside),
-        address("x_address(int product, int row, int piece)", core.x, gemm.x_position, x_piece),
-        gemm.finish(pointers),
+        address("x_address(int product, int row, int piece)", x, operands.x_position, x_piece),
+        gemm.finish(pointers, in_two=True),
     ]
     w_piece = 16
-    constant = core.w.buffer.data is not None
+    constant = w.buffer.data is not None
     if not constant:
         position = partial(gemm.w_position, coordinate("column", gemm.columns))
-        w_piece = _piece(core.w, position, core.depth)
+        w_piece = _piece(w, position, depth)
         functions.append(
-            address("w_address(int product, int column, int piece)", core.w, position, w_piece)
+            address("w_address(int product, int column, int piece)", w, position, w_piece)
         )
 
     staged = staged_tiles(tiling)
     tiles = staged * tiling["CHANNEL_TILES"] * tiling["WARPS_DOWN"] * tiling["WARPS_ACROSS"]
-    staged_vectors = tiles * 8 * 16 // gemm.lanes
+    iterations = ceil_div(tiles * 8 * 16 // gemm.lanes, traits.threads)
+    batch, groups = _batch(kernel, iterations), group_count(problem, tiling)
+    # With several work-groups for each unit, the others hide the latency, and registers are scarce.
+    early = staged == tiling["PIXEL_TILES"] and batch == iterations and groups <= 2 * traits.units
     parameters: dict[str, int | str] = {
         "ACC": kind,
         "ACC2": f"{kind}2",
@@ -129,21 +150,26 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
         "CHANNELS": "whole" if dtype != FLOAT32 else "rounded" if constant else "truncated",
         "ROWS": gemm.rows,
         "COLUMNS": gemm.columns,
-        "DEPTH": core.depth * dtype.itemsize,
+        "DEPTH": depth * dtype.itemsize,
         "LANES": gemm.lanes,
-        "X": pointers.names[core.x.buffer],
-        "W": pointers.names[core.w.buffer],
+        "X": pointers.names[x.buffer],
+        "W": pointers.names[w.buffer],
+        "X_SPACE": pointers.space(x.buffer),
+        "W_SPACE": pointers.space(w.buffer),
         "X_PIECE": x_piece,
         "W_PIECE": w_piece,
-        "X_FILL": _repeated(core.x_zero, dtype),
-        "W_ZERO": _repeated(core.w_zero, dtype),
+        "X_FILL": _repeated(operands.x_zero, dtype),
+        "W_ZERO": _repeated(operands.w_zero, dtype),
         "PACKED": int(constant),
+        "BITS": operands.bits,
+        "SCALES": pointers.names[scales.buffer] if scales else "",
+        "SCALE_BYTES": scales.dtype.itemsize if scales else 0,
         "STAGED_TILES": staged,
-        "BATCH": _batch(kernel, ceil_div(staged_vectors, traits.threads)),
+        "BATCH": batch,
+        "EARLY": int(early),
         **tiling,
     }
     scratch = max(staged * tile_bytes(tiling), 24 * traits.threads * traits.emulated)
-    groups = group_count(problem, tiling)
     return Routine(
         kernel, "matrix", parameters, functions, pointers, groups, traits.threads, scratch
     )

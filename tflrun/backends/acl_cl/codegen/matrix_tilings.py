@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tflrun.backends.acl_cl.codegen.routine import Tiling
 from tflrun.ir.types import ceil_div
 
-_MOST_STAGED_BYTES = 47 * 1024  # NVIDIA has 48 kB of local memory, and takes a little itself
+_MOST_STAGED_BYTES = 42 * 1024  # NVIDIA has 48 kB of local memory, and a launch takes some itself
 
 
 class Problem(NamedTuple):

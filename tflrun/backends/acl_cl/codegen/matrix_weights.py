@@ -5,22 +5,21 @@ import math
 import numpy as np
 
 from tflrun.backends.acl_cl.codegen.gemm import Gemm
+from tflrun.backends.acl_cl.codegen.packing import Packing
 from tflrun.ir.expr import substitute
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import ACCUMULATOR, Kernel, accumulator
-from tflrun.ir.layout import Layout
 from tflrun.ir.types import INT32, Array, ceil_div, round_up
 from tflrun.ir.view import View
 from tflrun.ir.zero_point import zero_point_correction
 
 
-def packed_layout(w: View) -> tuple[int, Layout]:
-    """Return the packed size, and a layout for its shape only: the template computes addresses."""
+def _packed_size(w: View) -> int:
     columns, depth = (
         round_up(w.shape[-4], 16),
         round_up(math.prod(w.shape[-3:]), 64 // w.dtype.itemsize),
     )
-    return math.prod(w.shape[:-4]) * columns * depth, Layout.dense(w.shape)
+    return math.prod(w.shape[:-4]) * columns * depth
 
 
 def pack(w: Array) -> Array:
@@ -36,6 +35,9 @@ def pack(w: Array) -> Array:
     split = words.reshape(products, ceil_div(columns, 16), 8, 2, -1, 4, 2, 2)
     ordered = np.ascontiguousarray(split.transpose(0, 1, 4, 6, 2, 5, 7, 3))
     return ordered.view(w.dtype)
+
+
+WEIGHTS = Packing.sized("in tiles", _packed_size, pack)
 
 
 def with_zero_point_correction(kernel: Kernel) -> Kernel:

@@ -7,11 +7,14 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import accumulate
 from pathlib import Path
 
 from tflrun.backends.acl_cl.codegen.functions import Pointers
 from tflrun.cache import kernel_folder
+from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.types import round_up
 
 # The values of a template's tuning parameters, by their names.
 Tiling = Mapping[str, int]
@@ -41,11 +44,29 @@ class Routine:
     tiling: Tiling = field(default_factory=dict)
 
     @cached_property
+    def local_offsets(self) -> dict[Buffer, int]:
+        """Where each buffer in local memory starts. They lie after the scratch memory."""
+        sizes = (round_up(buffer.nbytes, 16) for buffer in self.pointers.local)
+        starts = accumulate(sizes, initial=round_up(self.scratch_bytes, 16))
+        return dict(zip(self.pointers.local, starts, strict=False))
+
+    @property
+    def local_bytes(self) -> int:
+        return max([self.scratch_bytes, *(at + b.nbytes for b, at in self.local_offsets.items())])
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Its buffers in global memory."""
+        return [buffer for buffer in self.pointers.names if buffer not in self.pointers.local]
+
+    @cached_property
     def _body(self) -> str:
         parameters = {
             "THREADS": self.threads,
             "BUFFERS": self.pointers.declaration,
             "PASS": ", ".join(self.pointers.names.values()),
+            "HAS_PROLOGUE": 0,
+            "PROLOGUE": "",
             **self.parameters,
         }
         defines = [f"#define {name} {value}" for name, value in parameters.items()]
@@ -60,6 +81,7 @@ class Routine:
     def source(self) -> str:
         """OpenCL C that defines the function `name`, and undefines all of its macros afterwards."""
         renames = {name: f"{self.name}_{name}" for name in _FUNCTION.findall(self._body)}
-        renames.update(routine=self.name, Results=f"{self.name}_Results")
+        renames |= {name: f"{self.name}_{name}" for name in ("Results", "Operands")}
+        renames["routine"] = self.name
         text = "".join(f"#define {old} {new}\n" for old, new in renames.items()) + self._body
         return text + "".join(f"#undef {name}\n" for name in dict.fromkeys(_MACRO.findall(text)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tflrun.backends.acl_cl.codegen import short_rows
 from tflrun.backends.acl_cl.codegen.expressions import (
     combination,
     literal,
@@ -55,6 +56,8 @@ def steps_are_adjacent(reduction: Reduction) -> bool:
 
 
 def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
+    if traits.has_warps and short_rows.fit(kernel, tiling["TEAM"]) and not tiling["ACROSS"]:
+        return short_rows.routine(kernel, tiling["TEAM"], traits)
     outer, inner = kernel.shape[: kernel.row_rank], kernel.shape[kernel.row_rank :]
     rows, columns = math.prod(outer), math.prod(inner)
     lanes = lanes_for(

@@ -1,30 +1,38 @@
 """Picks the template and the tiling for each kernel, and the layout of its constant weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from tflrun.backends.acl_cl.codegen import (
+    attention,
     contracts,
     dot_products,
     maps,
     matrices,
+    matrix_attention,
     matrix_weights,
+    packed,
+    packed_matrices,
     rows,
+    short_rows,
     windows,
 )
+from tflrun.backends.acl_cl.codegen.gemm import Gemm
+from tflrun.backends.acl_cl.codegen.packing import Packing
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
+from tflrun.backends.acl_cl.prologues import FEW_ROWS
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.values import placeholder
 from tflrun.backends.weights import WeightCache
+from tflrun.ir.attention import Attention
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Contract, Kernel, Window
-from tflrun.ir.layout import Layout
+from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 
-_WARP = 32  # the work-items that use a matrix unit together
 # Picks one of the tilings, which come best first, for the problem that a key describes.
 Chooser = Callable[[str, Sequence[Tiling]], Tiling]
 
@@ -34,13 +42,32 @@ class Template(Protocol):
     def routine(self, kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine: ...
 
 
-class Packer(Protocol):
-    __name__: str
+def _template(kernel: Kernel, traits: Traits) -> tuple[Template, Mapping[str, Packing]]:
+    """Return a kernel's template, and how that packs each of the core's constant operands."""
+    core = kernel.core
+    if isinstance(core, Contract):
+        if traits.has_warps and matrices.takes(core):
+            return matrices, {"w": matrix_weights.WEIGHTS}
+        if traits.dot_products and dot_products.takes(core):
+            return dot_products, {"w": dot_products.WEIGHTS}
+        return contracts, {"w": contracts.WEIGHTS}
+    if isinstance(core, PackedProduct):
+        if traits.has_warps and packed_matrices.takes(core):
+            return packed_matrices, packed_matrices.packings(core)
+        return packed, packed.packings(core)
+    if isinstance(core, Attention):
+        on_matrix_units = traits.has_warps and matrix_attention.takes(core)
+        return matrix_attention if on_matrix_units else attention, {}
+    return {"window": windows, "reduce": rows}.get(kernel.kind, maps), {}
 
-    def packed_layout(self, w: View) -> tuple[int, Layout]:
-        """Return the number of packed elements, and the layout that a routine reads."""
 
-    def pack(self, w: Array) -> Array: ...
+def takes_prologue(kernel: Kernel, traits: Traits) -> bool:
+    """Return whether a kernel has few rows, and a template that can run a prologue."""
+    if isinstance(kernel.core, Attention):
+        return kernel.core.q.shape[-2] <= FEW_ROWS
+    if kernel.kind not in ("contract", "packed") or Gemm(kernel).rows > FEW_ROWS:
+        return False
+    return _template(kernel, traits)[0] in (matrices, packed_matrices)
 
 
 class Selector:
@@ -48,50 +75,49 @@ class Selector:
 
     def __init__(self, choose: Chooser, weights: WeightCache) -> None:
         self._choose, self._weights = choose, weights
-        self._packed: dict[tuple[View, Packer], View] = {}
-        self._originals: dict[Buffer, tuple[View, Packer]] = {}
+        self._packed: dict[tuple[View, str], View] = {}
+        self._originals: dict[Buffer, tuple[View, Packing]] = {}
 
     def routine(self, kernel: Kernel, traits: Traits) -> Routine:
         key = _describe(kernel, traits)
-        template: Template = {"window": windows, "reduce": rows}.get(kernel.kind, maps)
-        if isinstance(core := kernel.core, Contract):
-            if traits.matrix_units and traits.threads >= _WARP and matrices.takes(core):
-                kernel = matrix_weights.with_zero_point_correction(kernel)
-                template, kernel = matrices, self._with_packed_weights(kernel, matrix_weights)
-            elif traits.dot_products and dot_products.takes(core):
-                kernel = matrix_weights.with_zero_point_correction(kernel)
-                template, kernel = dot_products, self._with_packed_weights(kernel, dot_products)
-            else:
-                template, kernel = contracts, self._with_packed_weights(kernel, contracts)
+        template, packings = _template(kernel, traits)
+        if template in (matrices, dot_products):
+            kernel = matrix_weights.with_zero_point_correction(kernel)
+        if packings and (core := kernel.core):
+            views: dict[str, Any] = {
+                name: self._packed_view(getattr(core, name), packing)
+                for name, packing in packings.items()
+            }
+            kernel = replace(kernel, core=replace(core, **views))
         tiling = self._choose(key, template.tilings(kernel, traits))
-        return replace(template.routine(kernel, tiling, traits), key=key, tiling=tiling)
+        routine = short_rows.with_prologue(template.routine(kernel, tiling, traits))
+        return replace(routine, key=key, tiling=tiling)
 
     def key_of(self, constant: Buffer) -> str:
         """Return the key in the weight cache of a constant that a routine reads."""
         if constant not in self._originals:
             assert constant.data is not None
             return self._weights.key_of(constant.data)
-        w, packer = self._originals[constant]
-        return f"{self.key_of(w.buffer)} {w.dtype} {w.layout} by {packer.__name__}"
+        w, packing = self._originals[constant]
+        return f"{self.key_of(w.buffer)} {w.dtype} {w.layout} {packing.name}"
 
     def content_of(self, constant: Buffer) -> Array:
-        w, packer = self._originals.get(constant, (None, None))
+        w, packing = self._originals.get(constant, (None, None))
         data = w.data if w else constant.data
         assert data is not None
-        return packer.pack(data) if packer else data
+        return packing.pack(data) if packing else data
 
-    def _with_packed_weights(self, kernel: Kernel, packer: Packer) -> Kernel:
-        assert isinstance(kernel.core, Contract)
-        w = kernel.core.w
+    def _packed_view(self, w: View, packing: Packing) -> View:
         if w.buffer.data is None:
-            return kernel
-        if (w, packer) not in self._packed:
-            size, layout = packer.packed_layout(w)
+            return w
+        if (w, packing.name) not in self._packed:
+            size, layout = packing.layout(w)
             if size == 1:  # generated code has its value as a literal
-                return kernel
-            packed = Buffer(size, w.dtype, placeholder((size,), w.dtype))
-            self._packed[w, packer], self._originals[packed] = View(packed, layout), (w, packer)
-        return replace(kernel, core=replace(kernel.core, w=self._packed[w, packer]))
+                return w
+            buffer = Buffer(size, w.dtype, placeholder((size,), w.dtype))
+            self._packed[w, packing.name] = View(buffer, layout)
+            self._originals[buffer] = w, packing
+        return self._packed[w, packing.name]
 
 
 def _describe(kernel: Kernel, traits: Traits) -> str:
@@ -100,5 +126,9 @@ def _describe(kernel: Kernel, traits: Traits) -> str:
     if isinstance(core := kernel.core, Contract | Window):
         sliding = core.sliding
         parts += [core.x.dtype, core.x.shape[-1], *sliding.size, *sliding.stride, *sliding.dilation]
+    elif isinstance(core, PackedProduct):
+        parts += [core.depth, core.bits, core.blocks]
+    elif core:
+        parts += [core.k.dtype, *core.k.shape[-2:]]
     parts += [reduction.extent for reduction in reductions(kernel.expressions)]
     return " ".join(map(str, [*parts, "on", traits.units, traits.threads]))

@@ -7,7 +7,6 @@ from tflrun.backends.acl_cl.codegen.routine import template
 from tflrun.backends.acl_cl.traits import Traits
 
 _LAUNCHES_PER_PROGRAM = 6
-PATIENCE = 1 << 22  # polls of a barrier: about a second
 
 
 def batches(launches: Sequence[Launch], traits: Traits) -> list[list[Launch]]:
@@ -32,9 +31,7 @@ def program_source(launches: Sequence[Launch], traits: Traits) -> str:
     ]
     if not traits.exact_division:
         parts.append(template("rounding"))
-    if any(routine.template == "matrix" for routine in routines):
+    if traits.matrix_units:
         parts.append(template("ptx"))
-    if persistent:
-        parts += [f"#define PATIENCE {PATIENCE}u", template("persistent")]
     parts += [routine.source for routine in routines]
     return "\n".join([*parts, *(launch.source for launch in launches)])

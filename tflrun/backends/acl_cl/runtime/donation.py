@@ -57,7 +57,8 @@ class DonatedBuffers:
         size = round_up(math.prod(shape) * dtype.itemsize, _ALIGNMENT)
         arena = DeviceArena(device, [0], size)
         if is_broadcast_zero(content):
-            cl.enqueue_fill_buffer(device.queue, arena.buffers[0], np.uint32(0), 0, size).wait()
+            zero = np.zeros(1, np.uint32)
+            cl.enqueue_fill_buffer(device.queue, arena.buffers[0], zero, 0, size).wait()
         else:
             cl.enqueue_copy(device.queue, arena.buffers[0], np.ascontiguousarray(content))
         leak_after_fork(array := DonatedArray(device, arena, 0, shape, dtype))

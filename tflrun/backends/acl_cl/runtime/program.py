@@ -18,6 +18,7 @@ from tflrun.backends.base import Program, Retry, Timing
 from tflrun.backends.values import Value
 from tflrun.backends.weights import Block
 from tflrun.errors import BackendError
+from tflrun.ir.types import Array
 from tflrun.log import warn
 
 
@@ -36,8 +37,9 @@ class DeviceProgram(Program):
         with driver_errors(f"allocating {self.arena_bytes:,} bytes"):
             self._arena = DeviceArena(device, self._layout.allocations, self.arena_bytes)
             self._transfers = Transfers(device, self._arena, self._layout)
-            for offset in (0, self._layout.stall_flag):  # the barrier's counter, and its flag
-                cl.wait_for_events(self._arena.write(device.queue, offset, np.zeros(128, np.uint8)))
+            self._write(0, np.zeros(self._layout.tables_start, np.uint8))  # the barrier's counter
+            self._write(self._layout.tables_start, np.array(executable.tables, np.uint32))
+            self._write(self._layout.stall_flag, np.zeros(128, np.uint8))
         self._has_stalled, self.overlaps_runs = False, not executable.donated
         self._donated = DonatedBuffers(device, executable.donated)
         self._idle: list[Transfers] = []
@@ -51,6 +53,7 @@ class DeviceProgram(Program):
                     kernel.set_arg(position, argument)
                 self._donated.add_kernel(kernel, len(arguments), launch.donated)
                 self._bound.append((kernel, (launch.groups * launch.threads,), (launch.threads,)))
+        self._order = _order(self.launches)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         donated = self._donated.bind(inputs)
@@ -71,6 +74,10 @@ class DeviceProgram(Program):
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
         donated, queue = self._donated.bind(inputs), self._device.timing_queue
+        with driver_errors("running"):
+            for launch in self.launches:
+                if len(launch.phases) > 1:
+                    self._write(launch.times, np.zeros(len(launch.phases), np.uint32))
         uploads, launched, downloads = self._execute(queue, inputs[len(donated) :])
         zero = (uploads or launched)[0].profile.start
 
@@ -82,8 +89,11 @@ class DeviceProgram(Program):
         if uploads:
             moved = self._input_bytes
             timings.append(Timing("upload", *span(uploads[0], uploads[-1]), moved_bytes=moved))
-        for launch, event in zip(self.launches, launched, strict=True):
-            start, seconds = span(event, event)
+        spans: list[list[tuple[float, float]]] = [[] for _ in self.launches]
+        for number, event in zip(self._order, launched, strict=True):
+            spans[number].append(span(event, event))
+        for launch, own in zip(self.launches, spans, strict=True):
+            start, seconds = own[0][0], sum(seconds for _, seconds in own)
             for (label, kernels), share in zip(launch.phases, self._shares(launch), strict=True):
                 timings.append(Timing(label, start, seconds * share, kernels))
                 start += seconds * share
@@ -116,7 +126,11 @@ class DeviceProgram(Program):
         return kind(self._device, self._arena, self._layout)
 
     def _launch(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        return [cl.enqueue_nd_range_kernel(queue, *bound) for bound in self._bound]
+        return [cl.enqueue_nd_range_kernel(queue, *self._bound[number]) for number in self._order]
+
+    def _write(self, offset: int, content: Array) -> None:
+        for event in self._arena.write(self._device.queue, offset, content.view(np.uint8)):
+            event.wait()
 
     def _execute(
         self, queue: cl.CommandQueue, inputs: Sequence[Value]
@@ -149,7 +163,16 @@ class DeviceProgram(Program):
         """Return each phase's part of its launch's time."""
         if len(launch.phases) == 1:
             return [1.0]
-        stamps = np.empty(len(launch.phases) + 1, np.uint32)
-        self._arena.read(self._device.queue, launch.stamps, stamps.view(np.uint8), wait=True)
-        cycles = np.diff(stamps).astype(float)
+        cycles = np.empty(len(launch.phases), np.uint32)
+        self._arena.read(self._device.queue, launch.times, cycles.view(np.uint8), wait=True)
         return [float(share) for share in cycles / cycles.sum()]
+
+
+def _order(launches: Sequence[LaunchEntry]) -> list[int]:
+    """Return the numbers of the launches in the order that a run queues them, loops included."""
+    order: list[int] = []
+    for number, launch in enumerate(launches):
+        order.append(number)
+        if launch.loop:
+            order += order[-launch.loop.length :] * (launch.loop.repeats - 1)
+    return order

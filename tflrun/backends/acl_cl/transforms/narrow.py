@@ -22,7 +22,7 @@ def narrow_to_float16(segment: Segment, backend: OpenCL) -> Segment:
     retyped = {
         view.buffer: Buffer(view.buffer.size, FLOAT16)
         for kernel in segment.kernels
-        for view in kernel.operands
+        for view in kernel.operands[:3]  # attention's mask keeps its range
         if view.dtype == FLOAT32 and view.buffer.data is None and view.buffer not in fixed
     }
     halves = dict(retyped)
