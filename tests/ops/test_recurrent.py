@@ -159,13 +159,13 @@ def test_a_longer_sequence_needs_no_more_code(rng):
 
 
 @pytest.mark.opencl
-@pytest.mark.parametrize(("steps", "home"), [(20, "acl_cl"), (300, "cpu")])
-def test_the_gpu_leaves_a_long_sequence_to_the_cpu(rng, steps, home):
+@pytest.mark.parametrize("steps", [20, 301])
+def test_a_sequence_of_any_length_stays_on_the_gpu(rng, steps):
     layer = rnn(rng, steps)
     model = tflrun.load(layer.model, "acl_cl")
     (expected,) = litert(layer.model, *layer.inputs)
     np.testing.assert_allclose(model.run(*layer.inputs)[0], expected, atol=1e-4)
-    assert [(p.backend, bool(p.reason)) for p in model.placement] == [(home, home == "cpu")]
+    assert [(p.backend, p.reason) for p in model.placement] == [("acl_cl", None)]
 
 
 @pytest.mark.parametrize("features", ["", "cifg peephole projection norm clip"])

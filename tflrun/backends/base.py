@@ -103,6 +103,7 @@ class Backend(ABC):
     address_space: Hashable = "host"  # backends with the same one can share packed weights
     source_suffix: str = ".txt"
     runs_jumps: bool = False  # whether a segment may have loops and branches
+    runs_counted_loops: bool = False  # whether it may at least have a recurrent layer's loop
     runs_attention: bool = False  # whether a kernel may have an `Attention` core
 
     @property

@@ -363,7 +363,7 @@ def _lower(build: Builder, operands: Iterable[View | None]) -> list[View]:
 
 
 def _refusal(backend: Backend, build: Builder) -> str | None:
-    if build.jumps and not backend.runs_jumps:
+    if build.jumps and not (backend.runs_jumps or backend.runs_counted_loops):
         return "its sequence is too long to unroll"
     return next(filter(None, map(backend.refusal, build.kernels)), None)
 

@@ -21,10 +21,8 @@ from tflrun.limits import PYTHON_STEP, spend
 from tflrun.ops.movement.parts import join, part
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 
-# An unrolled step saves some tens of nanoseconds in a run, and takes milliseconds to compile. A GPU
-# cannot run a loop, so it unrolls more, and leaves longer sequences to the CPU.
+# An unrolled step saves some tens of nanoseconds in a run, and takes milliseconds to compile.
 _MOST_UNROLLED = 32
-_MOST_UNROLLED_ON_GPU = 256
 
 State = list[View]  # the first view is also the step's output
 Step = Callable[[View, State], State]
@@ -133,8 +131,8 @@ def scan(
     if any(len(shape) == 2 and shape[0] != batch for shape in shapes):
         raise ModelError(f"its state {list(shapes[0])} is not for a batch of {batch}")
     state = [build.reshape(view, (batch, view.size // batch)) for view in state]
-    most = _MOST_UNROLLED_ON_GPU if build.for_gpu else _MOST_UNROLLED
-    repeat = _looped if (is_free(steps) or steps > most) and projected.data is None else _unrolled
+    is_long = is_free(steps) or steps > _MOST_UNROLLED
+    repeat = _looped if is_long and projected.data is None else _unrolled
     output, state = repeat(build, step, sequence, time, state, backward)
     output = build.reshape(output, (*projected.shape[:-1], state[0].shape[1]))
     return [output, *map(build.reshape, state, shapes)]
