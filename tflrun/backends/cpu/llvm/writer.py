@@ -381,8 +381,9 @@ class Writer:
         alignment = literal(_ALIGNMENT, "i32")
         self.effect(self._declared_call(name, "void", value, pointer, alignment, mask))
 
-    def prefetch(self, pointer: Value) -> None:
-        hints = [literal(hint, "i32") for hint in (0, 2, 1)]  # to read, into L2, as data
+    def prefetch(self, pointer: Value, level: int = 2) -> None:
+        """Fetch a line of data, to be read, into this level of the cache."""
+        hints = [literal(hint, "i32") for hint in (0, 4 - level, 1)]
         self.effect(self.invocation("llvm.prefetch.p0", "void", pointer, *hints))
 
     def _declared_call(self, name: str, result: str, *args: Value) -> str:

@@ -2,8 +2,8 @@
 
 Few rows are bound by memory. Their routine *streams* the weights, with the depth across the lanes:
 
-    for each 8 outputs, for each row:
-        for each vector of the depth: unpack each output's weights, and dot them with x
+    for each vector of outputs, for each row:
+        for each few outputs, for each vector of the depth: unpack weights, and dot them with x
         add up the lanes of each output's total, and run the epilogue
 
 More rows repay a transposition. Their routine *stages* a panel, with the outputs across the lanes:
@@ -31,8 +31,8 @@ from tflrun.ir.sizes import fitted, hint
 from tflrun.ir.types import FLOAT16, FLOAT32, INT16, ceil_div
 from tflrun.ir.view import View
 
-_STREAMED_OUTPUTS = 8
-_PREFETCH_BYTES = 4096  # ahead of the stream: the hardware's own prefetching stops at each page
+_STREAMS = 2  # outputs whose weights are read side by side; more of them confuse the prefetchers
+_PREFETCH_BYTES = 2048  # ahead of the stream: the hardware's own prefetching stops at each page
 _PANEL_VECTORS = 2
 
 
@@ -89,25 +89,35 @@ class _Product:
 
 class _Streamed(_Product):
     def routine(self) -> Routine:
-        code, core = self.code, self.core
-        rows, outputs, epilogue = self.tiled(1, _STREAMED_OUTPUTS)
-        lanes = min(code.target.vector_bytes // WORD_BYTES, 1 << self.words.bit_length() - 1)
+        code, element = self.code, element_of(self.core.dtype)
+        widest = code.target.vector_bytes // WORD_BYTES
+        rows, outputs, epilogue = self.tiled(1, max(widest, 8))
+        lanes = min(widest, 1 << self.words.bit_length() - 1)
+        spilled = code.stack(outputs.tile * lanes * WORD_BYTES)
         with code.each_column(outputs.tiles) as column, code.loop(0, rows.tiles) as row:
-            output, (whole, rest) = outputs.position(code, column), divmod(self.words, lanes)
-            totals = self.zeros(element_of(core.dtype), lanes, outputs.tile)
-            with code.loop(0, whole, totals) as loop:
-                word = code.weighted_sum([(loop.index, lanes)])
-                self._prefetch(output, word, lanes)
-                loop.carried = self._step(loop.carried, row.index, output, word, lanes)
-            totals = loop.carried
-            if rest:  # the last vector steps back, and x is cleared in the lanes that it repeats
-                self._prefetch(output, Offset(None, whole * lanes), rest)
-                totals = self._step(
-                    totals, row.index, output, Offset(None, self.words - lanes), rest
-                )
-            bound = rows.bind(code, row.index) | outputs.bind(code, column)
-            epilogue.finish(code, [bound], [lane_sums(code, totals)])
+            first = outputs.position(code, column)
+            with code.loop(0, outputs.tile // _STREAMS) as group:
+                output = code.weighted_sum([(first, 1), (group.index, _STREAMS)])
+                at = code.weighted_sum([(group.index, _STREAMS * lanes)])
+                for number, total in enumerate(self._totals(row.index, output, lanes)):
+                    code.store(code.advanced(spilled, element, at.plus(number * lanes)), total)
+            places = (code.advanced(spilled, element, n * lanes) for n in range(outputs.tile))
+            sums = lane_sums(code, [code.reload(place, element, lanes) for place in places])
+            epilogue.finish(code, [rows.bind(code, row.index) | outputs.bind(code, column)], [sums])
         return self.finish("streamed", outputs.tiles, lanes, 2)
+
+    def _totals(self, row: Offset, output: Offset, lanes: int) -> list[Value]:
+        """Return a vector of partial sums for each of a few outputs."""
+        code, (whole, rest) = self.code, divmod(self.words, lanes)
+        with code.loop(0, whole, self.zeros(element_of(self.core.dtype), lanes, _STREAMS)) as loop:
+            word = code.weighted_sum([(loop.index, lanes)])
+            self._prefetch(output, word, lanes)
+            loop.carried = self._step(loop.carried, row, output, word, lanes)
+        if not rest:
+            return loop.carried
+        # The last vector steps back, and x is cleared in the lanes that it repeats.
+        self._prefetch(output, Offset(None, whole * lanes), rest)
+        return self._step(loop.carried, row, output, Offset(None, self.words - lanes), rest)
 
     def _step(
         self, totals: Sequence[Value], row: Offset, output: Offset, word: Offset, fresh: int
@@ -142,19 +152,22 @@ class _Streamed(_Product):
         """Load the scale of each lane's block."""
         code, element, size = self.code, element_of(scales.dtype), self.block_words
         first = code.advanced(self.row_of(scales, output), element, code.divided(word, size))
-        values = self.as_float(code.load(first, element, ceil_div(lanes, size)))
-        return (
-            values if values.lanes == 1 else code.shuffle(values, [n // size for n in range(lanes)])
-        )
+        values = code.load(first, element, ceil_div(lanes, size))
+        if values.lanes > 1:  # halves fit a narrower vector, whose shuffles are cheaper
+            values = code.shuffle(values, [lane // size for lane in range(lanes)])
+        return self.as_float(values)
 
     def _prefetch(self, output: Offset, word: Offset, words: int) -> None:
         """Fetch as many bytes as a step reads, from further on, in the order of their addresses."""
-        code, size = self.code, _STREAMED_OUTPUTS * WORD_BYTES
-        ahead = max(_PREFETCH_BYTES, size * self.words)
-        at = code.weighted_sum([(word, size)], ahead)
-        start = code.advanced(self.row_of(self.core.w, output), "i8", at)
-        for line in range(0, size * words, CACHE_LINE):
-            code.prefetch(code.advanced(start, "i8", line))
+        code, core = self.code, self.core
+        ahead = _STREAMS * self.words + _PREFETCH_BYTES // WORD_BYTES
+        at = code.weighted_sum([(word, _STREAMS)], ahead)
+        start = code.advanced(self.row_of(core.w, output), "i32", at)
+        for line in range(0, _STREAMS * words * WORD_BYTES, CACHE_LINE):
+            code.prefetch(code.advanced(start, "i8", line), level=1)
+        if core.scales:
+            blocks, element = code.divided(at, self.block_words), element_of(core.scales.dtype)
+            code.prefetch(code.advanced(self.row_of(core.scales, output), element, blocks), level=1)
 
 
 class _Staged(_Product):
