@@ -13,6 +13,7 @@ from tflrun.ir.types import Array, round_up
 
 ALIGNMENT = 64
 _HUGE_PAGE = 1 << 21
+_MADV_COLLAPSE = 25  # since Linux 6.1; the module `mmap` has no name for it
 _PREFAULT_STEP = 8 * _HUGE_PAGE  # between two steps, the thread must wait for the GIL
 
 
@@ -92,19 +93,35 @@ def aligned_copy(array: Array) -> Array:
 
 def release(array: Array) -> None:
     """If the array is part of a mapped file, drop its pages. They come back when it is read."""
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        whole = np.frombuffer(owner, np.uint8)
-        if not whole.flags.writeable:  # else the pages may hold changes that the file lacks
-            start = array.ctypes.data - whole.ctypes.data
-            skew = start % mmap.PAGESIZE
-            with suppress(OSError):
-                owner.madvise(mmap.MADV_DONTNEED, start - skew, array.nbytes + skew)
+    if hasattr(mmap, "MADV_DONTNEED"):
+        _advise_file(array, mmap.MADV_DONTNEED, mmap.PAGESIZE)
+
+
+def collapse(array: Array) -> None:
+    """If the array is part of a mapped file, ask Linux to hold that part in huge pages.
+
+    A stream over small pages misses the TLB every 4 KiB, which in a virtual machine costs a third
+    of the bandwidth. The page cache keeps the huge pages, so only the first process waits for them.
+    """
+    if sys.platform == "linux":
+        _advise_file(array, _MADV_COLLAPSE, _HUGE_PAGE)
 
 
 def trim_heap() -> None:
     """Give freed memory back to the system. glibc keeps what lies between blocks in use."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
+
+
+def _advise_file(array: Array, advice: int, page: int) -> None:
+    """Give advice on the pages of a mapped file that an array touches. The system may refuse."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap):
+        whole = np.frombuffer(owner, np.uint8)
+        if not whole.flags.writeable:  # else the pages may hold changes that the file lacks
+            start = array.ctypes.data - whole.ctypes.data
+            skew = start % page
+            with suppress(OSError):
+                owner.madvise(advice, start - skew, round_up(array.nbytes + skew, page))

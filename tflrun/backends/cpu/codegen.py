@@ -29,6 +29,7 @@ from tflrun.cache import cache_key
 from tflrun.ir.blocks import basic_blocks, loops, repeats
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.packed import PackedProduct
 from tflrun.ir.sizes import hint, is_free
 
 
@@ -80,6 +81,7 @@ def generate(
             setup_phases,
             tuple(packed.values()),
             {cells[buffer]: packings for buffer, packings in context.packings.items()},
+            {cells[b]: b.nbytes for b in _streamed(kernels) if b in cells and b.data is not None},
             tuple(_open_loops(segment, linker)),
             linker.free_layout(segment.sizes, segment.outputs) if segment.sizes else None,
         )
@@ -100,6 +102,12 @@ def _optimized_blocks(
         blocks.append(replace(passed, kernels=rest))
         first += len(block.kernels)
     return setup, blocks
+
+
+def _streamed(kernels: Sequence[Kernel]) -> Iterator[Buffer]:
+    for core in (kernel.core for kernel in kernels):
+        if isinstance(core, PackedProduct):
+            yield from (view.buffer for view in (core.w, core.scales) if view)
 
 
 def _open_loops(segment: Segment, linker: Linker) -> Iterator[OpenLoop]:

@@ -114,7 +114,8 @@ class Compilation:
         for cell in dict.fromkeys(cell for phase in binary.phases for cell in phase.constants):
             data = self._constants[cell]
             offset = self._weights.file.offset_of(data)
-            if offset is not None and data.nbytes > _MOST_REALIGNED_BYTES:
+            in_place = cell in binary.streamed or data.nbytes > _MOST_REALIGNED_BYTES
+            if offset is not None and in_place:
                 yield cell, None, offset
             else:
                 keys[cell], sizes[self._keys[cell]] = self._keys[cell], data.nbytes

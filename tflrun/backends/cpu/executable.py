@@ -110,6 +110,7 @@ class Binary(NamedTuple):
     setup: tuple[PhaseEntry, ...]  # first in the table; they run once, to pack weights
     packed: tuple[PackedWeight, ...]
     packings: dict[int, dict[str, Packing]]  # by a constant's cell, and then by its use
+    streamed: dict[int, int]  # by cell, the bytes of each constant that products read in place
     loops: tuple[OpenLoop, ...] = ()
     free: FreeLayout | None = None
 

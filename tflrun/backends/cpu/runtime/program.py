@@ -128,6 +128,8 @@ class CpuProgram(Program):
         bases[IN_FILE] = file.bytes.ctypes.data
         for cell, block, offset in executable.weights:
             self._cells[cell] = bases[block] + offset
+            if block == IN_FILE and cell in binary.streamed:
+                pages.collapse(file.bytes[offset : offset + binary.streamed[cell]])
         self.arena_bytes, self.weights = binary.arena_bytes, blocks
 
         self._donated = executable.outputs[: executable.donated]
