@@ -70,9 +70,9 @@
            !(inside)     ? (uint4)(size < 4 ? (fill) & ((1 << size % 4 * 8) - 1) : (fill))      \
            : size == 16 ? ((space const uint4*)from)[address]                                   \
            : size == 8  ? ((space const uint2*)from)[address].xyxy                              \
-           : size == 4  ? (uint4)((space const uint*)from)[address]                             \
-           : size == 2  ? (uint4)((space const ushort*)from)[address]                           \
-                        : (uint4)((space const uchar*)from)[address])
+           : size == 4  ? (uint4)(((space const uint*)from)[address])                           \
+           : size == 2  ? (uint4)(((space const ushort*)from)[address])                         \
+                        : (uint4)(((space const uchar*)from)[address]))
 
 INLINE uint4 placed(int size, int part, uint4 piece) {
     if (size == 16) return piece;
