@@ -5,6 +5,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from tests.layers import Layer, drawn, fed, weights
 from tests.models import constant, litert, tensor
+from tests.one_operator import One
 from tflrun import ModelError
 
 
@@ -92,3 +93,8 @@ def test_no_depth_leaves_the_bias(rng):
 def test_an_input_that_is_not_whole_rows(rng, shape, keep):
     layer = Layer("FULLY_CONNECTED", fed(rng, shape), weights(rng, (2, 4)), keep_num_dims=keep)
     layer.fails(ModelError, "weights .* do not fit")
+
+
+def test_the_reference_rounds_a_float_product_once():
+    x = np.float32([[2**24, 1, 1, 1, -(2**24)]])
+    One("BATCH_MATMUL", x, np.ones((5, 2), "float32")).gives([[3, 3]])

@@ -14,7 +14,7 @@ from tflrun.ir.graph import Node
 from tflrun.ir.index import as_index, coordinates
 from tflrun.ir.kernel import Contract, Window
 from tflrun.ir.packed import PackedProduct
-from tflrun.ir.types import Array, DType, Shape
+from tflrun.ir.types import FLOAT32, FLOAT64, Array, DType, Shape
 from tflrun.ir.view import View
 from tflrun.limits import KERNEL_ELEMENT, PYTHON_STEP, check_tensor, spend
 from tflrun.ops.registry import F, Lowering, Reference, lowering, operation
@@ -56,6 +56,17 @@ class _EagerBuilder(Builder):
                 )
                 storage[address[inside]] = values[inside]
         return View.of(storage.reshape(shape))
+
+    def matmul(
+        self, x: View, w: View, dtype: DType = FLOAT32, x_zero: int = 0, w_zero: int = 0
+    ) -> View:
+        """Sum float32 in float64, so that the result does not depend on the host's BLAS.
+
+        A hybrid layer may quantize it next, and the last bit then decides a whole step.
+        """
+        if dtype != FLOAT32:
+            return super().matmul(x, w, dtype, x_zero, w_zero)
+        return View.of(_values(super().matmul(x, w, FLOAT64, x_zero, w_zero)).astype(FLOAT32))
 
     def _accumulate(self, shape: Shape, core: Contract | Window | PackedProduct) -> View:
         if core.x.dtype.kind not in "biuf":
