@@ -42,7 +42,7 @@ def address(unavailable, workspace):
 
 
 def test_a_stream_survives_the_loss_of_a_worker(address, shell, workspace, monkeypatch):
-    monkeypatch.setattr("tflrun.io.samples._BLOCK_SAMPLES", 4)
+    monkeypatch.setattr("tflrun.io.blocks._BLOCK_SAMPLES", 4)
     monkeypatch.setattr(registry, "_operations", dict(registry.operations()))
     monkeypatch.setattr("tflrun.streaming.cluster.load", None)  # undoes the plugin's change
     Path("double.py").write_text(PLUGIN)

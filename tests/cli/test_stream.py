@@ -45,7 +45,7 @@ def runs(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def arrays(workspace, monkeypatch):
-    monkeypatch.setattr("tflrun.io.samples._BLOCK_SAMPLES", 4)
+    monkeypatch.setattr("tflrun.io.blocks._BLOCK_SAMPLES", 4)
     np.save("x.npy", X)
 
 

@@ -15,7 +15,7 @@ UNUSED = """typer rich PIL yaml av soundfile soxr distributed pyopencl llvmlite
     numpy.random flatbuffers tflrun.ops tflrun.compiler tflrun.loader
     tflrun.devtools tflrun.plugins tflrun.streaming
     tflrun.cli.parser tflrun.cli.progress tflrun.cli.stream
-    tflrun.io.samples tflrun.io.random tflrun.io.write.streams tflrun.io.fit.raw
+    tflrun.io.blocks tflrun.io.random tflrun.io.write.streams tflrun.io.fit.raw
     tflrun.io.decode.pictures tflrun.io.decode.sounds
     tflrun.postprocess.attachments tflrun.postprocess.labels
     tflrun.postprocess.heads tflrun.io.yolo tflrun.postprocess.masks""".split()

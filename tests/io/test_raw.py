@@ -44,7 +44,7 @@ def streamed(model, array, **reading):
 
 @pytest.fixture(autouse=True)
 def one_sample_a_block(monkeypatch):
-    monkeypatch.setattr("tflrun.io.samples._BLOCK_SAMPLES", 1)
+    monkeypatch.setattr("tflrun.io.blocks._BLOCK_SAMPLES", 1)
 
 
 def test_dtype_says_what_the_bytes_are(taking, read):

@@ -25,8 +25,9 @@ from tflrun.cli.units import counted, duration
 from tflrun.cli.waiting import counting
 from tflrun.errors import InputError
 from tflrun.io.binding import parse_arguments
+from tflrun.io.blocks import Block
 from tflrun.io.decode.files import RAW_SUFFIXES
-from tflrun.io.samples import Block, open_samples
+from tflrun.io.samples import open_samples
 from tflrun.io.write.files import ARRAY_SUFFIXES, check_destination, suffix_of
 from tflrun.log import note
 from tflrun.model import Model, introspect

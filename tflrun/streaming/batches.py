@@ -12,8 +12,8 @@ import numpy as np
 
 from tflrun.compiler.graph.calls import has_state_or_effects
 from tflrun.errors import Error, InputError, ModelError
+from tflrun.io.blocks import Block
 from tflrun.io.fit.source import Chunk, Origin
-from tflrun.io.samples import Block
 from tflrun.ir.types import Array
 from tflrun.log import warn
 from tflrun.model import Model, introspect

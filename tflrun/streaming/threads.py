@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from tflrun.io.samples import Block
+from tflrun.io.blocks import Block
 from tflrun.streaming.batches import Deliver, Finished
 
 _LONGEST_SLEEP = 0.05  # seconds

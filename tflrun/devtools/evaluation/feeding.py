@@ -13,13 +13,15 @@ import numpy as np
 
 from tflrun.errors import Error
 from tflrun.io.binding import Argument, bind
+from tflrun.io.blocks import Block, from_sources
 from tflrun.io.decode.arrays import Npy
 from tflrun.io.decode.files import PICTURE_SUFFIXES, decode
+from tflrun.io.file_lists import from_lists
 from tflrun.io.fit.arrays import ArraySource
 from tflrun.io.fit.source import Origin
 from tflrun.io.fit.target import Target
 from tflrun.io.fit.values import from_pixels
-from tflrun.io.samples import Block, from_lists, from_sources, unbatched
+from tflrun.io.samples import unbatched
 from tflrun.ir.types import UINT8, ceil_div, round_up
 from tflrun.model import Model, introspect
 from tflrun.streaming.batches import Finished, Runner, allowed_batch, keeps_state

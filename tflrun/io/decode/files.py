@@ -27,6 +27,7 @@ RAW_SUFFIXES = (".bin", ".raw", ".dat")
 PICTURE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 SOUND_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
+SERIES_SUFFIXES = (*SOUND_SUFFIXES, *VIDEO_SUFFIXES, ".gif", ".tif", ".tiff")  # of several samples
 TABLE_SUFFIXES, JSON_SUFFIXES = (".csv", ".tsv"), (".json", ".jsonl")
 _TEXT_SUFFIXES = (*TABLE_SUFFIXES, *JSON_SUFFIXES, ".txt")
 SUFFIXES = (
