@@ -84,7 +84,7 @@ class Classifier:
         self._last: tuple[int, Array | float] = (_NONE, 0.0)
 
     def add(self, samples: Sequence[int], finished: Finished) -> None:
-        rows = np.concatenate([self._row(outputs[self._position]) for outputs in finished.outputs])
+        rows = self._rows([outputs[self._position] for outputs in finished.outputs])
         numbers, starts = np.unique(samples, return_index=True)
         if len(numbers) < len(samples) or numbers[0] == self._last[0]:
             if self._gives_class:
@@ -110,7 +110,7 @@ class Classifier:
         truth, best = self.truth[counted], self.best[counted]
         hits = best == truth[:, None]
         self._warn_of_likely_mistakes(truth, best[:, 0])
-        tallies: dict[int, Counter[int]] = {at: Counter() for at in np.unique(truth).tolist()}
+        tallies: dict[int, Counter[int]] = {at: Counter() for at in sorted(set(truth.tolist()))}
         for wanted, found in zip(truth.tolist(), best[:, 0].tolist(), strict=True):
             tallies[wanted][found] += 1
         classes = [
@@ -129,19 +129,21 @@ class Classifier:
         top5 = None if self._gives_class else float(hits.any(axis=1).mean())
         return ClassifierAccuracy(self.name, float(hits[:, 0].mean()), top5, classes)
 
-    def _row(self, stored: Array) -> Array:
-        """Return one run's real values as one row."""
-        real = dequantized(stored, self._output.port)
-        rows = real.reshape(-1, real.shape[-1] if real.ndim else 1) if real.size else real
-        if rows.shape[:1] == (1,) and real.size:
-            return rows
-        if self._gives_class or real.ndim > 3 or not real.size:
+    def _rows(self, runs: Sequence[Array]) -> Array:
+        """Return a row of real values for each run."""
+        port, shape = self._output.port, runs[0].shape
+        if any(run.shape != shape for run in runs):
+            return np.concatenate([self._rows([run]) for run in runs])
+        real = dequantized(np.stack(runs), port)
+        if real.size and math.prod(shape[:-1]) == 1:
+            return real.reshape(len(runs), -1)
+        if self._gives_class or len(shape) > 3 or not real.size:
             raise InputError(
-                f"output {self._output.port.name!r} has shape {list(real.shape)}, which is not one"
-                " class or a score for each. eval takes classifiers and detectors"
+                f"output {port.name!r} has shape {list(shape)}, which is not one class or a score"
+                " for each. eval takes classifiers and detectors"
             )
-        note(f"output {self._output.port.name!r} has several rows of scores: taking their mean")
-        return np.asarray(rows.mean(axis=0, keepdims=True))
+        note(f"output {port.name!r} has several rows of scores: taking their mean")
+        return np.asarray(real.reshape(len(runs), -1, shape[-1]).mean(axis=1))
 
     def _scores(self, rows: Array) -> Array:
         scores = self._output.calibrated(rows).astype(np.float64)

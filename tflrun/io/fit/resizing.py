@@ -27,7 +27,7 @@ def window_of(picture: tuple[int, int], size: tuple[int, int], how: str) -> Wind
 def resized(image: Image.Image, size: tuple[int, int], window: Window | None) -> Image.Image:
     """Resample a window of the image bilinearly. What lies outside the image becomes grey."""
     if window is None:
-        return image.resize(size, Image.Resampling.BILINEAR)
+        return image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)
     seen = window.clipped()
     box = (
         seen.left * image.width,

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from tflrun.errors import InputError
-from tflrun.io.quantization import quantization_of
+from tflrun.io.quantization import quantization_of, real_range
 from tflrun.ir.types import STRING
 from tflrun.log import Level, log
 from tflrun.runtime.ports import Port
@@ -95,7 +96,12 @@ class Target:
     def __str__(self) -> str:
         return f"input {self.port.name!r} is {self.port}"
 
-    @property
+    @cached_property
+    def real_range(self) -> tuple[float, float]:
+        """The least and the greatest value that an integer input stands for."""
+        return real_range(self.port)
+
+    @cached_property
     def has_picture_size(self) -> bool:
         """Whether the input takes a picture, and its width and height are fixed."""
         extents = dict(zip(self.picture_axes or "", self.port.shape_signature, strict=False))

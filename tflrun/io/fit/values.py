@@ -8,7 +8,7 @@ import numpy as np
 
 from tflrun.errors import InputError
 from tflrun.io.fit.target import Target
-from tflrun.io.quantization import quantization_of, quantized, real_range
+from tflrun.io.quantization import quantization_of, quantized
 from tflrun.ir.types import FLOAT32, INT8, STRING, UINT8, Array
 
 _MUCH_CLIPPED = 0.01  # the fraction of clipped values that gets a warning
@@ -54,8 +54,9 @@ def from_pixels(pixels: Array, target: Target) -> Array:
     if dtype == UINT8 or (dtype.kind in "iu" and dtype != INT8 and not target.holds_reals):
         return pixels.astype(dtype)
     if dtype == INT8 and target.holds_reals:
-        low, high = real_range(target.port)
-        if any(np.allclose((low, high), ends, 0, (high - low) / 100) for ends in _PIXEL_RANGES):
+        low, high = target.real_range
+        slack = (high - low) / 100
+        if any(max(abs(low - start), abs(high - end)) <= slack for start, end in _PIXEL_RANGES):
             target.note(f"spread the pixels over its range, from {low:.3g} to {high:.3g}")
             return (pixels.astype(np.int16) - 128).astype(INT8)
     if target.preset and target.holds_reals:
@@ -81,7 +82,7 @@ def from_reals(real: Array, target: Target) -> Array:
         raise InputError(f"{target}, which cannot hold the NaN among these values")
     stored, clipped = quantized(real, port, quantization)
     if clipped > _MUCH_CLIPPED:
-        low, high = real_range(port)
+        low, high = target.real_range
         message = (
             f"{clipped:.0%} of the values were clipped: it holds {low:.4g} to {high:.4g},"
             f" but they run from {real.min():.4g} to {real.max():.4g}"
