@@ -54,6 +54,12 @@ def test_it_imports_nothing_that_it_does_not_use(workspace):
     assert within(["tflrun.ir"], imported) <= BASIC_IR
 
 
+def test_a_stream_does_not_parse_the_model(workspace):
+    imported = imported_when_warm("digits.tflite --input seven.npy --stream --batch 2")
+    assert np.load("y.npy").argmax() == 7
+    assert within(["tflrun.loader.module", "tflrun.ops", "tflrun.compiler"], imported) == set()
+
+
 def test_metadata_is_read_without_the_rest_of_the_loader(workspace):
     imported = imported_when_warm("digits.tflite --input seven.npy")
     assert np.load("y.npy").argmax() == 7

@@ -16,7 +16,7 @@ from tflrun.io.inputs import read_inputs
 from tflrun.io.random import random_inputs
 from tflrun.io.samples import open_samples
 from tflrun.ir.types import Array
-from tflrun.streaming.batches import keeps_state
+from tflrun.model import introspect
 
 _STATEFUL_STEPS = 3  # the third is the first to read state that was computed from earlier state
 
@@ -51,7 +51,7 @@ class StepOptions(NamedTuple):
         """
         if self.stream:
             return self._streamed(model, inputs)
-        steps = self.steps or (_STATEFUL_STEPS if keeps_state(model) else 1)
+        steps = self.steps or (_STATEFUL_STEPS if introspect(model).interface.keeps_state else 1)
         if inputs.files and not inputs.random:
             return repeat(inputs.arrays(model), steps)
         draw = draw or partial(random_inputs, inputs.ports(model))

@@ -116,7 +116,7 @@ def _engine(
                 runner.run(blocks, deliver)
 
         return run_locally
-    if streaming.keeps_state(model) and not stream.reset_each:
+    if introspect(model).interface.keeps_state and not stream.reset_each:
         raise InputError(
             "the model may keep state from sample to sample, which workers cannot share:"
             " leave out --cluster, or add --reset-each"

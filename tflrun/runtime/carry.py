@@ -120,6 +120,7 @@ def _without(interface: Interface, pairs: Mapping[int, Carried]) -> Interface:
         inputs=omitting(interface.inputs, [carried.position for carried in pairs.values()]),
         outputs=omitting(interface.outputs, pairs),
         output_producers=omitting(interface.output_producers, pairs),
+        keeps_state=interface.keeps_state or bool(pairs),
         carried=tuple(sorted(pairs.values(), key=lambda carried: carried.position)),
         carried_outputs=tuple(sorted(pairs)),
     )

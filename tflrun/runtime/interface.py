@@ -45,6 +45,7 @@ class Interface(NamedTuple):
     stored_bytes: int  # of the file, and of those that hold its weights
     multiply_adds: int  # a rough count, over all subgraphs
     warnings: tuple[str, ...]  # the loader's, which a warm start must repeat
+    keeps_state: bool  # whether a run may depend on earlier runs
     carried: tuple[Carried, ...] = ()  # left out of `inputs`
     carried_outputs: tuple[int, ...] = ()  # the positions of those left out of `outputs`
 
@@ -59,6 +60,8 @@ class Interface(NamedTuple):
 
 def describe(module: Module, file: ModelFile, signature: str | None) -> Interface:
     """`signature` None is the first subgraph."""
+    from tflrun.compiler.graph.calls import has_state_or_effects
+
     if signature is None:
         chosen = next((s for s in module.signatures.values() if s.subgraph == 0), None)
     elif (chosen := module.signatures.get(signature)) is None:
@@ -80,6 +83,7 @@ def describe(module: Module, file: ModelFile, signature: str | None) -> Interfac
         module.stored_bytes,
         sum(map(_multiply_adds, module.graphs)),
         module.warnings,
+        has_state_or_effects(module.graphs),
     )
 
 

@@ -9,8 +9,7 @@ from tflrun.cache import DiskCache, cache_key, installation_key
 from tflrun.forking import postponing_forks
 from tflrun.ir.quantization import Quantization
 from tflrun.model_file import ModelFile
-from tflrun.runtime.interface import describe
-from tflrun.runtime.ports import Port
+from tflrun.runtime.ports import Port, ports
 
 
 class Ports(NamedTuple):
@@ -25,9 +24,12 @@ def read_signatures(file: ModelFile) -> dict[str, Ports]:
     if (stored := disk.get(key)) is None:
         from tflrun.loader.module import read_module
 
-        module = read_module(file)
-        described = {name: describe(module, file, name) for name in module.signatures}
-        stored = records.encode({name: Ports(d.inputs, d.outputs) for name, d in described.items()})
+        module, found = read_module(file), {}
+        for name, signature in module.signatures.items():
+            graph = module.graphs[signature.subgraph]
+            inputs = ports(graph.inputs, signature.inputs, "input")
+            found[name] = Ports(inputs, ports(graph.outputs, signature.outputs, "output"))
+        stored = records.encode(found)
         disk.put(key, stored)
     signatures: dict[str, Ports] = records.decode(stored, (Ports, Port, Quantization))
     return signatures

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tflrun.compiler.graph.calls import has_state_or_effects
 from tflrun.errors import Error, InputError, ModelError
 from tflrun.io.blocks import Block
 from tflrun.io.fit.source import Chunk, Origin
@@ -38,16 +37,12 @@ Deliver = Callable[[Finished], None]
 _Columns = Sequence[Chunk]  # a chunk of samples for each input
 
 
-def keeps_state(model: Model) -> bool:
-    return has_state_or_effects(introspect(model).module.graphs)
-
-
 def allowed_batch(model: Model, batch: int) -> int:
     """Return `batch`, or 1 with a warning if the model's shapes or state rule batching out."""
     if batch == 1:
         return 1
     fixed = [port for port in model.inputs if port.shape_signature[:1] not in [(-1,), (batch,)]]
-    if fixed or keeps_state(model):
+    if fixed or introspect(model).interface.keeps_state:
         why = f"input {fixed[0].name!r} is fixed at {fixed[0]}" if fixed else "it may keep state"
         warn(f"running one sample at a time, since {why}")
         return 1

@@ -24,7 +24,7 @@ from tflrun.io.fit.values import from_pixels
 from tflrun.io.samples import unbatched
 from tflrun.ir.types import UINT8, ceil_div, round_up
 from tflrun.model import Model, introspect
-from tflrun.streaming.batches import Finished, Runner, allowed_batch, keeps_state
+from tflrun.streaming.batches import Finished, Runner, allowed_batch
 from tflrun.streaming.threads import reading_ahead
 
 _BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 64
@@ -100,7 +100,7 @@ class _Lane:
         self.batch = allowed_batch(model, batch)
         self.targets = [unbatched(target, self.batch) for target in entrant.targets]
         self._runner = Runner(model, self.batch)
-        self._stateful = keeps_state(model) or bool(introspect(model).interface.carried)
+        self._stateful = introspect(model).interface.keeps_state
 
     def run(self, blocks: Iterable[Block]) -> None:
         try:
