@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from tflrun.cache import StaleExecutable
 
 if TYPE_CHECKING:
-    from tflrun.backends.values import DeviceArray, Value
+    from tflrun.backends.values import Value
     from tflrun.backends.weights import Block, WeightCache
     from tflrun.ir.kernel import Kernel, Segment
     from tflrun.ir.types import Array, DType, Shape
@@ -77,15 +77,15 @@ class Program(ABC):
     def bind(
         self,
         arguments: Sequence[tuple[Shape, DType]],
-        inputs: Sequence[int | DeviceArray],
+        inputs: Sequence[Any],
         outputs: Sequence[int | Array],
         first_check: int,
     ) -> BoundRun | None:
         """Return a faster way to repeat one use of `run`, if there is one.
 
-        Each of `inputs` is a position among `arguments`, or a resident value. Each of `outputs` is
-        a position among the results, or a constant to copy. The results from `first_check` on must
-        be true.
+        Each of `inputs` is a position among `arguments`, a resident value, or the parameters. Each
+        of `outputs` is a position among the results, which then gets a new array in every run, or a
+        constant to copy. The results from `first_check` on must be true.
         """
         return None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -16,6 +16,7 @@ from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.types import Array
 from tflrun.limits import CYCLE_CHECK_INTERVAL, Budget
 from tflrun.log import warn
+from tflrun.runtime.bound_steps import BoundSteps
 from tflrun.runtime.free_guards import PARAMETERS
 from tflrun.runtime.plan import Call, Plan, Step
 from tflrun.runtime.plan_cache import PlanCache
@@ -43,6 +44,7 @@ class Executor:
         self._lock, self._state = self.session.lock, self.session.state
         self._budget = Budget(self.interface.stored_bytes)
         self._replay: Replay | None = None  # of the last run
+        self._bound: dict[int, dict[int, BoundSteps]] = defaultdict(dict)  # by subgraph and start
         self._first_runs: list[Step] = []  # the steps that this run was the first to take
         self._names = [port.name for port in self.interface.inputs]
         self._noted: set[Placement] = set()
@@ -74,23 +76,26 @@ class Executor:
             replay = None if self.timeline is not None else self._replay
             if replay and (replayed := replay.run(inputs)) is not None:
                 return replayed
-            self.trace, self._replay = {}, None
-            self._require_carried_to_fit()
+            previous, self.trace, self._replay = self.trace, {}, None
+            if self.interface.carried:
+                self._require_carried_to_fit()
             self._budget.restart(inputs)
             try:
                 plan = self.cache.plan(self.interface.subgraph)
                 values, last = self._evaluate(plan, inputs)
-                outputs: list[Any] = [values[tensor] for tensor in plan.outputs]
+                outputs: list[Any] = [*map(values.__getitem__, plan.outputs)]
                 if not (last and last.gives_outputs):
-                    outputs = _unshared([on_host(value) for value in outputs], inputs)
+                    outputs = _unshared(outputs, inputs)
             except MemoryError as error:
                 raise BackendError(f"out of memory. {error}") from error
             finally:
                 self._budget.inputs = ()
+            # Making a replay is wasted on a step that takes turns with others.
+            may_recur = last in previous or last in self._first_runs
             if self._first_runs:
                 self._after_first_runs()
             # A step that ran only as a retry is not the one to start the next run with.
-            if self.may_replay and len(self.trace) == 1 and last and last is plan.steps[0][0]:
+            if len(self.trace) == 1 and may_recur and self.may_replay and last is plan.steps[0][0]:
                 self._replay = Replay.of(plan, last, inputs, self._state, self._budget)
             return outputs
 
@@ -119,6 +124,7 @@ class Executor:
     def switch_to(self, cache: PlanCache) -> None:
         """Run other plans for the same signature from now on."""
         self.cache, self.trace, self._replay = cache, dict.fromkeys(cache.forecast), None
+        self._bound.clear()
 
     @property
     def placements(self) -> list[Placement]:
@@ -215,21 +221,12 @@ class Executor:
             value = self._state.get(key, initial)
             values[before] = on_host(value) if passed_on else value  # the run may overwrite it
         position, step = 0, None
+        bindings = self._bound[plan.subgraph] if self.timeline is None else {}
         while position < plan.length:
-            variants = plan.steps.get(position)
-            if variants and variants[0].guards.hold(values):
-                step = variants[0]
-            else:
-                with self._budget:
-                    step = self.cache.step(plan, position, values, self._budget.inputs)
-            try:
-                if not step.has_run and not self._prepare(step):
-                    continue
-                step = self._run_step(step, values)
-            except BackendError as error:
-                if self.session.table.strict or step.call is None:
-                    raise
-                self._abandon(step.call.backend, error)
+            if (here := bindings.get(position)) and (bound := here.run(values)):
+                step = bound.step
+                self._budget.charge(bound.work)
+            elif not (step := self._find_and_run(plan, position, values)):
                 continue
             self.trace[step] = None
             for tensor in step.released:
@@ -238,6 +235,32 @@ class Executor:
         if plan.state:  # in one update, so that neither Ctrl-C nor a fork sees half of it
             self._state.update({slot.key: _frozen(values[slot.after]) for slot in plan.state})
         return values, step
+
+    def _find_and_run(self, plan: Plan, start: int, values: Values) -> Step | None:
+        """Run the step that suits these values, and return it; or None if planning must repeat."""
+        variants, budget = plan.steps.get(start), self._budget
+        spent = budget.spent
+        if variants and variants[0].guards.hold(values):
+            step = variants[0]
+        else:
+            with budget:
+                step = self.cache.step(plan, start, values, budget.inputs)
+        try:
+            if step.has_run:
+                ran = self._run_step(step, values)
+                if ran is step and self.may_replay and self.cache.is_settled(step):
+                    bindings = self._bound[plan.subgraph]
+                    if start not in bindings:
+                        bindings[start] = BoundSteps(plan, start)
+                    bindings[start].note(step, values, budget.spent - spent)
+                return ran
+            self._bound[plan.subgraph].pop(start, None)
+            return self._run_step(step, values) if self._prepare(step) else None
+        except BackendError as error:
+            if self.session.table.strict or step.call is None:
+                raise
+            self._abandon(step.call.backend, error)
+            return None
 
     def _run_step(self, step: Step, values: Values) -> Step:
         """Add a step's results to `values`, and return it, or the step that ran in its place."""
@@ -314,6 +337,8 @@ class Executor:
         self._state.update({key: on_host(value) for key, value in self._state.items()})
         self._first_runs = [step for step in self._first_runs if step in self.trace]
         self.cache.forget_steps()
+        for bindings in self._bound.values():
+            bindings.clear()
 
 
 def _operands(call: Call, values: Mapping[int, Any]) -> list[Value]:
@@ -332,11 +357,10 @@ def _frozen(value: Value) -> Value:
     return kept
 
 
-def _unshared(results: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
+def _unshared(results: Sequence[Value], inputs: Sequence[Array]) -> list[Array]:
     """Copy only what the caller could otherwise see change, or could not change."""
-    taken = {id(array) for array in inputs}
-    owned = []
-    for array in results:
+    taken, owned = set(map(id, inputs)), []
+    for array in map(on_host, results):
         flags = array.flags
         if id(array) in taken or not (flags.owndata and flags.writeable and flags.c_contiguous):
             array = array.copy()

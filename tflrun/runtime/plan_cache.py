@@ -56,6 +56,8 @@ class PlanCache:
         self._plan_from, self._lowers_calls = plan_from, lowers_calls
         self.frees_sizes = plan_from is None  # a tool that shows or times code wants it exact
         self._spent: dict[Hashable, int] = {}  # the work that free sizes have done, by parameters
+        self._parameters: dict[Hashable, Parameters] = {}  # at each start, by the inputs' shapes
+        self._data_dependent: set[tuple[int, int]] = set()  # subgraphs and starts
         self._planner: Planner | None = None
         self._store: PlanStore | None = None
         if plan_from is None and session.options.backend != REFERENCE:
@@ -119,25 +121,37 @@ class PlanCache:
             if step.guards.hold(values):
                 variants.insert(0, variants.pop(age))
                 return step
-        stop = None
+        stop, input_shapes = None, tuple([x.shape for x in run_inputs])
         if self.frees_sizes:
             found = _free_step(variants, values)
             if not found:
                 with postponing_forks():
                     stop = self.planner.add_free_step(plan, start, values, self.prepare)
                 found = _free_step(plan.steps.get(start, []), values)
-            if found and not self._is_hot(*found):
+            if found and not self._is_hot(*found, input_shapes):
                 step, values[PARAMETERS], work = found  # type: ignore[assignment]
                 spend(work)
                 return step
         with postponing_forks():
-            input_shapes = tuple(x.shape for x in run_inputs)
             return self.planner.add_step(plan, start, values, input_shapes, stop)
 
-    def _is_hot(self, step: Step, parameters: Parameters, work: int) -> bool:
-        """Count a run with free sizes, and return whether exact code would now repay compiling."""
+    def is_settled(self, step: Step) -> bool:
+        """Return whether a call will always be the choice for the values that it has run on."""
+        final = not step.guards.free or (step.subgraph, step.start) in self._data_dependent
+        return final and step.call is not None
+
+    def _is_hot(self, step: Step, parameters: Parameters, work: int, shapes: Hashable) -> bool:
+        """Count a run with free sizes, and return whether exact code would now repay compiling.
+
+        It never would if data decides the sizes, as the same input `shapes` then lead to many.
+        """
         if len(self._spent) >= _MOST_COUNTED:
             self._spent.clear()
+            self._parameters.clear()
+        if self._parameters.setdefault((step, shapes), parameters) != parameters:
+            self._data_dependent.add((step.subgraph, step.start))
+        if self.is_settled(step):
+            return False
         key = (step.subgraph, step.start, parameters)
         before = self._spent.pop(key, 0)
         # Free sizes run on the CPU, which must not get a large run that a GPU could have.

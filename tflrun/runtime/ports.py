@@ -40,6 +40,9 @@ class Port:
 
     def accept(self, value: Any) -> Array:
         """Return the value as an array for this input. An array is never reshaped or cast."""
+        plain = type(value) is np.ndarray and value.dtype is self.dtype is not STRING
+        if plain and value.shape == self.shape:
+            return value  # type: ignore[no-any-return]
         try:
             array = as_strings(value) if self.dtype.hasobject else np.asarray(value)
         except (TypeError, ValueError) as error:
@@ -103,7 +106,7 @@ def position_of(name: str, among: Sequence[Port]) -> int | None:
 def bind(inputs: Sequence[Port], ordered: Sequence[Any], named: Mapping[str, Any]) -> list[Array]:
     """Match arguments to inputs, and return their arrays in the subgraph's order."""
     if not named and len(ordered) == len(inputs):
-        return [port.accept(value) for port, value in zip(inputs, ordered, strict=True)]
+        return [*map(Port.accept, inputs, ordered)]
     return list(bind_some(inputs, ordered, named).values())
 
 

@@ -22,7 +22,7 @@
   ptr, ptr, ptr     ; 10: @run's cells; 11: its first phase; 12: its end
 }
 %Argument = type {ptr, ptr, i64, ptr}  ; its cell, dtype, rank and extents
-%Address = type {ptr, ptr}             ; a cell, and what to put in it
+%Address = type {ptr, ptr}             ; a cell or another word, and what to put in it
 %Result = type {ptr, ptr}              ; its cell, and a Python function that allocates it
 
 ; METH_FASTCALL. %self is the table, as an array. Returns a list of the results, or None if an

@@ -48,7 +48,7 @@ class _Table(np.ndarray[Any, Any]):
 def bound_call(
     cells: int,
     arguments: Sequence[Argument],
-    addresses: Sequence[tuple[int, int]],
+    words: Sequence[tuple[int, int]],
     results: Sequence[Result],
     checks: Sequence[int],
     flags: int,
@@ -57,13 +57,13 @@ def bound_call(
 ) -> Callable[..., list[Array] | None]:
     """Return a function that fills a program's cells, runs its code and returns the results.
 
-    `addresses` pairs other cells with their values. `cells`, `checks` and `flags` are addresses,
-    which must be valid for as long as `owner` lives. `code` is the first phase and the end, if the
+    `words` pairs other addresses with what to write there. Like `cells`, `checks` and `flags`, they
+    must be valid for as long as `owner` lives. `code` is the first phase and the end, if the
     calling thread runs them alone and without a pause, and otherwise a function that runs them.
     """
-    counts = [4 * len(arguments), 2 * len(addresses), 2 * len(results), len(checks)]
+    counts = [4 * len(arguments), 2 * len(words), 2 * len(results), len(checks)]
     counts += [len(argument.shape) for argument in arguments]
-    table = np.empty(_HEAD_WORDS + 1 + sum(counts), np.uintp).view(_Table)
+    table = np.empty(_HEAD_WORDS + 1 + sum(counts), np.int64).view(_Table)
     table.held = (arguments, results, code, owner)
     spare = table.ctypes.data + WORD * _HEAD_WORDS
     starts = list(accumulate((WORD * count for count in counts), initial=spare + WORD))
@@ -80,7 +80,7 @@ def bound_call(
             (place(cell), id(dtype), len(shape), extents)
             for (cell, shape, dtype), extents in zip(arguments, starts[4:], strict=False)
         ),
-        *((place(cell), address) for cell, address in addresses),
+        *words,
         *((place(cell), id(allocate)) for cell, allocate in results),
         checks,
         *(argument.shape for argument in arguments),

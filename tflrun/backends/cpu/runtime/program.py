@@ -75,15 +75,15 @@ class Scratch:
     """The one arena of all a model's programs. They never run at once, and leave nothing in it."""
 
     def __init__(self) -> None:
-        self._arena = pages.allocate(0)
+        self.arena = pages.allocate(0)
         self._users: WeakSet[LoadedBinary] = WeakSet()
 
     def attach(self, loaded: LoadedBinary, size: int) -> None:
         self._users.add(loaded)
-        if size > self._arena.size:
-            self._arena = pages.allocate(size)
-        address = self._arena.ctypes.data
-        for user in self._users if self._arena.size == size else [loaded]:
+        if size > self.arena.size:
+            self.arena = pages.allocate(size)
+        address = self.arena.ctypes.data
+        for user in self._users if self.arena.size == size else [loaded]:
             user.cells[ARENA] = address
 
 
@@ -99,6 +99,14 @@ class ResidentArray(DeviceArray):
 
     def download(self) -> Array:
         return self.array.copy()
+
+
+class RunLayout(NamedTuple):
+    """What follows from the values of a program's free sizes."""
+
+    words: Sequence[tuple[int, int]]  # each address to write before the run, and its value
+    outputs: Sequence[Port]
+    arena: Array | None = None  # the memory that `words` point into
 
 
 class CpuProgram(Program):
@@ -194,7 +202,17 @@ class CpuProgram(Program):
         outputs: Sequence[int | Array],
         first_check: int,
     ) -> BoundRun | None:
-        ports = [*self._donated, *self._outputs]
+        return self._bind(arguments, inputs, outputs, first_check, RunLayout((), self._outputs))
+
+    def _bind(
+        self,
+        arguments: Sequence[tuple[Shape, DType]],
+        inputs: Sequence[Any],
+        outputs: Sequence[int | Array],
+        first_check: int,
+        layout: RunLayout,
+    ) -> BoundRun | None:
+        ports = [*self._donated, *layout.outputs]
         cells = [*(port.cell for port in self._donated), *(cell for cell, _, _ in self._inputs)]
         cell_of = {x: cell for x, cell in zip(inputs, cells, strict=True) if isinstance(x, int)}
         kept = {cell: x for x, cell in zip(inputs, cells, strict=True) if not isinstance(x, int)}
@@ -203,7 +221,7 @@ class CpuProgram(Program):
         side = self._sides[any(x.side is self._sides[0].token for x in kept.values())]
         resident = [*inputs[: len(self._donated)], *side.results]
         fresh = {at for at in range(first_check) if resident[at] is None}
-        if fresh != {at for at in outputs if isinstance(at, int)}:
+        if not fresh.issubset(at for at in outputs if isinstance(at, int)):
             return None
         results = [
             Result(ports[at].cell, partial(np.empty, ports[at].shape, ports[at].dtype))
@@ -215,15 +233,16 @@ class CpuProgram(Program):
         code: Any = self._whole_run[2:] if self._whole_run[0] == 1 else self._run_all
         if self._monitor:
             code = partial(self._run_with_pauses, self._monitor, run_phases)
+        first_cell = ctypes.addressof(self._cells)
         run = bound_call(
-            ctypes.addressof(self._cells),
+            first_cell,
             [Argument(cell_of.get(at), *argument) for at, argument in enumerate(arguments)],
-            list(addresses.items()),
+            [*((first_cell + WORD * cell, at) for cell, at in addresses.items()), *layout.words],
             results,
             [addresses[port.cell] for port in ports[first_check:]],
             ctypes.addressof(self._flags),
             code,
-            owner=(self, inputs),
+            owner=(self, inputs, layout.arena),
         )
         return BoundRun(run, resident)
 
