@@ -19,7 +19,7 @@ from tflrun.backends.cpu.microkernels.attention.writer import (
     MASKED,
     AttentionWriter,
 )
-from tflrun.backends.cpu.target import CACHE_LINE, Target
+from tflrun.backends.cpu.target import Target
 from tflrun.ir.attention import Attention
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.sizes import divides, hint, is_free
@@ -27,6 +27,7 @@ from tflrun.ir.types import ceil_div
 
 _MOST_ROWS, _MOST_IN_TILE = 8, 4
 _PREFETCHED_KEYS = 16  # ahead of those that are being scored
+_PREFETCHED_COLUMNS = 8  # of v. With the keys last, each is too short a run for the hardware
 
 
 class FewRows(AttentionWriter):
@@ -81,7 +82,6 @@ class FewRows(AttentionWriter):
         stride = core.k.layout.strides[-2]
         with code.loop(first, code.intrinsic("umin", end, code.number(quads.tiles))) as quad:
             key = quads.position(code, quad.index)
-            self._prefetch_values(quad.index)
             with code.loop(0, self.depth // self.lanes, self._zeros(QUAD)) as loop:
                 at = code.weighted_sum([(loop.index, self.lanes)])
                 q = self._each_row(self.of_rows(core.q), core.q.layout.strides[-2], at)
@@ -94,18 +94,6 @@ class FewRows(AttentionWriter):
             places = self._each_row(self.products, self.keys, key)
             for place, sums in zip(places, self._quad_sums(loop.carried), strict=True):
                 code.store(place, sums)
-
-    def _prefetch_values(self, quad: Offset) -> None:
-        """Fetch four keys' worth of v. With the keys last, it is many short runs."""
-        code, (down, across) = self.code, self.core.v.layout.strides[-2:]
-        if down == 1:
-            parts, count = CACHE_LINE // FLOAT_BYTES // QUAD, self.width // QUAD
-            line, part = (code.divided(quad, parts, op) for op in ("udiv", "urem"))
-            start = self.at(
-                self.of_group(self.core.v), [(line, parts * QUAD), (part, count * across)]
-            )
-            with code.loop(0, count) as column:
-                code.prefetch(self.at(start, [(column.index, across)]))
 
     def _score(self, first: Value, end: Value) -> list[Value]:
         """Store the scores in `shares`, and return each row's top."""
@@ -187,6 +175,8 @@ class FewRows(AttentionWriter):
                 key = self.vectors.position(code, loop.index)
                 start = self.at(self.of_group(self.core.v), [(column, stride), (key, 1)])
                 values = [code.advanced(start, "float", n * stride) for n in range(QUAD)]
+                for pointer in values:
+                    code.prefetch(code.advanced(pointer, "float", _PREFETCHED_COLUMNS * stride))
                 at = code.weighted_sum([(loop.index, self.lanes)])
                 loop.carried = self._mixed(loop.carried, at, self.lanes, values)
             places = self._each_row(self.results, self.width, column)
