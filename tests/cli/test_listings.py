@@ -34,7 +34,7 @@ def test_with_no_driver_it_says_what_to_install(shell, monkeypatch):
 def test_ops_says_where_each_operator_runs(shell):
     assert "CONV_2D yes yes yes" in shell("ops").rows
     listed = shell("ops --json").json
-    assert {entry["op"]: entry["backends"] for entry in listed["operators"]}["UNIQUE"] == [
+    assert {entry["op"]: entry["backends"] for entry in listed["operators"]}["SKIP_GRAM"] == [
         "reference"
     ]
 

@@ -142,6 +142,8 @@ class ControlFlowLowering:
             raise Refused("an operator in its subgraph has side effects")
         else:
             results = self._lower(own, operands)
+        if own.counts:
+            raise Refused("a shape depends on a value that its subgraph computes")
         control.splice(build, own)
         return results
 

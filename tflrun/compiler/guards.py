@@ -50,11 +50,14 @@ class GuardRecorder:
 
             self.shape_values = ShapeValues()
         self.views: dict[Tensor, View] = {}
+        self.counts: dict[Tensor, View] = {}  # the rows of each result whose data decides them
         self.inputs: dict[Buffer, tuple[Tensor, Order]] = {}
         self.shape_guards: dict[Tensor, Shape] = {}
         self.value_guards: dict[Tensor, Array] = {}
 
     def view(self, tensor: Tensor) -> View:
+        if tensor in self.counts:
+            raise ValueNeeded
         if tensor not in self.views:
             self.views[tensor] = (
                 self._input(tensor) if tensor.data is None else View.of(tensor.data)

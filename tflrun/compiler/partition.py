@@ -67,7 +67,7 @@ class Partition:
     """Consecutive operators: one that runs in NumPy, or any number that are folded or lowered.
 
     After `finish`, `segment` is what there is to compile, if anything. Its inputs are `inputs`, and
-    its outputs are `results` and then `checks`.
+    its outputs are `results`, the counts of those that are `counted`, and then `checks`.
     """
 
     def __init__(
@@ -93,6 +93,10 @@ class Partition:
     @property
     def end(self) -> int:
         return self.start + len(self.nodes)
+
+    @property
+    def counted(self) -> list[Tensor]:
+        return list(self.guards.counts)
 
     @property
     def has_open_loops(self) -> bool:
@@ -121,7 +125,7 @@ class Partition:
         results: dict[Tensor, View] = {}
         for node in () if self.runs_in_numpy else self.nodes:
             for tensor in node.outputs:
-                if self._analysis.last_read[tensor] >= self.end:
+                if self._analysis.last_read[tensor] >= self.end or tensor in self.guards.counts:
                     view = self.guards.views[tensor]
                     if (data := view.data) is None:
                         results[tensor] = self._export(view, node)
@@ -188,7 +192,10 @@ class Partition:
         self._jumps += [jump.shifted(len(self._kernels)) for jump in build.jumps]
         self._kernels += build.kernels
         self.checks += build.checks
-        self.guards.views.update(zip(build.node.outputs, results, strict=True))
+        for tensor, view in zip(build.node.outputs, results, strict=True):
+            self.guards.views[tensor] = view
+            if build.counts and view in build.counts:
+                self.guards.counts[tensor] = build.counts[view]
 
     def _add_control_flow(self, node: Node, preferred: str) -> bool:
         """Lower a loop or a branch with its subgraphs if possible, and return whether it was."""
@@ -314,12 +321,14 @@ class Partition:
         return copy
 
     def _optimized(self, backend: Backend, results: dict[Tensor, View]) -> Segment:
-        outputs = [*results.values(), *(check.passed for check in self.checks)]
+        counts = self.guards.counts
+        outputs = [*results.values(), *counts.values(), *(check.passed for check in self.checks)]
         may_fail = bool(self.checks) or self.has_open_loops
         resident = frozenset(
             view.buffer
             for tensor, view in results.items()
-            if self._analysis.may_be_resident(tensor, self.end, may_fail) and not is_free(view.size)
+            if self._analysis.may_be_resident(tensor, self.end, may_fail)
+            and not (is_free(view.size) or tensor in counts)
         )
         sources, sizes = dict(self.guards.inputs), self.guards.sizes
         segment = Segment(list(sources), outputs, self._kernels, resident, self._jumps, sizes=sizes)

@@ -66,6 +66,7 @@ class Builder:
     kernels: list[Kernel] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     jumps: list[Jump] = field(default_factory=list)
+    counts: dict[View, View] = field(default_factory=dict)  # of the results that are `counted`
 
     def value(self, operand: View) -> Array:
         """Return the values of an operand that determines a shape.
@@ -208,6 +209,14 @@ class Builder:
             sliding = _widened(sliding, border)
             core = replace(core, x=border.inner, sliding=sliding, fill=border.fill)
         return self._accumulate((x.shape[0], *sliding.output, x.shape[3]), core)
+
+    def counted(self, rows: View, count: View) -> View:
+        """Mark a result of which only the first `count` rows exist, and return it.
+
+        The run cuts off the others, and so the operators that read it go in a later segment.
+        """
+        self.counts[rows] = count
+        return rows
 
     def require(self, holds: View, message: str) -> None:
         """Make the run fail with an `InputError` unless every element is true."""

@@ -18,7 +18,7 @@ from tflrun.ir.view import View
 
 def nested(build: Builder) -> Builder:
     """Return an empty builder for a loop's body or a branch."""
-    return replace(build, kernels=[], checks=[], jumps=[])
+    return replace(build, kernels=[], checks=[], jumps=[], counts={})
 
 
 def splice(build: Builder, inner: Builder) -> None:

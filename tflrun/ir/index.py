@@ -216,8 +216,9 @@ def clamped(value: Expr, low: int, high: int) -> Index:
     if isinstance(value, Index) and below(low - 1, value.low) and below(value.high, high + 1):
         return value
     limits = np.iinfo(value.dtype)
-    if limits.min < low or limits.max > high:
-        value = clamp(value, max(low, limits.min), min(high, limits.max))
+    least, most = max(limits.min, -(2**32)), min(limits.max, 2**32)  # sizes compute in 64 bits
+    if least < low or most > high:
+        value = clamp(value, max(low, least), min(high, most))
     return _bounded(value.cast(INT32), low, high)
 
 

@@ -57,6 +57,12 @@ class SequentialBuilder:
         assert isinstance(target, Load)
         self.block.append(Write(target.payload, target.address, value, extent))
 
+    def stored(self, value: Expr) -> View:
+        """Return a new scalar tensor, with the present value of an expression."""
+        result = View.new((), value.dtype)
+        self.set(result[()], value)
+        return result
+
     def filled(self, shape: Sequence[int], dtype: DType, value: object = 0) -> View:
         """Return a new tensor, with every element set to `value`."""
         result = View.new(shape, dtype)

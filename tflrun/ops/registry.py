@@ -30,9 +30,10 @@ FAMILIES = (
     "elementwise.unary", "movement.slicing", "movement.shapes", "indexing.gather",
     "elementwise.logic", "control_flow", "resources", "movement.blocks",
     "layers.attention", "layers.mediapipe", "layers.convolution_3d", "normalization", "cumsum",
-    "recurrent.lstm", "recurrent.rnn", "recurrent.svdf", "indexing.search", "indexing.scatter",
-    "indexing.windows", "random", "text", "elementwise.numeric_verify", "spectrum", "audio",
-    "detection.postprocess", "detection.suppression", "layers.hadamard", "layers.experts",
+    "recurrent.lstm", "recurrent.rnn", "recurrent.svdf", "indexing.top_k", "indexing.selection",
+    "indexing.scatter", "indexing.windows", "random", "text", "elementwise.numeric_verify",
+    "spectrum", "audio", "detection.postprocess", "detection.suppression", "layers.hadamard",
+    "layers.experts",
 )  # fmt: skip
 
 # What NumPy and the builder raise when operands or options make no sense together.

@@ -7,24 +7,25 @@ program is bound to them, and its next calls are one lookup and one built-in fun
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from numpy import ndarray
 
 from tflrun.backends.values import Values, on_host
-from tflrun.ir.types import Array
+from tflrun.ir.types import Array, Shape
 from tflrun.runtime.free_guards import PARAMETERS
-from tflrun.runtime.plan import Plan, Step
+from tflrun.runtime.plan import Call, Plan, Step
 
 _MOST_KEYS = 2048  # a binding takes about 2 kB
 
 
 class BoundStep(NamedTuple):
     step: Step
+    call: Call
     run: Callable[..., list[Array] | None]  # as `BoundRun.run`
     operands: Sequence[int]
-    results: Sequence[int]
     work: int
 
 
@@ -32,22 +33,18 @@ class BoundSteps:
     """Serves the steps that start at one position. It must be dropped when another is added."""
 
     def __init__(self, plan: Plan, start: int) -> None:
-        guards: list[Any] = [step.guards for step in plan.steps.get(start, ())]
-        guards += [each.free for each in guards if each.free]
-        self._shaped = list({guard[0] for each in guards for guard in each.shapes})
-        self._valued = list({guard[0] for each in guards for guard in each.values})
+        self._shaped, self._valued = _deciding(plan.steps.get(start, ()))
         self._state = {tensor for slot in plan.state for tensor in (slot.before, slot.after)}
         self._bound: dict[Hashable, BoundStep | None] = {}  # None for a key that was seen once
         self._unbindable: set[Step] = set()
 
     def _key(self, values: Values) -> Hashable:
-        """Return all that the steps' guards depend on, apart from storage orders."""
-        parts: list[Any] = []
+        key: Hashable = None
         for tensor in self._shaped:
-            parts += [values[tensor].shape]
+            key = key, values[tensor].shape
         for tensor in self._valued:
-            parts += [on_host(values[tensor]).tobytes()]
-        return tuple(parts)
+            key = key, on_host(values[tensor]).tobytes()
+        return key
 
     def run(self, values: Values) -> BoundStep | None:
         """Add the results to `values` and return the binding, or else change nothing."""
@@ -56,7 +53,7 @@ class BoundSteps:
         if (results := bound.run(*map(values.__getitem__, bound.operands))) is None:
             del self._bound[key]
             return None
-        values.update(zip(bound.results, results))  # noqa: B905
+        bound.call.store(results, values)
         if bound.step.constants:
             values.update(bound.step.constants)
         return bound
@@ -85,6 +82,24 @@ class BoundSteps:
         # State must stay resident, and an open loop needs the budget in force.
         plain = self._state.isdisjoint((*operands, *call.results)) and not call.has_open_loops
         if plain and (bound := program.bind(arguments, inputs, range(count), count)):
-            return BoundStep(step, bound.run, operands, call.results, work)
+            return BoundStep(step, call, bound.run, operands, work)
         self._unbindable.add(step)
         return None
+
+
+def _deciding(steps: Sequence[Step]) -> tuple[list[int], list[int]]:
+    """Return the tensors whose shapes decide among these steps, and those whose values do.
+
+    A binding checks its own operands, so an operand that always has one shape is left out.
+    """
+    shapes: dict[int, set[Shape | None]] = defaultdict(set)  # None stands for any
+    valued: set[int] = set()
+    for guards, call in ((step.guards, step.call) for step in steps):
+        operands = dict(call.inputs if call else ())
+        for tensor, shape in guards.shapes:
+            shapes[tensor].add(shape if tensor in operands else None)
+        valued.update(tensor for tensor, _ in guards.values)
+        if free := guards.free:
+            shapes.update({tensor: {None} for tensor, _ in free.shapes})
+            valued.update(tensor for tensor, _, _ in free.values)
+    return [t for t, seen in shapes.items() if None in seen or len(seen) > 1], list(valued)

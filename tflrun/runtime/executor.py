@@ -283,7 +283,7 @@ class Executor:
                 return self._retry(step, retry, values)
             if call.checks:
                 call.raise_failed_checks(results, values[PARAMETERS] if step.guards.free else ())
-            values.update(zip(call.results, results))  # noqa: B905
+            call.store(results, values)
         elif operator := step.operator:
             start = time.perf_counter()
             with self._budget:

@@ -70,6 +70,13 @@ class Call(NamedTuple):
     kernels: tuple[KernelSummary, ...]
     work: int  # as `limits` counts it
     has_open_loops: bool = False  # if so, the program charges the budget in force as they run
+    counted: tuple[tuple[int, int], ...] = ()  # each result to cut, and the one with its count
+
+    def store(self, returned: Sequence[Any], values: dict[int, Any]) -> None:
+        """Add the results to a run's values."""
+        values.update(zip(self.results, returned))  # noqa: B905
+        for tensor, count in self.counted:
+            values[tensor] = values[tensor][: values.pop(count)]
 
     def raise_failed_checks(self, returned: Sequence[Value], parameters: Any = ()) -> None:
         for message, passed in zip(self.checks, returned[len(self.results) :], strict=True):

@@ -197,11 +197,7 @@ class Planner:
                 step = self._deferred(plan.subgraph, start, start + 1)
             except (InputError, ModelError):  # starting anew at each operator would be quadratic
                 step = self._deferred(plan.subgraph, start, plan.length)
-            shapes = (
-                dict(zip(step.call.results, step.call.result_shapes, strict=True))
-                if step.call
-                else {}
-            )
+            shapes = _known_shapes(step.call) if step.call else {}
             for tensor in (t for node in graph.nodes[start : step.end] for t in node.outputs):
                 values[tensor.id] = placeholder(shapes.get(tensor.id, tensor.shape), tensor.dtype)
                 unknown.add(tensor.id)
@@ -252,21 +248,29 @@ def _keep(plan: Plan, step: Step) -> None:
 def _call(part: Partition) -> Call | None:
     if part.backend is None or (segment := part.segment) is None:
         return None
-    results = dict(zip(part.results, segment.outputs, strict=False))
-    counted = list(zip(segment.kernels, repeats(segment), strict=True))
+    counts = {tensor.id: PARAMETERS - 1 - number for number, tensor in enumerate(part.counted)}
+    ids = [*(tensor.id for tensor in part.results), *counts.values()]
+    results = dict(zip(ids, segment.outputs, strict=False))
+    repeated = list(zip(segment.kernels, repeats(segment), strict=True))
     resident = {*segment.resident, *segment.donated}
     starts = 1 + sum(jump.repeats - 1 for jump in segment.jumps)  # an iteration counts as one
     return Call(
         part.backend.name,
         inputs=tuple((tensor.id, order) for tensor, order in part.inputs),
-        results=tuple(tensor.id for tensor in results),
+        results=tuple(results),
         result_shapes=tuple(view.shape for view in results.values()),
-        resident=tuple(t.id for t, view in results.items() if view.buffer in resident),
+        resident=tuple(t for t, view in results.items() if view.buffer in resident),
         checks=tuple(f"{check.node}: {check.message}" for check in part.checks),
-        kernels=_summaries(counted),
-        work=PROGRAM_START * starts + sum(kernel.work * count for kernel, count in counted),
+        kernels=_summaries(repeated),
+        work=PROGRAM_START * starts + sum(kernel.work * count for kernel, count in repeated),
         has_open_loops=part.has_open_loops,
+        counted=tuple(counts.items()),
     )
+
+
+def _known_shapes(call: Call) -> dict[int, Shape]:
+    shapes = zip(call.results, call.result_shapes, strict=True)
+    return {tensor: shape for tensor, shape in shapes if tensor not in dict(call.counted)}
 
 
 def _with_parameters(call: Call) -> Call:
@@ -278,7 +282,7 @@ def _with_parameters(call: Call) -> Call:
     )
 
 
-def _summaries(counted: Sequence[tuple[Kernel, int]]) -> tuple[KernelSummary, ...]:
+def _summaries(repeated: Sequence[tuple[Kernel, int]]) -> tuple[KernelSummary, ...]:
     return tuple(
         KernelSummary(
             kernel.kind,
@@ -287,11 +291,11 @@ def _summaries(counted: Sequence[tuple[Kernel, int]]) -> tuple[KernelSummary, ..
             hint(kernel.flops * count),
             hint(kernel.traffic * count),
         )
-        for kernel, count in counted
+        for kernel, count in repeated
     )
 
 
 def _gives_outputs(call: Call, graph: Graph) -> bool:
     outputs = {tensor.id for tensor in graph.outputs}
     fresh = set(call.results) - set(call.resident) - {slot.after.id for slot in graph.state}
-    return len(outputs) == len(graph.outputs) and outputs <= fresh
+    return len(outputs) == len(graph.outputs) and outputs <= fresh - dict(call.counted).keys()

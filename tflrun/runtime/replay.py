@@ -77,7 +77,7 @@ class Replay:
         budget: Budget,
     ) -> Replay | None:
         """Return a replay of a run that was only this step, if its call gave all the results."""
-        if not ((call := step.call) and step.program) or step.guards.free:
+        if not ((call := step.call) and step.program) or step.guards.free or call.counted:
             return None
         constants = {*plan.constants, *(tensor for tensor, _ in step.constants)}
         outputs = [tensor for tensor in plan.outputs if tensor not in constants]

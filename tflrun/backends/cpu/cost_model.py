@@ -8,7 +8,7 @@ from tflrun.backends.cpu.microkernels.dots import Dot
 from tflrun.backends.cpu.target import AMX_ROWS, Target
 from tflrun.ir.types import ceil_div
 
-_MOST_PIXELS, _MOST_VECTORS = 16, 8
+MOST_PIXELS, _MOST_VECTORS = 16, 8
 _L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # weights can count on 24 KB of L1
 _L2_BYTES_PER_CYCLE = 24
 _AMX_SETUP_CYCLES = 2000  # to configure the registers, and to fill and drain the pipeline
@@ -50,7 +50,7 @@ def choose_tile(
     spare = 3 if target.family == "neon" else min(dot.instructions, 2)
     # Pixels a multiple of a large power of two apart compete for the same few cache lines.
     apart = math.gcd(pixel_bytes, _L1_WAY_BYTES)
-    most_in_row = min(_MOST_PIXELS, (_L1_WAYS - 1) * _L1_WAY_BYTES // apart)
+    most_in_row = min(MOST_PIXELS, (_L1_WAYS - 1) * _L1_WAY_BYTES // apart)
     best = Tile(1, 1, 1, math.inf)
     for vectors in [panel] if panel else range(1, min(needed, _MOST_VECTORS) + 1):
         room = min((target.registers - spare - vectors) // vectors, most_in_row)

@@ -4,6 +4,7 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index
 from tflrun.ir.sequential_builder import SequentialBuilder, index
+from tflrun.ir.sizes import largest
 from tflrun.ir.types import FLOAT32, INT32
 from tflrun.ir.view import View
 
@@ -18,6 +19,7 @@ class Heap:
     def __init__(self, code: SequentialBuilder, capacity: int) -> None:
         self._code, self._capacity = code, capacity
         self._scores, self._items = View.new([capacity], FLOAT32), View.new([capacity], INT32)
+        self._depth = largest(capacity).bit_length()
         self.size = code.let(0)
 
     def push(self, score: Expr, item: Expr) -> None:
@@ -31,7 +33,7 @@ class Heap:
         top = code.let(self._scores[0]), code.let(self._items[0])
         code.set(size, size - 1)
         hole, left = code.let(0), code.let(1)
-        with code.loop(self._capacity.bit_length(), lambda _: left < size):
+        with code.loop(self._depth, lambda _: left < size):
             right_loses = self._scores[self._at(left + 1)] < self._scores[self._at(left)]
             self._move(hole, where(right_loses | (left + 1 >= size), left, left + 1))
             code.set(left, 2 * hole + 1)
@@ -42,7 +44,7 @@ class Heap:
     def _sift_up(self, hole: Expr, score: Expr, item: Expr) -> None:
         parent = (hole - 1) >> 1
         rises = (hole > 0) & (self._scores[self._at(parent)] < score)
-        with self._code.loop(self._capacity.bit_length(), lambda _: rises):
+        with self._code.loop(self._depth, lambda _: rises):
             self._move(hole, parent)
         self._code.set(self._scores[self._at(hole)], score)
         self._code.set(self._items[self._at(hole)], item)

@@ -22,7 +22,7 @@ from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 from tflrun.ops.detection.boxes import Box, ChosenBoxes, overlap, overlap_matrix
 from tflrun.ops.indexing.indices import take
-from tflrun.ops.indexing.search import sort_key
+from tflrun.ops.indexing.top_k import sort_key
 from tflrun.ops.indexing.tournament import Tournament, least_positions, leaves
 from tflrun.ops.operands import check_kind
 from tflrun.ops.registry import lowering, operation

@@ -10,6 +10,7 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.functions import equal, exp, maximum, minimum, where
 from tflrun.ir.graph import Node
 from tflrun.ir.sequential_builder import SequentialBuilder, index, sequential
+from tflrun.ir.sizes import below
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import NUMPY_ELEMENT, check_tensor, spend
@@ -129,7 +130,8 @@ def _select(
     sigma: Expr | None,
 ) -> list[View]:
     """Emit the selection, and return the chosen positions, their scores and their count."""
-    size, most = scores.size, min(length, scores.size)
+    size = scores.size
+    most = size if below(size, length) else length
     positions, final_scores = code.filled([length], INT32), code.filled([length], FLOAT32)
     compared, chosen = code.filled([size], INT32), ChosenBoxes(code, most)
     queue = _queue_of_candidates(code, scores, score_threshold)
@@ -158,9 +160,7 @@ def _select(
                     chosen.append(box)
                 with code.when(score > score_threshold):
                     queue.push(score, position)
-    count = View.new((), INT32)
-    code.set(count[()], chosen.count)
-    return [positions, final_scores, count]
+    return [positions, final_scores, code.stored(chosen.count)]
 
 
 def _queue_of_candidates(code: SequentialBuilder, scores: View, threshold: Expr) -> Heap:

@@ -9,13 +9,13 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from tflrun.backends.cpu.cost_model import Tile, choose_amx_tile, choose_tile
+from tflrun.backends.cpu.cost_model import MOST_PIXELS, Tile, choose_amx_tile, choose_tile
 from tflrun.backends.cpu.executable import Packing
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.ir.kernel import Contract
-from tflrun.ir.sizes import hint, is_free
+from tflrun.ir.sizes import fitted, hint, is_free
 from tflrun.ir.types import round_up
 
 _LEAST_SHARED_BYTES = 1 << 20
@@ -54,10 +54,11 @@ def _best(
     problem: Problem, dot: Dot, target: Target, fixed: Packing | None = None
 ) -> tuple[Tile, Packing]:
     _, outputs, runs, steps, _ = problem
-    pixels, pixel_bytes = (
-        (hint(problem.pixels[0]), hint(problem.pixels[1])),
-        hint(problem.pixel_bytes),
+    # A tile as long as a short free axis would need compiling again for each shorter length.
+    height, width = (
+        fitted(MOST_PIXELS, n) if hint(n) < MOST_PIXELS else hint(n) for n in problem.pixels
     )
+    pixels, pixel_bytes = (height, width), hint(problem.pixel_bytes)
     panel, padded = (fixed.vectors, fixed.steps) if fixed else (0, steps)
     tile = choose_tile(pixels, hint(outputs), hint(runs * padded), pixel_bytes, dot, target, panel)
     best = tile, Packing(dot.w, tile.vectors, padded)

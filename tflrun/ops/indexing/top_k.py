@@ -1,4 +1,4 @@
-"""Operators that search a tensor: TOPK_V2, UNIQUE and WHERE."""
+"""TOPK_V2."""
 
 import functools
 import math
@@ -119,16 +119,3 @@ def _ranked(build: Builder, keys: View, positions: View, count: int) -> View:
         return reduce("max", length, if_placed_here)
 
     return build.map((*keys.shape[:-1], count), INT32, position_with_rank)
-
-
-@operation("UNIQUE")
-def unique(node: Node, x: Array) -> list[Array]:
-    """Return the distinct values in order of first appearance, and each element's index in them."""
-    _, firsts, groups = np.unique(x, return_index=True, return_inverse=True)
-    places = np.argsort(np.argsort(firsts))
-    return [x[np.sort(firsts)], places[groups].astype(node.outputs[1].dtype)]
-
-
-@operation("WHERE")
-def where_nonzero(node: Node, x: Array) -> Array:
-    return np.argwhere(x).astype(INT64, copy=False)
