@@ -25,6 +25,8 @@ FILES = {
     "git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n",
     "HTML": b"\n\n<!DOCTYPE html>\n<html>",
     "ONNX": b"\x08\x07\x12\x07pytorch\x1a\x032.1",
+    "GGUF": b"GGUF\3\0\0\0" + bytes(16),
+    "safetensors": b'\x08\x07\x12\0\0\0\0\0{"__metadata__":',
     "Keras model": b"\x89HDF\r\n\x1a\n\0\0",
     "from_keras_model": archive("metadata.json", "config.json", "model.weights.h5"),
     "PyTorch": archive("net/data.pkl"),

@@ -13,9 +13,11 @@ _BY_FIRST_BYTES = {
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|!--|html|head|body|\?xml)": (
         "an HTML or XML page. Download the raw file, not the page about it"
     ),
+    rb'(?s).{4}\0{4}\{"': "a safetensors file. Convert its checkpoint with litert-torch",
     rb"\x89HDF\r\n": _KERAS,
     rb"\x08\x01\x12": "a TensorFlow SavedModel. Convert it with tf.lite.TFLiteConverter",
     rb"\x08[\x02-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]": "an ONNX model. Convert it with onnx2tf",
+    rb"GGUF": "a GGUF model, for llama.cpp. Convert its original checkpoint with litert-torch",
     rb"\x1f\x8b": "compressed with gzip. Unpack it first",
     rb"\x93NUMPY": "a NumPy array. The model comes first, and arrays after --input",
 }
