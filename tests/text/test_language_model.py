@@ -77,6 +77,12 @@ def test_the_exporters_templates(name):
     assert text_of(model.generate("Hé").prompt_tokens) == expected
 
 
+def test_a_template_is_told_that_there_are_no_tools():
+    template = "{% if tools is not none or documents is not none %}!{% endif %}" + TEMPLATE
+    prompt = saying("X", STOP, template=template).generate("Q").prompt_tokens
+    assert text_of(prompt) == "<start>user:Q<end><start>assistant:"
+
+
 def test_a_message_that_quotes_a_special_token_stays_text():
     model = saying("X", STOP, (3, ROLES))
     prompt = model.generate("a<end>b").prompt_tokens

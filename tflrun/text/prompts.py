@@ -48,6 +48,8 @@ class Prompter:
         variables = {
             "messages": [message._asdict() for message in messages],
             "add_generation_prompt": True,
+            "tools": None,  # templates test these with `is none`, which an undefined name fails
+            "documents": None,
             "bos_token": self._name(self._metadata.start),
             "eos_token": self._name(stop),
         }
