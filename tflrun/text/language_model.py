@@ -57,15 +57,15 @@ class LanguageModel:
         if system is not None:
             check_text(system, "the system message")
         file, bundle = open_decoder(path)
-        self._metadata = metadata = read_metadata(bundle)
-        template = JinjaTemplate(metadata.template) if metadata.template else None
-        # Reading a tokenizer takes about as long as a warm start of the model.
+        # Reading a tokenizer is the longest part of a warm start, and needs no GIL.
         with ThreadPoolExecutor(1) as pool:
             reading = (
                 pool.submit(tokenizer_in_bundle, bundle)
                 if tokenizer is None
                 else pool.submit(tokenizer_in_file, tokenizer)
             )
+            self._metadata = metadata = read_metadata(bundle)
+            template = JinjaTemplate(metadata.template) if metadata.template else None
             self._decoder = Decoder(file, bundle, metadata, options)
             self._tokenizer = words = reading.result()
         trim_heap()  # parsing takes more memory than the tokenizer keeps
