@@ -15,6 +15,8 @@ def models(workspace):
     roles = message((1, message((1, "<start>"), (2, "<end>"))))
     Path("m.tflite").write_bytes(model)
     Path("m.litertlm").write_bytes(bundle(model, (2, phrase([END])), (3, roles)))
+    Path("checkpoint").mkdir()
+    Path("checkpoint/config.json").write_text("{}")
     Path("tokenizer.json").write_bytes(b"\xef\xbb\xbf" + byte_tokenizer()[0])
 
 
@@ -26,6 +28,11 @@ def test_an_answer_is_printed_alone(shell, monkeypatch):
     }
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert shell("generate m.litertlm --prompt ?").out == "Aé\\x1b\n"
+
+
+@pytest.mark.parametrize("line", ["m.litertlm --prompt ?", "--prompt=? m.litertlm"])
+def test_a_prompt_makes_generate_the_default_command(shell, line):
+    assert shell(line).out == "Aé\x1b\n"
 
 
 def test_the_json(shell):
@@ -81,7 +88,11 @@ def test_a_prompt_from_standard_input(shell, monkeypatch):
         ("generate m.tflite --tokens 1,x", 2, "--tokens takes ids"),
         ("generate m.tflite --tokens 1 --prompt a", 2, "not both"),
         ("generate m.tflite --tokenizer seven.png --prompt a", 2, "is not a tokenizer.json"),
-        ("generate m.litertlm --carry a=b", 2, "leave out --carry"),
+        ("bench m.litertlm --new-tokens 8 --carry a=b", 2, "leave out --carry"),
+        ("m.litertlm", 2, "this is a language model. Add --prompt"),
+        ("generate Qwen/Qwen2.5-0.5B --prompt a", 2, "must first be converted"),
+        ("generate checkpoint --prompt a", 2, "must first be converted"),
+        ("generate models/m.litertlm --prompt a", 2, "No such file"),
         ("generate m.litertlm --raw", 2, "--raw needs a --prompt"),
         ("generate m.litertlm --raw --system a --prompt a", 2, "--system needs the chat template"),
         (

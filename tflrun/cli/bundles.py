@@ -1,11 +1,20 @@
-"""Lists a bundle's members, for `inspect`."""
+"""What the commands need to know of a bundle, and the list of its members for `inspect`."""
 
 import os
 from typing import Any
 
 from tflrun.bundles import open_source
+from tflrun.bundles.bundle import DECODER
 from tflrun.cli.terminal import say, table
 from tflrun.cli.units import amount
+
+
+def is_language_model(path: str) -> bool:
+    """Whether a path means a whole bundle that has a decoder."""
+    if not path.lower().endswith((".litertlm", ".task")):
+        return False
+    _, bundle, member = open_source(path)
+    return bool(bundle and member is None and bundle.find("model", DECODER))
 
 
 def describe_bundle(path: str) -> dict[str, Any]:

@@ -80,9 +80,11 @@ def command_names() -> list[str]:
 def normalized(words: Sequence[str]) -> list[str]:
     """Insert the default command, and rewrite what the parsers cannot take.
 
-    `--input a b` becomes `--input a --input b`, and `--ir` with no pass becomes `--ir last`.
+    With `--prompt`, the default is `generate`. `--input a b` becomes `--input a --input b`, and
+    `--ir` with no pass becomes `--ir last`.
     """
-    expanded = [DEFAULT] if words and words[0] not in (*command_names(), *_OWN_OPTIONS) else []
+    default = "generate" if any(word.partition("=")[0] == "--prompt" for word in words) else DEFAULT
+    expanded = [default] if words and words[0] not in (*command_names(), *_OWN_OPTIONS) else []
     for word in words:
         another_file = word == "-" or not (word.startswith("-") or _MODEL.search(word))
         if another_file and expanded[-2:-1] in (["--input"], ["-i"]):

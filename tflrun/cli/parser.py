@@ -15,7 +15,7 @@ from tflrun.cli.parameters import Argument, Option
 
 _HELP = """Run, time, debug and regression-test .tflite models on OpenCL and the CPU.
 
-`tflrun MODEL` is short for `tflrun run MODEL`."""
+`tflrun MODEL` is short for `tflrun run MODEL`, or with --prompt for `tflrun generate MODEL`."""
 _EXAMPLES = """
 tflrun model.tflite --input x.npy --output y.npz
 tflrun classifier.tflite --input cat.jpg

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -23,11 +25,13 @@ from tflrun.text.signatures import EMBEDDERS, MEANINGS, find_decoder
 
 # Every call reads all the weights once. That takes about as long as prefilling this many tokens.
 _TOKENS_PER_CALL, _TOKENS_PER_GPU_CALL = 4, 64
+_HUB_NAME = re.compile(r"(?!.*\.(tflite|litertlm|task)$)[\w-]+/[\w.-]+", re.IGNORECASE)
 _UNKNOWN = -1  # in place of the tokens of a call that has not finished
 
 
 def open_decoder(path: Source) -> tuple[ModelFile, Bundle | None]:
     """Return the model that a path means, and its bundle if it has one."""
+    _refuse_checkpoint(path)
     file, bundle, name = open_source(path)
     if bundle is None:
         return file, None
@@ -40,6 +44,18 @@ def open_decoder(path: Source) -> tuple[ModelFile, Bundle | None]:
     if unused := [m.name for m in bundle.models if m.role not in (model.role, *EMBEDDERS.values())]:
         note(f"tflrun generates from text only, and does not use the bundle's {', '.join(unused)}")
     return bundle.open(model), bundle
+
+
+def _refuse_checkpoint(path: Source) -> None:
+    """Explain a Hugging Face name or folder, which other runtimes take in place of a file."""
+    if not isinstance(path, str | os.PathLike):
+        return
+    is_name = _HUB_NAME.fullmatch(path := os.fspath(path)) and not os.path.exists(path)
+    if is_name or os.path.isfile(os.path.join(path, "config.json")):
+        raise InputError(
+            f"{path} is not a file. A Hugging Face model must first be converted to a .litertlm "
+            "file, as docs/language-models.md shows"
+        )
 
 
 class Decoder:

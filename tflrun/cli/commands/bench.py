@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from tflrun import __version__
-from tflrun.bundles import open_source
-from tflrun.bundles.bundle import DECODER
+from tflrun.cli.bundles import is_language_model
 from tflrun.cli.options import InputOptions, Json, ModelOptions, ModelPath
 from tflrun.cli.parameters import Option
 from tflrun.cli.profiles import show_profile
@@ -72,7 +71,7 @@ def command(
     if trace:
         check_destination(trace)
     one_signature = baseline or inputs.files or inputs.shape or options.signature or options.carry
-    if prompt_tokens or new_tokens or (not one_signature and _is_language_model(path)):
+    if prompt_tokens or new_tokens or (not one_signature and is_language_model(path)):
         from tflrun.cli.decoder_bench import Workload, show_rates, time_decoder
 
         if baseline or inputs.files or inputs.shape:
@@ -117,13 +116,6 @@ def command(
         report["baseline"] = saved.judge(report, margin / 100)
     _finish(report, as_json, long, _show)
     return 1 if saved and not report["baseline"].passed else 0
-
-
-def _is_language_model(path: str) -> bool:
-    if not path.lower().endswith((".litertlm", ".task")):
-        return False
-    _, bundle, member = open_source(path)
-    return bool(bundle and member is None and bundle.find("model", DECODER))
 
 
 def _profile(

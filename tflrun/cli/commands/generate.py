@@ -21,6 +21,7 @@ tflrun generate model.litertlm --system "Answer in French." --temperature 0.7
 tflrun generate model.tflite --tokenizer tokenizer.json --raw --prompt "Once upon a time"
 tflrun generate model.tflite --tokens 1,2,3 --max-tokens 16 --json
 """
+WITHOUT = ("carry",)
 _RESET = "/reset"
 
 

@@ -60,6 +60,8 @@ def command(
     """Run a model and show its outputs."""
     if limits != ToleranceOptions() and not expect:
         raise InputError("--rtol and --atol go with --expect")
+    if not (inputs.files or inputs.random or options.signature):
+        _refuse_language_model(path)
     if stream.stream:
         from tflrun.cli.stream import run_stream
 
@@ -106,6 +108,16 @@ def command(
         if checker:
             checker.report()
     return 1 if check and not check.passed else 0
+
+
+def _refuse_language_model(path: str) -> None:
+    from tflrun.cli.bundles import is_language_model
+
+    if is_language_model(path):
+        raise InputError(
+            "this is a language model. Add --prompt TEXT for an answer, or chat with "
+            "`tflrun generate`. To run one signature, add --signature, --input or --random"
+        )
 
 
 def _check_drawing(path: str) -> None:
