@@ -7,6 +7,7 @@ INSTALLED := $(VENV)/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo bench unit lists lint format cases driver
+.PHONY: test-intel
 
 test: unit lists
 
@@ -29,6 +30,19 @@ list-%: $(INSTALLED)
 list-acl_cl: list-%: $(INSTALLED) driver
 	@if $(HAS_OPENCL); then set -x; $(RUN_LIST); \
 	else echo "*** SKIPPED the acl_cl list: there is no OpenCL driver ***"; test -z "$$CI"; fi
+
+# Other drivers, processors and systems, on an x86-64 Linux host: see docs/platforms.md.
+CASES ?= test_models/cases
+SHARD ?= 1/1
+ON = HOST_PYTHON=$(abspath $(BIN)/python) .ci/platforms/$(1)
+# Runs the cases on the platform $(1), with the backend $(2). An unlisted fallback is a failure.
+CASES_ON = $(ON) -m tflrun test $(CASES) --list test_models/lists/$(2).txt --backend $(2) --exact \
+	--shard $(SHARD) $(OPTIONS)
+AS_GPU = --plugin tests/backends/acl_cl/as_gpu.py
+
+test-intel: $(INSTALLED)
+	$(call CASES_ON,intel,acl_cl) $(AS_GPU)
+	CL_CONFIG_CPU_FORCE_MAX_MEM_ALLOC_SIZE=32MB $(call CASES_ON,intel,acl_cl) $(AS_GPU)
 
 # For 3.10, mypy takes `x[(*a, b)]` for newer syntax, and NumPy's last stubs are too narrow.
 lint: $(INSTALLED)
