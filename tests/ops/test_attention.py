@@ -3,8 +3,9 @@ import pytest
 from ai_edge_litert.interpreter import OpResolverType
 
 import tflrun
-from tests.models import constant, litert, tensor
+from tests.models import Net, constant, litert, tensor
 from tests.one_operator import One
+from tflrun.model import introspect
 
 NAME = "odml.scaled_dot_product_attention"
 
@@ -75,3 +76,22 @@ def test_shapes_that_do_not_fit_are_refused(rng, key):
 def test_a_bool_mask_is_refused(rng):
     one = attention(rng, (1, 5, 4, 8), (1, 5, 4, 8), None, np.ones((5, 5), bool))
     one.fails(tflrun.ModelError, "float32 operands, not bool")
+
+
+@pytest.mark.parametrize("mask", [None, "before", "after"])
+@pytest.mark.parametrize("keys", [21, 40])
+def test_scores_with_the_keys_first_are_one_kernel(rng, backend, mask, keys):
+    """Keras's MultiHeadAttention converts to K times Q, and a TRANSPOSE."""
+    net, shapes = Net(), [(1, 2, 21, 16), (1, 2, keys, 16), (1, 2, keys, 16)]
+    q, k, v = map(net.input, shapes)
+    bias = rng.normal(size=(21, keys)).astype("float32")
+    scores = net.op("BATCH_MATMUL", k, q, adj_y=True)
+    scores = net.op("ADD", scores, bias.T) if mask == "before" else scores
+    scores = net.op("TRANSPOSE", scores, [0, 1, 3, 2])
+    scores = net.op("ADD", scores, bias) if mask == "after" else scores
+    content = net.model(net.op("BATCH_MATMUL", net.op("SOFTMAX", scores, beta=1.0), v))
+    inputs = [rng.normal(size=shape).astype("float32") for shape in shapes]
+    model = introspect(tflrun.load(content, backend, strict=True))
+    np.testing.assert_allclose(*model.execute(inputs), *litert(content, *inputs), atol=1e-5)
+    kinds = [kernel.kind for step in model.steps if step.call for kernel in step.call.kernels]
+    assert backend == "reference" or "attention" in kinds

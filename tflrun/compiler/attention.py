@@ -1,9 +1,9 @@
 """Recognizes attention among lowered kernels, and makes it one kernel with an `Attention` core.
 
 Composites, the custom operator and plain operators all lower to the same chain: a product, maps
-that scale and mask it, the three kernels of a softmax, and a second product. Reshapes between them
-leave no kernels. The pass walks that chain backwards. Fusion later drops what nothing reads, and
-merges the equal kernels with which each layer prepares the same mask.
+that scale and mask it, the three kernels of a softmax, and a second product. Reshapes and
+transposes between them leave no kernels. The pass walks that chain backwards. Fusion later drops
+what nothing reads, and merges the equal kernels with which each layer prepares the same mask.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from tflrun.ir.index import Index, coordinates, positioned, ravel, unravel
 from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Store, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import Combine, reduce
+from tflrun.ir.sizes import equals
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Shape
 from tflrun.ir.view import View, replace_loads
@@ -35,6 +36,7 @@ _MASKING_GAP = 1e8
 _MASKING_FILL = -1e4  # a score that is replaced by this or less is masked
 _MASKED = -1e38
 _LARGEST = float(np.finfo(FLOAT32).max)
+T = TypeVar("T")
 
 
 class _Score(NamedTuple):
@@ -70,18 +72,25 @@ class _Matcher:
         whole = shares.layout.is_dense and shares.size == shares.buffer.size
         softmax = self._writer(shares.buffer) if whole else None
         scores = softmax and self._softmax_input(softmax, shares.shape[-1])
-        chain = scores and self._chain(scores, readers=3)
-        if not softmax or not chain or not (scoring := _matrices(chain[0])):
-            return None
-        q, k = scoring
-        if (*q.shape[:-1], k.shape[-2]) != shares.shape:
-            return None
-        if min(*k.shape[-2:], v.shape[-1]) < LEAST_EXTENT:
+        chain = scores and self._chain(scores.buffer, readers=3)
+        if not softmax or not scores or not chain or not (scoring := _matrices(chain[0])):
             return None
         # Where a mask is applied, batch and heads are apart, so it can be shared between heads.
         maps = (step.shape for step in reversed(chain) if not step.core)
         shape = next((each for each in maps if each[-2:] == shares.shape[-2:]), shares.shape)
-        if (score := _parsed(_composed(chain, shape))) is None:
+        at = coordinates(shape)
+        value, address = _composed(
+            chain, scores.layout.address(unravel(ravel(at, shape), scores.shape))
+        )
+        if address is ravel(at, shape):
+            q, k = scoring
+        elif address is ravel(_swapped(at), _swapped(shape)):  # an einsum may put the keys first
+            k, q = scoring
+        else:
+            return None
+        if (*q.shape[:-1], k.shape[-2]) != shares.shape or (score := _parsed(value)) is None:
+            return None
+        if any(extent < LEAST_EXTENT for extent in (*k.shape[-2:], v.shape[-1])):
             return None
         layouts = [x.layout.reshaped((*shape[:-2], *x.shape[-2:])) for x in (q, k, v)]
         if None in layouts:
@@ -105,12 +114,15 @@ class _Matcher:
         plain = store.mask is TRUE and store.address is _in_order(kernel)
         return kernel if plain and buffer.dtype == FLOAT32 and kernel.size == buffer.size else None
 
-    def _softmax_input(self, kernel: Kernel, keys: int) -> Buffer | None:
+    def _softmax_input(self, kernel: Kernel, keys: int) -> View | None:
         """Return the scores, if a kernel is the last of a softmax over rows of `keys` of them."""
         if kernel.core or len(kernel.reads) != 3 or kernel.shape[-1:] != (keys,):
             return None
         rows, (*row, key) = kernel.shape[:-1], coordinates(kernel.shape)
-        views = [View(kernel.reads[0], Layout.dense(kernel.shape))]
+        first = next(load for load in kernel.loads if load.payload is kernel.reads[0])
+        if not (layout := Layout.of(first.address, kernel.shape)):
+            return None
+        views = [View(kernel.reads[0], layout)]
         views += [View(buffer, Layout.dense(rows)) for buffer in kernel.reads[1:]]
         if any(view.dtype != FLOAT32 or view.size != view.buffer.size for view in views):
             return None
@@ -125,7 +137,7 @@ class _Matcher:
             (self._writer(totals.buffer), reduce("add", keys, power)),
         ]
         matches = all(writer and writer.stores[0].value is value for writer, value in formulas)
-        return scores.buffer if matches else None
+        return scores if matches else None
 
     def _chain(self, buffer: Buffer, readers: int = 1, maps: int = 0) -> list[Kernel] | None:
         """Return a kernel with a core, and the elementwise maps that lead from it to a buffer."""
@@ -135,8 +147,8 @@ class _Matcher:
         if kernel.kind != "reduce" and maps < _LONGEST_CHAIN:
             for source in kernel.reads:
                 loads = [load for load in kernel.loads if load.payload is source]
-                aligned = all(x.address is _in_order(kernel) and x.mask is TRUE for x in loads)
-                same = aligned and source.size == buffer.size
+                once = len(loads) == 1 and loads[0].mask is TRUE
+                same = once and equals(source.size, buffer.size)
                 if same and (earlier := self._chain(source, maps=maps + 1)):
                     return [*earlier, kernel]
         return None
@@ -144,6 +156,10 @@ class _Matcher:
 
 def _in_order(kernel: Kernel) -> Index:
     return ravel(coordinates(kernel.shape), kernel.shape)
+
+
+def _swapped(axes: tuple[T, ...]) -> tuple[T, ...]:
+    return (*axes[:-2], axes[-1], axes[-2])
 
 
 def _transposed(matrices: View) -> View:
@@ -163,18 +179,16 @@ def _matrices(kernel: Kernel) -> tuple[View, View] | None:
     return (View(core.x.buffer, x), View(core.w.buffer, w)) if x and w else None
 
 
-def _composed(chain: Sequence[Kernel], shape: Shape) -> Expr:
-    """Return the chain's result at each position of `shape`, in terms of its core's accumulator."""
-    flat = ravel(coordinates(shape), shape)
-
-    def result(steps: Sequence[Kernel]) -> Expr:
-        *earlier, last = steps
-        (value,) = substitute([last.stores[0].value], positioned(unravel(flat, last.shape)))
-        if earlier:
-            (value,) = replace_loads([value], earlier[-1].writes, lambda _: result(earlier))
-        return value
-
-    return result(chain)
+def _composed(chain: Sequence[Kernel], address: Index) -> tuple[Expr, Index]:
+    """Return an element of a chain's result in terms of an accumulator, and its address."""
+    *earlier, last = chain
+    position = positioned(unravel(address, last.shape))
+    (value,) = substitute([last.stores[0].value], position)
+    if not earlier:
+        return value, address
+    (read,) = (load for load in last.loads if load.payload in earlier[-1].writes)
+    inner, address = _composed(earlier, cast(Index, substitute([read.address], position)[0]))
+    return replace_loads([value], earlier[-1].writes, lambda _: inner)[0], address
 
 
 def _parsed(expr: Expr) -> _Score | None:
