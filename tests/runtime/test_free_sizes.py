@@ -149,3 +149,41 @@ def test_a_failed_check_gives_the_length_of_this_run():
 def test_operators_take_a_length_as_a_parameter(operator, axis):
     counts = [compilations(folder, axis) for folder in sorted((CASES / operator).iterdir())[:3]]
     assert set(counts) - {None} == {0}
+
+
+def later_steps(content, samples, atol=2e-6):
+    """Compare each sample with LiteRT, and return the steps that ran from the third on."""
+    model, steps = introspect(tflrun.load(content, "cpu")), []
+    for x in samples:
+        np.testing.assert_allclose(*model.execute([x]), *litert(content, x), atol=atol)
+        steps.append(tuple(model.steps))
+    return set(steps[2:])
+
+
+def test_a_product_narrower_than_one_panel_serves_longer_ones():
+    net = Net()
+    x = net.input((2, 1, 8), dynamic=True)
+    content = net.model(net.op("BATCH_MATMUL", x, x, adj_y=True))
+    assert len(later_steps(content, [floats(2, n, 8) for n in (50, 70, 9, 10, 16, 100)])) == 1
+
+
+def test_positions_from_a_range_do_not_split_a_step():
+    net = Net()
+    x = net.input((1, 8), dynamic=True)
+    extents = net.op("SHAPE", x, out=tensor((2,), "int32"), out_type=2)
+    length = net.op("GATHER", extents, 0, out=tensor((), "int32"))
+    positions = net.op("RANGE", 1, length, 3, out=tensor((1,), "int32", dynamic=True))
+    content = net.model(net.op("GATHER", x, positions, out=tensor((1, 8), dynamic=True)))
+    ((step,),) = later_steps(content, [floats(n, 8) for n in (20, 30, 40, 41, 42, 100)])
+    assert step.guards.free
+
+
+def test_a_quantized_mean_is_exact_over_any_count():
+    net = Net()
+    x = net.input((1, 4), "int8", scale=0.1, zero_point=3, dynamic=True)
+    mean = net.op("MEAN", x, [0], out=tensor((4,), "int8", scale=0.013, zero_point=-5))
+    content = net.model(mean)
+    lengths = (20, 30, 40, 2, 3, 63, 64, 65, 255, 256, 600)
+    samples = [RNG.integers(-20, 30, (n, 4), np.int8) for n in lengths]
+    assert len(later_steps(content, samples[:3] + samples[5:], atol=0)) == 1
+    later_steps(content, samples, atol=0)

@@ -123,7 +123,7 @@ def _fuse_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
     forwarded = [read for read in consumer.loads if read.payload in stores]
     first, source = forwarded[0], stores[forwarded[0].payload]
     layout = Layout.of(first.address, consumer.shape)
-    if layout is None or not layout.is_permutation or layout.size != source.buffer.size:
+    if layout is None or not layout.is_permutation or not equals(layout.size, source.buffer.size):
         return None
     for read in forwarded:
         store = stores[read.payload]
@@ -146,9 +146,11 @@ def _fuse_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
 def _fuse_rows(producer: Kernel, consumer: Kernel) -> Kernel | None:
     """Move a reduce into its consumer, which stores each result at the start of its row."""
     rows, shape = producer.size, consumer.shape
-    if producer.kind != "reduce" or rows != math.prod(producer.shape[: producer.row_rank]):
+    one_per_row = equals(rows, math.prod(producer.shape[: producer.row_rank]))
+    if producer.kind != "reduce" or not one_per_row:
         return None
-    ranks = [n for n in range(consumer.row_rank, len(shape) + 1) if math.prod(shape[:n]) == rows]
+    possible = range(consumer.row_rank, len(shape) + 1)
+    ranks = [rank for rank in possible if equals(math.prod(shape[:rank]), rows)]
     if not ranks or hint(consumer.size) > hint(rows) * _MAX_FUSED_ROW:
         return None
     at, first_in_row = coordinates(shape), TRUE

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from tflrun.errors import OperandError
 from tflrun.ir.index import Index, as_index, coordinates, dense_strides, weighted_sum
-from tflrun.ir.sizes import Size, integer, slice_of
+from tflrun.ir.sizes import Size, equals, integer, slice_of
 from tflrun.ir.types import Shape
 
 
@@ -44,8 +44,9 @@ class Layout:
     def is_dense(self) -> bool:
         """Whether the elements are contiguous and in row-major order, at any offset."""
         wanted = dense_strides(self.shape)
-        return self.strides == wanted or all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
+        return all(
+            equals(n, 1) or equals(a, b)
+            for n, a, b in zip(self.shape, self.strides, wanted, strict=True)
         )
 
     @property
@@ -86,10 +87,11 @@ class Layout:
         target = Layout.dense(shape).shape
         added = len(target) - len(self.shape)
         if added < 0 or any(
-            n not in (1, m) for n, m in zip(self.shape, target[added:], strict=True)
+            n not in (m, 1) for n, m in zip(self.shape, target[added:], strict=True)
         ):
             raise OperandError(f"cannot broadcast {list(self.shape)} to {list(target)}")
-        kept = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        axes = zip(self.shape, target[added:], self.strides, strict=True)
+        kept = [0 if equals(n, 1) or (n is not m and n == 1) else stride for n, m, stride in axes]
         return Layout(target, (0,) * added + tuple(kept), self.offset)
 
     def reshaped(self, shape: Sequence[int]) -> Layout | None:
@@ -117,6 +119,8 @@ def common_shape(*shapes: Shape) -> Shape:
     common = [1] * max(map(len, shapes), default=0)
     for shape in shapes:
         for axis, extent in enumerate(shape, len(common) - len(shape)):
+            if equals(extent, 1) or equals(extent, common[axis]):
+                continue
             if common[axis] == 1:
                 common[axis] = extent
             elif extent not in (1, common[axis]):

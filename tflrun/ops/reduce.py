@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from tflrun.errors import InputError, ModelError
+from tflrun.ir import sizes
 from tflrun.ir.builder import Builder, Refused
 from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import equal, maximum, minimum, where
@@ -68,10 +69,7 @@ def mean(build: Builder, node: Node, x: View, axes: Axes) -> View:
 
 def _quantized_sum(build: Builder, node: Node, x: View, axes: Axes, divisor: int) -> View:
     source = node.input(0).quantized
-    significand, shift = quantize_multiplier(source.scale / node.output.quantized.scale)
-    # The multiplier also does the division. It is first shifted left by the bits that this loses.
-    spare = min(divisor.bit_length() - 1, 31 + shift)
-    significand, shift = (significand << spare) // divisor, shift - spare
+    significand, shift = _divided_multiplier(source.scale / node.output.quantized.scale, divisor)
     zeros = constant(_count(x.shape, axes), INT32) * source.zero_point
 
     def scaled(stored: Expr) -> Expr:
@@ -79,6 +77,17 @@ def _quantized_sum(build: Builder, node: Node, x: View, axes: Axes, divisor: int
         return to_output(count, node.output)
 
     return build.apply(scaled, reduce_axes(build, "add", axes, lambda term: term.cast(INT32), x))
+
+
+def _divided_multiplier(real: float, divisor: int) -> tuple[Expr, Expr] | tuple[int, int]:
+    """Quantize real / divisor. The significand is first shifted left by the bits that it loses."""
+    significand, shift = quantize_multiplier(real)
+    spare = min(sizes.largest(divisor).bit_length() - 1, 31 + shift)
+    if not sizes.is_free(divisor):
+        return (significand << spare) // divisor, shift - spare
+    count = constant(divisor, INT64)
+    bits = sum(((count >> n > 0).cast(INT64) for n in range(1, spare + 1)), constant(0, INT64))
+    return ((constant(significand, INT64) << bits) / count).cast(INT32), shift - bits.cast(INT32)
 
 
 @_reduction("REDUCE_PROD")

@@ -78,7 +78,7 @@ class _Axis(NamedTuple):
 
 def _axes(build: Builder, node: Node, x: View, size: View) -> tuple[_Axis, _Axis]:
     wanted = build.integers(size)
-    if x.ndim != 4 or len(wanted) != 2 or min(*wanted, *x.shape[1:3]) < 1:
+    if x.ndim != 4 or len(wanted) != 2 or any(n < 1 for n in (*wanted, *x.shape[1:3])):
         raise mismatch_error(node, f"cannot resize {list(x.shape)} to {wanted}", 1)
     modes = bool(node.options["align_corners"]), bool(node.options["half_pixel_centers"])
     return _Axis(x.shape[1], wanted[0], *modes), _Axis(x.shape[2], wanted[1], *modes)

@@ -9,6 +9,7 @@ from tflrun.errors import ModelError, OperandError
 from tflrun.ir.builder import Builder, Placed, Position
 from tflrun.ir.expr import TRUE, Expr, Term
 from tflrun.ir.functions import where
+from tflrun.ir.sizes import equals
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 
@@ -67,5 +68,6 @@ def pad_and_dilate(
             on_grid &= (index - before) % step < 1
         return where(on_grid, x.get(source, fill), fill)
 
-    unchanged = tuple(shape) == x.shape and not any(map(any, margins))
+    unpadded = all(equals(margin, 0) for pair in margins for margin in pair)
+    unchanged = unpadded and all(map(equals, shape, x.shape))
     return x if unchanged else build.map(shape, x.dtype, element)

@@ -7,7 +7,8 @@ from tflrun.ir.builder import Builder, Position
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import equal, where
 from tflrun.ir.graph import Node
-from tflrun.ir.types import Array
+from tflrun.ir.sizes import integer, is_free
+from tflrun.ir.types import INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 from tflrun.ops.movement.parts import pad_and_dilate
@@ -75,11 +76,18 @@ def tile(build: Builder, node: Node, x: View, multiples: View) -> View:
 
 @in_primitives("RANGE")
 def range_(build: Builder, node: Node, *operands: View) -> View:
-    """Compute the range as a constant of the plan, since every operand affects its length."""
-    start, limit, delta = (build.value(operand).flat[0] for operand in operands)
+    """Every operand affects the length, so the range is a constant unless one is a free size."""
+    start, limit, delta = given = [build.value(operand).flat[0] for operand in operands]
     heading = (delta > 0 and start <= limit) or (delta < 0 and start >= limit)
-    if not heading or not np.isfinite([start, limit, delta]).all():
+    if not heading or not (is_free(*given) or np.isfinite(given).all()):
         raise mismatch_error(node, f"steps of {delta} do not lead from {start} to {limit}", 0, 1, 2)
+    if is_free(*given):
+        start, limit, delta = map(integer, given)
+        length, dtype = -((start - limit) // delta), operands[0].dtype
+        check_tensor([length], dtype.itemsize)
+        if dtype != INT32:  # an index has 32 bits
+            return build.map([length], dtype, lambda at: at[0].cast(dtype) * delta + start)
+        return build.map([length], dtype, lambda at: at[0] * delta + start)
     if delta.dtype.kind == "f":
         length = int(np.ceil((limit - start) / delta))
     else:

@@ -98,7 +98,9 @@ class Emitter:
             case "constant" | "size":
                 return Offset(None, index.offset)
             case "coordinate":
-                return self.bound[index.payload[0]]
+                name, extent = index.payload
+                # Guards may have narrowed a free extent to 1, and such an axis gets no loop.
+                return Offset() if name not in self.bound and extent == 1 else self.bound[name]
             case "linear":
                 return self._sum(index.terms, index.offset)
             case "bounded":
@@ -214,7 +216,7 @@ class Emitter:
 
             return self._total(part, term, lanes, Offset(), count)
 
-        depths = [self.bound[name].depth for name in part.variables if name != LANE]
+        depths = [self.bound[name].depth for name in part.variables & self.bound.keys() - {LANE}]
         with code.outside(max(depths, default=0)):
             if LANE in part.variables:
                 return sweep(part.step, self.lanes, part.extent)
