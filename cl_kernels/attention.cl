@@ -46,7 +46,7 @@
 #define ROW(i) min(first_row + (i), ROWS - 1)
 #define MASKED 0x80000000u  // the share of a masked key is -0, and no other is negative
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     const int part = (uint)group % PARTS, batch = (uint)group / (PARTS * ROW_TILES);
     const int first_row = (uint)group / PARTS % ROW_TILES * TILE_ROWS;
     const int member = (uint)THREAD % TEAM;
@@ -56,6 +56,7 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     local float* scores = products + TILE_ROWS * TILE_KEYS * TEAM;
     local float* shares = scores + TILE_ROWS * TILE_KEYS;
 
+    AWAIT
     int first = KEYS, last = 0;
     EACH_ROW {
         first = min(first, first_key(PASS, batch, ROW(i)));

@@ -1,7 +1,7 @@
 // Definitions that come first in every program.
 //
-// Every other file, except ptx.cl, persistent.cl and rounding.cl, is a template. The host
-// specializes it to one kernel, which gives a *routine*: a function that does one work-group's
+// Every other file, except barrier.cl, persistent.cl, ptx.cl and rounding.cl, is a template. The
+// host specializes it to one kernel, which gives a *routine*: a function that does one work-group's
 // share of that kernel. The host defines the template's parameters, generates the functions that it
 // calls, and renames them all, so that one program can hold many routines. Every template can use:
 //
@@ -10,6 +10,7 @@
 //   scratch           local memory, aligned to 16 bytes
 //   finish(...)       the fused epilogue, which returns a `Results`
 //   store(Results)    writes those results
+//   AWAIT             waits for the last phase. All work-items pass it before they read a result
 //   PROLOGUE          small kernels that this work-group computes for itself, and a barrier. Only
 //                     matrix.cl and attention.cl are given any
 //
@@ -67,6 +68,3 @@ INLINE float divide_closely(float a, float b) {
 
 // The share of a softmax's score, relative to the largest so far. Both may be -inf.
 INLINE float fade(float score, float top) { return exp(score - fmax(top, -FLT_MAX)); }
-
-// A slot in the table of a persistent launch.
-typedef union { uint2 words; global char* address; } Slot;

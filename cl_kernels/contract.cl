@@ -43,7 +43,7 @@
 #define VECTOR(j) min(first_vector + across + (j) * ITEMS_ACROSS, VECTORS - 1)
 #define EACH_LANE UNROLL for (int lane = 0; lane < LANES; lane++)
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     const int product = group / (GROUPS_DOWN * GROUPS_ACROSS);
     const int first_row = group / GROUPS_ACROSS % GROUPS_DOWN * GROUP_ROWS;
     const int first_vector = group % GROUPS_ACROSS * GROUP_VECTORS;
@@ -54,6 +54,7 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     ACC acc[TILE_ROWS][TILE_VECTORS][LANES];
     EACH_SUM EACH_LANE acc[i][j][lane] = 0;
 
+    AWAIT
     // Past an edge a work-item repeats the last row or column, which costs less than a branch.
     for (int chunk = slice; chunk < CHUNKS; chunk += SLICES) {
 #if SCALED

@@ -14,8 +14,9 @@
 //   ITEMS               the number of vectors in the kernel
 //   finish(PASS, item)  computes one vector
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     const int first = group * REPEATS * THREADS + THREAD;
+    AWAIT
     if (ITEMS % (THREADS * REPEATS) && first >= ITEMS) return;
     // Past the end a work-item repeats its first vector, since a branch would stall the loads.
     Results results[REPEATS];

@@ -60,6 +60,7 @@
 #define STAGED_ROWS (WARPS_DOWN * STAGED_TILES * 8)
 #define STAGED_VECTORS (STAGED_ROWS * GROUP_COLUMNS / LANES)
 #define PITCH (GROUP_COLUMNS + 4)  // keeps the lanes of a store on different banks
+#define EACH_STAGE UNROLL for (int stage = 0; stage < STAGES; stage++)
 #define EACH_PIXEL_TILE UNROLL for (int i = 0; i < PIXEL_TILES; i++)
 #define EACH_CHANNEL_TILE UNROLL for (int j = 0; j < CHANNEL_TILES; j++)
 
@@ -144,7 +145,7 @@ INLINE float4 sum_of_block(Operand w, uint2 x EXCHANGE_PARAMETER) {
 }
 #endif
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     const int product = (uint)group / (GROUPS_DOWN * GROUPS_ACROSS);
     const int first_row = (uint)group / GROUPS_ACROSS % GROUPS_DOWN * GROUP_ROWS;
     const int first_column = (uint)group % GROUPS_ACROSS * GROUP_COLUMNS;
@@ -184,17 +185,18 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     gather(PASS, product, (top) + ROW_OF(item, top), first_column / LANES + VECTOR_OF(item))
     Operands operands[BATCH];
 
-    // The weights are on their way while a prologue computes x.
-    UNROLL for (int stage = 0; stage < STAGES; stage++) {
-        LOAD_W(stage, stage)
-        if (!HAS_PROLOGUE) LOAD_X(stage, stage)
-    }
+    // Constant weights are on their way while the last phase ends, and a prologue computes x.
+    if (PACKED) EACH_STAGE LOAD_W(stage, stage)
+    AWAIT
+    if (!HAS_PROLOGUE) EACH_STAGE LOAD_X(stage, stage)
+    if (!PACKED && !HAS_PROLOGUE) EACH_STAGE LOAD_W(stage, stage)
     if (EARLY && THREAD < STAGED_VECTORS)
         EACH_ITEM operands[n] = GATHER(THREAD + n * THREADS, first_row);
     PROLOGUE
-    if (HAS_PROLOGUE) UNROLL for (int stage = 0; stage < STAGES; stage++) LOAD_X(stage, stage)
+    if (HAS_PROLOGUE) EACH_STAGE LOAD_X(stage, stage)
+    if (HAS_PROLOGUE && !PACKED) EACH_STAGE LOAD_W(stage, stage)
     ROLLED for (int round = 0; round < ITERATIONS; round += STAGES) {
-        UNROLL for (int stage = 0; stage < STAGES; stage++) {
+        EACH_STAGE {
             if (ITERATIONS % STAGES && stage >= ITERATIONS % STAGES && round + stage >= ITERATIONS)
                 break;
             const bool more = ITERATIONS > STAGES && round + stage + STAGES < ITERATIONS;

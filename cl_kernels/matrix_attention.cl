@@ -42,7 +42,7 @@
 #define HALF(x, h) SPLIT(BITS_OF(x[0][2 * h], x[1][2 * h], x[0][2 * h + 1], x[1][2 * h + 1]))
 #define WHOLE(x) SPLIT(BITS_OF(x[0], x[1], x[2], x[3]))
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     // Under a causal mask the last rows see the most keys, so they start first.
     const int first_row = (ROW_TILES - 1 - (uint)group % ROW_TILES) * GROUP_ROWS;
     const int batch = (uint)group / ROW_TILES;
@@ -51,6 +51,7 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group) {
     int row[2];
     BOTH(r) row[r] = min(first_row + down * 16 + 2 * g + r, ROWS - 1);
 
+    AWAIT
     float q[DEPTH_STEPS][2][4];
     EACH_DEPTH_STEP BOTH(r) load_q(PASS, batch, row[r], d * 4 + t, q[d][r]);
 

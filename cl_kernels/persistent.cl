@@ -4,57 +4,27 @@
 // only in their buffers share one case of its `switch`, so the layers of a deep model add no code.
 // An entry is WIDTH slots, and a slot is a pair of words:
 //
-//   0     the case, and whether one work-group runs both this phase and the next: bit 0 if that is
-//         the following entry, and bit 1 if it is the start of a loop
+//   0     the case, and how many work-groups have work in it
 //   1     how many phases a loop that ends here has, and its iterations; or zeros
 //   2     the size of the weights to prefetch after this phase
 //   3     their address
 //   4...  the addresses of the routines' buffers
 //
 // An address is the number of one of the kernel's arguments, and an offset in units of 16 bytes.
-// While the work-groups wait for each other, they fetch the next entry into local memory.
 //
-// OpenCL does not promise that work-groups run at the same time. This is for NVIDIA's GPUs, with no
-// more work-groups than the device has units. Even there another client could hold some, so a wait
-// gives up after PATIENCE polls and sets `stalled`; the host then launches each phase separately.
-// A work-group that gives up returns, so no phase ever runs on incomplete operands.
-//
-// Every barrier adds exactly ROUND to the counter, so that it may wrap and needs no reset.
+// The barrier is split. A work-group *arrives* when it has done its work, and goes straight on to
+// the next routine, which waits only where it first reads a result (`AWAIT`, in barrier.cl). So the
+// barrier's latency hides that of the table, of the routine's first instructions and of its weights.
 //
 // Parameters, and the generated function:
 //
-//   GROUPS, THREADS, WIDTH, PATIENCE
-//   run_phase(entry, scratch)  the `switch`
+//   GROUPS, THREADS, WIDTH
+//   run_phase(entry, scratch, gate)  the `switch`
 
-#define ROUND 4096u
 #define FIRST_ADDRESS 3
 
-#if PTX
-INLINE uint observe(global uint* word) {
-    uint value;
-    __asm__ volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
-    return value;
-}
-INLINE void announce(global uint* word, uint share) {
-    __asm__ volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(word), "r"(share) : "memory");
-}
-INLINE void prefetch_line(global const char* line) {
-    __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
-INLINE uint cycles(void) {
-    uint now;
-    __asm__ volatile("mov.u32 %0, %%clock;" : "=r"(now));
-    return now;
-}
-#else  // for tests, with one work-group
-#define observe(word) atomic_or(word, 0)
-#define announce atomic_add
-#define prefetch_line(line)
-#define cycles() (began + 1)
-#endif
-
 INLINE void fetch_entry(local Slot* entry, global const uint2* from, local const Slot* arguments) {
-    // Counting down keeps the first warp free for the barrier.
+    // Counting down leaves the first warps free to arrive and to poll.
     for (int slot = THREADS - 1 - THREAD; slot < WIDTH; slot += THREADS) {
         const uint2 words = from[slot];
         if (slot < FIRST_ADDRESS) entry[slot].words = words;
@@ -62,57 +32,51 @@ INLINE void fetch_entry(local Slot* entry, global const uint2* from, local const
     }
 }
 
-// Returns whether all work-groups have arrived, rather than one having given up.
-INLINE bool wait_for_all(global uint* counter, global uint* stalled, uint goal) {
-    for (uint polls = 1; (int)(observe(counter) - goal) < 0; polls++) {
-        if (polls % 1024) continue;
-        if (polls >= PATIENCE) *(volatile global uint*)stalled = 1;
-        if (observe(stalled)) return false;
-    }
-    return true;
-}
-
-// `times` adds up the cycles of each phase, for the profiler.
+// `entries` has room for two. `times` adds up the cycles of each phase, for the profiler.
 INLINE void run_phases(global const uint2* table, int phases, global uint* counter,
                        global uint* stalled, global uint* times, local const Slot* arguments,
-                       local Slot* entry, local uint* proceeds, local void* scratch) {
-    uint goal = 0, began = 0, iteration = 0;
-    if (THREAD == 0) {
-        // Rounding down removes the arrivals of faster work-groups. The round cannot complete
-        // before this one arrives.
-        goal = *(volatile global uint*)counter & ~(ROUND - 1), began = cycles();
-        *proceeds = !*(volatile global uint*)stalled;
-    }
-    fetch_entry(entry, table, arguments);
+                       local Slot* entries, local Gate* gate, local void* scratch) {
+    uint arrivals = 0, iteration = 0, began = cycles();
+    if (THREAD == POLLER) *gate = (Gate){counter, stalled, 0, true, false, began};
+    fetch_entry(entries, table, arguments);
     barrier(CLK_LOCAL_MEM_FENCE);
-    for (int phase = 0; *proceeds;) {
-        run_phase(entry, scratch);
-
+    for (int phase = 0, last = 0, side = 0; phase < phases; side ^= 1) {
+        local const Slot* entry = entries + side * WIDTH;
+        const uint workers = entry[0].words.y, ahead = entry[2].words.x;
         const uint2 loop = entry[1].words;
-        const bool repeats = loop.x && ++iteration < loop.y;
-        const bool is_alone = entry[0].words.y >> repeats & 1;
-        const uint ahead = entry[2].words.x;
         global const char* weights = entry[3].address;
-        const int ended = phase++;
-        if (repeats) phase -= loop.x;
+        int next = phase + 1;
+        if (loop.x && ++iteration < loop.y) next -= loop.x;
         else if (loop.x) iteration = 0;
+        local Slot* next_entry = entries + (side ^ 1) * WIDTH;
+        if (next < phases) fetch_entry(next_entry, table + next * WIDTH, arguments);
+
+        // An idle work-group waits too, or its prefetches would run far ahead.
+        if (get_group_id(0) < workers) run_phase(entry, scratch, gate);
+        else await(gate);
         barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);
 
-        if (THREAD == 0 && !is_alone && phase < phases) {
-            announce(counter, get_group_id(0) ? 1 : ROUND - (GROUPS - 1));
-            *proceeds = wait_for_all(counter, stalled, goal += ROUND);
+        // One work-group that follows itself has nobody to tell.
+        if (next < phases && (workers > 1 || next_entry[0].words.y > 1)) {
+            if (THREAD == 0 && get_group_id(0) < workers) arrive(counter);
+            arrivals += workers;
+            if (THREAD == POLLER) gate->goal = arrivals, gate->pending = true;
         }
-        if (phase < phases) fetch_entry(entry, table + phase * WIDTH, arguments);
-        if (THREAD >= 32) {
-            const uint first = ((THREAD / 32 - 1) * GROUPS + get_group_id(0)) * 32 + THREAD % 32;
-            ROLLED for (uint at = first * 128; at < ahead; at += (THREADS - 32) * GROUPS * 128)
+        if (get_global_id(0) == POLLER) {
+            atomic_add(times + last, gate->opened - began);
+            began = gate->opened;
+        }
+        if (THREAD >= 64) {
+            const uint first = ((THREAD / 32 - 2) * GROUPS + get_group_id(0)) * 32 + THREAD % 32;
+            ROLLED for (uint at = first * 128; at < ahead; at += (THREADS - 64) * GROUPS * 128)
                 prefetch_line(weights + at);
         }
-        barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);
-        if (get_global_id(0) == 0) {
-            const uint now = cycles();
-            atomic_add(times + ended, now - began), began = now;
-        }
-        if (phase == phases) break;
+        last = phase, phase = next;
+    }
+    if (get_global_id(0) == POLLER) atomic_add(times + phases - 1, cycles() - began);
+    // The last work-group to leave resets the counter, unless that holds the mark of a stall.
+    if (THREAD == 0 && atomic_inc(counter + 1) == GROUPS - 1) {
+        atomic_and(counter, STALLED);
+        counter[1] = 0;
     }
 }

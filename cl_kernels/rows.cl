@@ -53,11 +53,12 @@
         }                                                                        \
     }
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     const int team = ACROSS ? THREAD % TEAMS : THREAD / TEAM;
     const int member = ACROSS ? THREAD / TEAMS : THREAD % TEAM;
     // A team past the end repeats the last row, since it must still reach the barriers.
     const int row = min(group * TEAMS + team, ROWS - 1);
+    AWAIT
     REDUCTIONS
     if (group * TEAMS + team < ROWS) {
         for (int column = member; column < COLUMNS; column += TEAM)

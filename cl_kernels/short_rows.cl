@@ -11,6 +11,7 @@
 //
 //   compute_rows(PASS, scratch, group)
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
+    AWAIT
     compute_rows(PASS, scratch, group);
 }

@@ -36,13 +36,14 @@
 #define EACH_COLUMN _Pragma("unroll 4")
 #endif
 
-ROUTINE void routine(BUFFERS, local void* scratch, int group) {
+ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     const uint item = group * THREADS + THREAD;
-    if (item >= BATCH * PATCHES_Y * PATCHES_X * VECTORS) return;
     const int vector = item % VECTORS;
     const int left = item / VECTORS % PATCHES_X * PATCH_X;
     const int top = item / (VECTORS * PATCHES_X) % PATCHES_Y * PATCH_Y;
     const int image = item / (VECTORS * PATCHES_X * PATCHES_Y);
+    AWAIT
+    if (image >= BATCH) return;
 
     ACC acc[PATCH_Y][PATCH_X][LANES];
     UNROLL for (int i = 0; i < PATCH_Y; i++)

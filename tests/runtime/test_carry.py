@@ -145,6 +145,12 @@ def test_signatures_share_a_cache(backend):
 
 
 @pytest.mark.parametrize("backend", COMPILED)
+def test_a_decoder_can_be_profiled(backend):
+    model = tflrun.load(decoder(), backend, signature="decode", carry=CACHE)
+    assert introspect(model).profile([np.int32([3]), np.array(0, "int32")])
+
+
+@pytest.mark.parametrize("backend", COMPILED)
 def test_each_signature_writes_only_its_window_of_the_same_buffers(backend):
     windows = []
 

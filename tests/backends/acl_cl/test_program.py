@@ -11,7 +11,7 @@ from tests import segments
 from tests.backends.acl_cl.variants import backend_with, with_drivers_of
 from tests.models import Net
 from tflrun.backends.acl_cl import list_devices, tuner
-from tflrun.backends.acl_cl.codegen import launches
+from tflrun.backends.acl_cl.codegen import sources
 from tflrun.backends.acl_cl.codegen.selection import Selector
 from tflrun.backends.acl_cl.runtime import binaries
 from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
@@ -67,7 +67,7 @@ def test_equal_layers_share_their_code_and_a_persistent_launch():
 
 
 def test_a_stalled_barrier_ends_in_a_note_and_the_right_result(caplog, monkeypatch):
-    monkeypatch.setattr(launches, "PATIENCE", 1 << 14)
+    monkeypatch.setattr(sources, "PATIENCE", 1 << 14)
     # Far more work-groups than the device can hold, which on NVIDIA really stalls the barrier.
     backend = backend_with(units=3000)
     sketch = layers(2, rows=40000 if backend.device.traits.persistent else 4)

@@ -35,6 +35,12 @@ def gated_layer(sketch, rows=1):
     )
 
 
+def computed_weights(sketch):
+    """Both operands come from the product's prologue."""
+    x, w = (sketch.apply(tanh, sketch.input(shape)) for shape in ((3, 4), (2, 4)))
+    return sketch.matmul(x, w)
+
+
 def recurrence(sketch, steps=5):
     x, w = sketch.input((steps, 1, 16)), sketch.weights((16, 16))
     outputs = View.new(x.shape, x.dtype)
@@ -76,6 +82,7 @@ LAYERS = {
     "prompt": partial(attention, rows=11, keys=35, depth=20, width=8, transposed="v"),
     "encoder": partial(attention, rows=18, keys=18, depth=8, width=36, masked=False),
     "gated": gated_layer,
+    "computed_weights": computed_weights,
     "recurrence": recurrence,
 }
 CONTRACTIONS = ("float", "stem", "deep", "int8", "uint8", "far_zero", "scores", "scores_int8")

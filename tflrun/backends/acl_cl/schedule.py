@@ -15,7 +15,7 @@ from tflrun.backends.acl_cl.codegen.selection import Selector, takes_prologue
 from tflrun.backends.acl_cl.executable import Loop
 from tflrun.backends.acl_cl.loops import runs
 from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
-from tflrun.backends.acl_cl.traits import Traits
+from tflrun.backends.acl_cl.traits import WARP, Traits
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.levels import levels
@@ -134,6 +134,7 @@ def _indivisible_parts(
     while start < len(phases):
         part = phases[start : ends.get(start, start + 1)]
         fits = persistent and not any(p.large or p.threads != part[0].threads for p in part)
+        fits &= part[0].threads >= 2 * WARP  # one arrives at a barrier, and one polls it
         if fits:
             yield part, is_open
         else:

@@ -16,7 +16,6 @@ from tflrun.ir.types import ceil_div
 _OFFSET_UNIT = 16  # bytes, so that a 32-bit word reaches 64 GB
 _MOST_PREFETCHED = 16 << 20
 _HEADER = 4  # slots of a table's entry, before the routines' buffers
-PATIENCE = 1 << 22  # polls of a barrier: about a second
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,27 +135,25 @@ def _persistent(
     numbers = {key: number for number, key in enumerate(cases)}
     table: list[int] = []
     for position, phase in enumerate(phases):
-        length, repeats = phase.loop or (0, 0)
-        successors = (phases[min(position + 1 - back, len(phases) - 1)] for back in (0, length))
-        alone = sum((phase.groups == p.groups == 1) << bit for bit, p in enumerate(successors))
         # A phase's weights are requested while the one before it is awaited.
         later = phases[position + 2 : position + 3]
         block, ahead = memory.new_constants(*later) if later else (0, range(0))
         addresses = [(arguments.of_block(block) if ahead else 0, ahead.start)]
         addresses += [at for routine in phase.routines for at in arguments.addresses(routine)]
-        entry = [numbers[phase.names, phase.groups], alone, length, repeats]
+        entry = [numbers[phase.names, phase.groups], min(phase.groups, groups)]
+        entry += phase.loop or (0, 0)
         entry += [min(len(ahead), _MOST_PREFETCHED), 0]
         entry += [word for number, at in addresses for word in (number, at // _OFFSET_UNIT)]
         table += entry + [0] * (2 * width - len(entry))
 
     parameters = {"GROUPS": groups, "THREADS": phases[0].threads, "WIDTH": width}
     definitions = [f"#define {name} {value}" for name, value in parameters.items()]
-    definitions += [f"#define PATIENCE {PATIENCE}u", _switch(cases.values(), groups)]
+    definitions.append(_switch(cases.values(), groups))
     flag_argument, flag = memory.locate(memory.arena.stall_flag)
     flag_base = arguments.names[flag_argument]
     body = [
-        f"local Slot arguments[{len(arguments.names)}], entry[WIDTH];",
-        "local uint proceeds;",
+        f"local Slot arguments[{len(arguments.names)}], entries[2 * WIDTH];",
+        "local Gate gate;",
         "if (THREAD == 0) {",
         *(
             f"    arguments[{n}].address = (global char*){x};"
@@ -167,7 +164,7 @@ def _persistent(
         "run_phases((global const uint2*)(arena + offset0), offset1,",
         f"           (global uint*)(arena + {memory.counter}),",
         f"           (global uint*)({flag_base} + (size_t)offset2 * {_OFFSET_UNIT}),",
-        "           (global uint*)(arena + offset3), arguments, entry, &proceeds, scratch);",
+        "           (global uint*)(arena + offset3), arguments, entries, &gate, scratch);",
     ]
     return Launch(
         phases,
@@ -187,10 +184,12 @@ def _width(phases: Sequence[Phase]) -> int:
 
 
 def _switch(cases: Iterable[Phase], groups: int) -> str:
-    lines = ["INLINE void run_phase(local const Slot* entry, local void* scratch) {"]
+    lines = [
+        "INLINE void run_phase(local const Slot* entry, local void* scratch, local Gate* gate) {"
+    ]
     lines.append("    switch (entry[0].words.x) {")
     for number, phase in enumerate(cases):
-        calls = _dispatch(phase, (f"entry[{slot}].address" for slot in count(_HEADER)))
+        calls = _dispatch(phase, (f"entry[{slot}].address" for slot in count(_HEADER)), ", gate")
         onward = f"group += {groups}" if phase.groups > groups else f"group = {groups}"
         if phase.groups > groups and any(routine.local_bytes for routine in phase.routines):
             calls.append("barrier(CLK_LOCAL_MEM_FENCE);")
@@ -205,7 +204,7 @@ def _switch(cases: Iterable[Phase], groups: int) -> str:
     return "\n".join([*lines, "    }", "}"])
 
 
-def _dispatch(phase: Phase, addresses: Iterator[str]) -> list[str]:
+def _dispatch(phase: Phase, addresses: Iterator[str], gate: str = "") -> list[str]:
     """Emit the calls that give each routine of a phase its range of work-groups."""
     lines: list[str] = []
     first = 0
@@ -217,7 +216,7 @@ def _dispatch(phase: Phase, addresses: Iterator[str]) -> list[str]:
             else:
                 address = f"(local char*)scratch + {offset + start * buffer.dtype.itemsize}"
             pointers.append(f"({routine.pointers.kind(buffer)})({address})")
-        call = f"{routine.name}({', '.join(pointers)}, scratch, group - {first});"
+        call = f"{routine.name}({', '.join(pointers)}, scratch, group - {first}{gate});"
         first += routine.groups
         condition = f"if (group < {first}) " if first < phase.groups else ""
         lines.append(f"{'else ' if lines else ''}{condition}{call}")

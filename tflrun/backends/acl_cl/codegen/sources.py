@@ -7,6 +7,7 @@ from tflrun.backends.acl_cl.codegen.routine import template
 from tflrun.backends.acl_cl.traits import Traits
 
 _LAUNCHES_PER_PROGRAM = 6
+PATIENCE = 1 << 22  # polls of a barrier: about a second
 
 
 def batches(launches: Sequence[Launch], traits: Traits) -> list[list[Launch]]:
@@ -29,6 +30,10 @@ def program_source(launches: Sequence[Launch], traits: Traits) -> str:
         f"#define ROUTINE {'static __attribute__((noinline))' if persistent else 'INLINE'}",
         template("common"),
     ]
+    if persistent:
+        parts += [f"#define PATIENCE {PATIENCE}u", template("barrier")]
+    else:
+        parts += ["#define GATE_PARAMETER", "#define AWAIT"]
     if not traits.exact_division:
         parts.append(template("rounding"))
     if traits.matrix_units:

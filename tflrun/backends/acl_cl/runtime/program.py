@@ -99,7 +99,7 @@ class DeviceProgram(Program):
                 start += seconds * share
         moved = self._transfers.downloaded_bytes
         timings.append(Timing("download", *span(downloads[0], downloads[-1]), moved_bytes=moved))
-        return self._transfers.results(), timings
+        return [*donated, *self._transfers.results()], timings
 
     def _start(self, inputs: Sequence[Value]) -> Callable[[], list[Value]]:
         """Queue a run, and return the function that waits for its results."""
@@ -165,7 +165,7 @@ class DeviceProgram(Program):
             return [1.0]
         cycles = np.empty(len(launch.phases), np.uint32)
         self._arena.read(self._device.queue, launch.times, cycles.view(np.uint8), wait=True)
-        return [float(share) for share in cycles / cycles.sum()]
+        return [float(share) for share in (cycles + 1) / (cycles + 1).sum()]
 
 
 def _order(launches: Sequence[LaunchEntry]) -> list[int]:
