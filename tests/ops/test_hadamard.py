@@ -21,6 +21,15 @@ def test_it_matches_litert(rng, backend, shape, size):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.opencl
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_on_opencl_it_has_the_bits_of_litert(rng, precision):
+    one = rotation(rng, (3, 128), 64)
+    (actual,) = tflrun.load(one.model, "acl_cl", precision=precision).run(*one.inputs)
+    (expected,) = litert(one.model, *one.inputs, kernels=OpResolverType.AUTO)
+    np.testing.assert_array_equal(actual, expected)
+
+
 @pytest.mark.parametrize(("size", "message"), [(12, "a power of 2"), (16, "whole blocks of 16")])
 def test_bad_sizes(rng, size, message):
     rotation(rng, (2, 24), size).fails(tflrun.ModelError, message)
