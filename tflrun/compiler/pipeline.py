@@ -29,6 +29,7 @@ from tflrun.compiler.graph.tensor_lists import rewrite_tensor_lists
 from tflrun.compiler.graph.variables import expose_variables
 from tflrun.compiler.in_place import carry_in_place, update_in_place
 from tflrun.compiler.permutes import insert_permutes
+from tflrun.compiler.unread_pixels import drop_unread_pixels
 from tflrun.ir.blocks import each_block
 from tflrun.ir.graph import Module
 from tflrun.ir.kernel import Segment
@@ -63,6 +64,7 @@ KERNEL_PASSES = (
     Pass("fuse-attention", lambda segment, backend: _with_attention(segment, backend)),
     Pass("insert-permutes", lambda segment, backend: each_block(segment, _permuter(backend))),
     Pass("fuse", lambda segment, backend: each_block(segment, fuse)),
+    Pass("drop-unread-pixels", lambda segment, backend: each_block(segment, drop_unread_pixels)),
     Pass("carry-in-place", lambda segment, backend: carry_in_place(segment)),
     Pass("update-in-place", lambda segment, backend: update_in_place(segment)),
 )
