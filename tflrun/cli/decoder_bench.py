@@ -10,7 +10,7 @@ from tflrun.cli.options import ModelOptions
 from tflrun.cli.terminal import say, table
 from tflrun.cli.units import amount, counted, duration
 from tflrun.cli.waiting import working
-from tflrun.devtools.benchmark import peak_memory
+from tflrun.devtools.benchmark import Latency, peak_memory
 from tflrun.devtools.inspection import devices_used
 from tflrun.runtime.options import Options
 from tflrun.text.decoder import Decoder, open_decoder
@@ -50,6 +50,7 @@ def time_decoder(
     end = time.perf_counter() + work.seconds
     while len(runs) < (work.runs or _FEWEST_RUNS) or (not work.runs and time.perf_counter() < end):
         runs.append(time_answer(decoder, prompt, new_tokens))
+    prefill, decode = zip(*runs, strict=True)
     return decoder, {
         "tflrun": __version__,
         "model": Path(path).name,
@@ -60,7 +61,10 @@ def time_decoder(
         "new_tokens": new_tokens,
         "load_ms": load_ms,
         "runs": len(runs),
-        **Rates._make(map(median, zip(*runs, strict=True)))._asdict(),
+        "prefill_tokens_per_s": median(prefill),
+        "decode_tokens_per_s": median(decode),
+        "prefill_ms": Latency.of([1000 * prompt_tokens / rate for rate in prefill]),
+        "decode_ms": Latency.of([1000 * new_tokens / rate for rate in decode]),
         "peak_memory_bytes": peak_memory(),
     }
 

@@ -1,7 +1,7 @@
 """`tflrun bench`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -70,19 +70,45 @@ def command(
     profile |= long
     if trace:
         check_destination(trace)
-    one_signature = baseline or inputs.files or inputs.shape or options.signature or options.carry
-    if prompt_tokens or new_tokens or (not one_signature and is_language_model(path)):
+    one_signature = inputs.files or inputs.shape or options.signature or options.carry
+    answers = bool(prompt_tokens or new_tokens) or (not one_signature and is_language_model(path))
+    saved = Baseline.read(baseline, answers) if baseline else None
+    if answers:
         from tflrun.cli.decoder_bench import Workload, show_rates, time_decoder
 
-        if baseline or inputs.files or inputs.shape:
-            raise InputError("--baseline, --input and --shape do not go with timing a decoder")
+        if inputs.files or inputs.shape:
+            raise InputError("--input and --shape do not go with timing a decoder")
         warmup = 1 if warmup is None else warmup
         work = Workload(prompt_tokens, new_tokens, inputs.seed, seconds, runs, warmup)
-        decoder, rates = time_decoder(path, options, work)
-        rates |= _profile(decoder.model, decoder.last_inputs, _PROFILED_RUNS, profile, trace)
-        _finish(rates, as_json, long, show_rates)
-        return 0
-    saved = Baseline.read(baseline) if baseline else None
+        decoder, report = time_decoder(path, options, work)
+        report |= _profile(decoder.model, decoder.last_inputs, _PROFILED_RUNS, profile, trace)
+        show = show_rates
+    else:
+        model, arrays, report = _time_runs(path, inputs, options, seconds, runs, warmup)
+        report |= _profile(model, arrays, min(_PROFILED_RUNS, report["runs"]), profile, trace)
+        show = _show_latency
+    if saved:
+        report["baseline"] = saved.judge(report, margin / 100)
+    if as_json:
+        emit_json(report)
+    else:
+        if profile:
+            show_profile(report["profile_by_type"], report["profile"], long)
+        show(report)
+        if saved:
+            _show_verdict(report["baseline"])
+    return 1 if saved and not report["baseline"].passed else 0
+
+
+def _time_runs(
+    path: str,
+    inputs: InputOptions,
+    options: ModelOptions,
+    seconds: float,
+    runs: int | None,
+    warmup: int | None,
+) -> tuple[Model, Sequence[Array], dict[str, Any]]:
+    """Return the model, the inputs that it was timed on, and the report."""
     start = time.perf_counter()
     model = options.load(path)
     load_ms = (time.perf_counter() - start) * 1000
@@ -94,28 +120,27 @@ def command(
     benchmark.warm_up(model, arrays, seconds, warmup)
     times = benchmark.time_runs(model, arrays, seconds, runs)
     latency = benchmark.Latency.of(times)
-    report: dict[str, Any] = {
-        "tflrun": __version__,
-        "model": Path(path).name,
-        "devices": devices_used(model),
-        "precision": options.precision,
-        "winograd": not options.no_winograd,
-        "threads": options.threads,
-        "input_shapes": [array.shape for array in arrays],
-        "load_ms": load_ms,
-        "first_run_ms": first_ms,
-        "build_ms": max(first_ms - latency.p50, 0),
-        "runs": len(times),
-        "latency_ms": latency,
-        "runs_per_second": 1000 / latency.mean,
-        "peak_memory_bytes": benchmark.peak_memory(),
-        "backend_memory_bytes": benchmark.backend_memory(model),
-    }
-    report |= _profile(model, arrays, min(_PROFILED_RUNS, len(times)), profile, trace)
-    if saved:
-        report["baseline"] = saved.judge(report, margin / 100)
-    _finish(report, as_json, long, _show)
-    return 1 if saved and not report["baseline"].passed else 0
+    return (
+        model,
+        arrays,
+        {
+            "tflrun": __version__,
+            "model": Path(path).name,
+            "devices": devices_used(model),
+            "precision": options.precision,
+            "winograd": not options.no_winograd,
+            "threads": options.threads,
+            "input_shapes": [array.shape for array in arrays],
+            "load_ms": load_ms,
+            "first_run_ms": first_ms,
+            "build_ms": max(first_ms - latency.p50, 0),
+            "runs": len(times),
+            "latency_ms": latency,
+            "runs_per_second": 1000 / latency.mean,
+            "peak_memory_bytes": benchmark.peak_memory(),
+            "backend_memory_bytes": benchmark.backend_memory(model),
+        },
+    )
 
 
 def _profile(
@@ -131,18 +156,7 @@ def _profile(
     return {"profile": summarize(recorded), "profile_by_type": by_type(model, recorded)}
 
 
-def _finish(
-    report: dict[str, Any], as_json: bool, long: bool, show: Callable[[dict[str, Any]], None]
-) -> None:
-    if as_json:
-        emit_json(report)
-        return
-    if "profile" in report:
-        show_profile(report["profile_by_type"], report["profile"], long)
-    show(report)
-
-
-def _show(report: dict[str, Any]) -> None:
+def _show_latency(report: dict[str, Any]) -> None:
     where = " and ".join(f"{name} ({device})" for name, device in report["devices"].items())
     paragraph(f"{report['model']} on {where or 'no backend: its outputs are constant'}", "bold")
     latency = [f"{name} {duration(ms)}" for name, ms in vars(report["latency_ms"]).items()]
@@ -159,12 +173,11 @@ def _show(report: dict[str, Any]) -> None:
         ("memory", ", ".join(memory)),
     ]
     table(rows, indent=2, summary=True)
-    if "baseline" in report:
-        _show_verdict(report["baseline"])
 
 
 def _show_verdict(verdict: Verdict) -> None:
     outcome, style = ("No slowdown", "green") if verdict.passed else ("Slowdown", "red")
-    change = f"the median is {verdict.change:+.1%} from the baseline's {duration(verdict.p50_ms)}"
+    median = "the median" if verdict.measure == "latency" else f"the median {verdict.measure}"
+    change = f"{median} is {verdict.change:+.1%} from the baseline's {duration(verdict.p50_ms)}"
     allowed = f"a margin of {verdict.margin:.1%} plus {verdict.noise:.1%} of noise"
     say(f"{outcome}: {change}; the limit is {allowed}", style)
