@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 
 from tests.decoders import END, bundle, byte_tokenizer, decoder, message, phrase, successors
+from tflrun.cli import decoder_bench
 from tflrun.cli.terminal import stream_text
+from tflrun.text.timing import Rates
 
 SCRIPT = byte_tokenizer()[1].encode("Aé\x1b<end>")
 
@@ -90,6 +92,8 @@ def test_a_prompt_from_standard_input(shell, monkeypatch):
         ("generate m.tflite --tokenizer seven.png --prompt a", 2, "is not a tokenizer.json"),
         ("bench m.litertlm --new-tokens 8 --carry a=b", 2, "leave out --carry"),
         ("m.litertlm", 2, "this is a language model. Add --prompt"),
+        ("m.litertlm --text Why?", 2, "this is a language model. Add --prompt"),
+        ("m.tflite --tokens 1,x", 2, "--tokens takes ids"),
         ("generate Qwen/Qwen2.5-0.5B --prompt a", 2, "must first be converted"),
         ("generate checkpoint --prompt a", 2, "must first be converted"),
         ("generate models/m.litertlm --prompt a", 2, "No such file"),
@@ -128,3 +132,29 @@ def test_bench_ignores_stop_tokens(shell, name):
 def test_bench_fits_its_usual_lengths_to_the_cache(shell, line, lengths):
     report = shell(f"bench {line} --runs 1 --json").json
     assert (report.get("prompt_tokens"), report.get("new_tokens")) == lengths
+
+
+@pytest.mark.parametrize(
+    ("rates", "status", "verdict"),
+    [
+        ((1000, 95), 0, "No slowdown: the median decode is +5.3% from the baseline's 160 ms"),
+        ((500, 200), 1, "Slowdown: the median prefill is +100.0% from the baseline's 16 ms"),
+        ((2000, 80), 1, "Slowdown: the median decode is +25.0% from the baseline's 160 ms"),
+    ],
+)
+def test_a_baseline_judges_prefill_and_decode(shell, monkeypatch, rates, status, verdict):
+    monkeypatch.setattr(decoder_bench, "time_answer", lambda *_: Rates(1000, 100))
+    Path("saved.json").write_text(shell("bench m.litertlm --runs 2 --json").out)
+    monkeypatch.setattr(decoder_bench, "time_answer", lambda *_: Rates(*rates))
+    ending = shell("bench m.litertlm --runs 2 --baseline saved.json")
+    assert (ending.status, ending.err) == (status, "")
+    assert verdict in ending.out
+
+
+def test_a_baseline_must_have_timed_the_same(shell):
+    answers, runs = "bench m.litertlm --runs 1", "bench m.litertlm --runs 1 --signature decode"
+    Path("answers.json").write_text(shell(f"{answers} --json").out)
+    Path("runs.json").write_text(shell(f"{runs} --json").out)
+    assert "times a language model's answers" in shell(f"{runs} --baseline answers.json").err
+    assert "times single runs" in shell(f"{answers} --baseline runs.json").err
+    assert "new_tokens: 16" in shell(f"{answers} --new-tokens 4 --baseline answers.json").err

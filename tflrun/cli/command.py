@@ -20,6 +20,7 @@ from tflrun.errors import BackendError, Error, InputError
 
 DEFAULT = "run"
 _OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+_PROMPTS = ("--prompt", "--tokens")
 _MODEL = re.compile(r"\.(tflite|litertlm|task)(:|$)", re.IGNORECASE)
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as shells report SIGINT and SIGPIPE
 _DEBUG = Parameter(
@@ -80,10 +81,10 @@ def command_names() -> list[str]:
 def normalized(words: Sequence[str]) -> list[str]:
     """Insert the default command, and rewrite what the parsers cannot take.
 
-    With `--prompt`, the default is `generate`. `--input a b` becomes `--input a --input b`, and
+    With a prompt, the default is `generate`. `--input a b` becomes `--input a --input b`, and
     `--ir` with no pass becomes `--ir last`.
     """
-    default = "generate" if any(word.partition("=")[0] == "--prompt" for word in words) else DEFAULT
+    default = "generate" if any(word.partition("=")[0] in _PROMPTS for word in words) else DEFAULT
     expanded = [default] if words and words[0] not in (*command_names(), *_OWN_OPTIONS) else []
     for word in words:
         another_file = word == "-" or not (word.startswith("-") or _MODEL.search(word))

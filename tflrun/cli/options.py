@@ -73,7 +73,7 @@ class ModelOptions(NamedTuple):
         bool, Option("--no-winograd", help="Use only direct convolution on the cpu backend.")
     ] = False
     signature: Annotated[
-        str | None, Option(metavar="NAME", help="Run this signature instead of the first subgraph.")
+        str | None, Option(metavar="NAME", help="Run this signature instead of the default one.")
     ] = None
     carry: Annotated[
         list[str] | None,

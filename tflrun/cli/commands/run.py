@@ -60,7 +60,7 @@ def command(
     """Run a model and show its outputs."""
     if limits != ToleranceOptions() and not expect:
         raise InputError("--rtol and --atol go with --expect")
-    if not (inputs.files or inputs.random or options.signature):
+    if not (inputs.given or inputs.random or options.signature):
         _refuse_language_model(path)
     if stream.stream:
         from tflrun.cli.stream import run_stream
