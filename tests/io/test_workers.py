@@ -21,9 +21,9 @@ def started(monkeypatch):
     monkeypatch.setattr(
         subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1]
     )
-    limits = {"MOST_THREADS": 1, "THUMBNAILS_PER_WORKER": 1, "MOST_TASK_ROWS": 4}
+    limits = {"MOST_THREADS": 1, "_THUMBNAILS_PER_WORKER": 1, "_MOST_TASK_FILES": 4}
     for name, value in limits.items():
-        monkeypatch.setattr(f"tflrun.io.file_lists._{name}", value)
+        monkeypatch.setattr(f"tflrun.io.picture_lists.{name}", value)
     return processes
 
 
@@ -41,7 +41,7 @@ def test_workers_change_no_sample_and_no_message(taking, started, rng, monkeypat
     model = taking((1, 8, 12, 3))
 
     def stream(cores):
-        monkeypatch.setattr("tflrun.io.file_lists.usable_cores", lambda: cores)
+        monkeypatch.setattr("tflrun.io.picture_lists.usable_cores", lambda: cores)
         caplog.clear()
         samples, taken = tflrun.read_stream(model, ".", resize="letterbox", std=255), []
         with pytest.raises(InputError, match=r"26\.jpg: the picture cannot be decoded"):
@@ -51,7 +51,7 @@ def test_workers_change_no_sample_and_no_message(taking, started, rng, monkeypat
     samples, messages = stream(1)
     assert (len(samples), len(messages), started) == (29, 1, [])
     with monkeypatch.context() as on_threads:
-        on_threads.setattr("tflrun.io.file_lists._THUMBNAIL_BYTES", 0)
+        on_threads.setattr("tflrun.io.picture_lists._THUMBNAIL_BYTES", 0)
         assert stream(1) == (samples, messages)
     assert stream(2) == (samples, messages)
     assert [process.poll() is not None for process in started] == [True, True]

@@ -16,7 +16,7 @@ from distributed import Client, KilledWorker, WorkerPlugin, get_worker
 
 from tflrun.errors import BackendError, Error
 from tflrun.io.blocks import Block
-from tflrun.io.file_lists import submit_ahead
+from tflrun.io.prefetch import submit_ahead
 from tflrun.log import Level, listening, log, warn
 from tflrun.model import load
 from tflrun.plugins import load_plugin

@@ -5,29 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol, cast
-
-import numpy as np
 
 from tflrun.errors import Error
 from tflrun.io.binding import Argument, bind
 from tflrun.io.blocks import Block, from_sources
 from tflrun.io.decode.arrays import Npy
-from tflrun.io.decode.files import PICTURE_SUFFIXES, decode
-from tflrun.io.file_lists import from_lists
+from tflrun.io.decode.files import decode
+from tflrun.io.file_lists import are_pictures, from_lists
 from tflrun.io.fit.arrays import ArraySource
 from tflrun.io.fit.source import Origin
 from tflrun.io.fit.target import Target
-from tflrun.io.fit.values import from_pixels
 from tflrun.io.samples import unbatched
-from tflrun.ir.types import UINT8, ceil_div, round_up
 from tflrun.model import Model, introspect
 from tflrun.streaming.batches import Finished, Runner, allowed_batch
 from tflrun.streaming.threads import reading_ahead
-
-_BLOCK_BYTES, _BLOCK_SAMPLES = 1 << 20, 64
 
 
 class Entrant(NamedTuple):
@@ -67,8 +60,7 @@ def run_all(
     lanes = [
         _Lane(*pair, numbers, batch, advance) for pair in zip(entrants, collectors, strict=True)
     ]
-    pictures = feed.files and all(file.lower().endswith(PICTURE_SUFFIXES) for file in feed.files)
-    if pictures and all(len(e.targets) == 1 and e.targets[0].picture_axes for e in entrants):
+    if feed.files and all(are_pictures(lane.targets, feed.files) for lane in lanes):
         groups: dict[object, list[_Lane]] = {}
         for lane in lanes:
             (target,) = lane.targets
@@ -145,18 +137,10 @@ def _blocks(feed: Feed, lane: _Lane, closing: ExitStack) -> Iterator[Block]:
 
 def _run_on_pictures(lanes: Sequence[_Lane], feed: Feed) -> None:
     """Run models that take one size of picture. Only the pixels' values differ among them."""
-    (target,) = lanes[0].targets
-    pixels = target.changed(replace(target.port, dtype=UINT8, quantization=None))
-    size = ceil_div(_BLOCK_BYTES, pixels.nbytes) if target.has_picture_size else 1
-    size = round_up(min(size, _BLOCK_SAMPLES), max(lane.batch for lane in lanes))
-    with reading_ahead(from_lists([pixels], feed.rows, size, 0)) as bursts:
+    from tflrun.io.picture_lists import normalized, pixel_blocks
+
+    (target,), batch = lanes[0].targets, max(lane.batch for lane in lanes)
+    with reading_ahead(pixel_blocks(target, feed.files, batch)) as bursts:
         for block in itertools.chain.from_iterable(bursts):
-            for lane in lanes:
-                lane.run(map(partial(_fitted, lane.targets[0]), [block]))
-
-
-def _fitted(target: Target, block: Block) -> Block:
-    (pixels,) = block.columns
-    if target.has_picture_size:
-        return block._replace(columns=[from_pixels(np.stack(list(pixels)), target)])
-    return block._replace(columns=[[from_pixels(each, target) for each in pixels]])
+            for lane in lanes:  # `map` is lazy, so the lane puts its model's name on any error
+                lane.run(map(partial(normalized, lane.targets[0]), [block]))

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import IO, TYPE_CHECKING, TypeAlias
+from typing import IO, TYPE_CHECKING, TypeAlias, cast
 
 from tflrun.errors import InputError
 from tflrun.io.decode.arrays import Npy, Raw
@@ -54,6 +54,14 @@ def decode(path: str, closing: ExitStack) -> Mapping[str, Decoded]:
     """Open an archive's arrays or an object's members by name, and anything else under ""."""
     with naming_errors(display_name(path)):
         return _decode(path, closing)
+
+
+def decode_picture(path: str, closing: ExitStack) -> Picture | Video:
+    """Open a file that is named as a picture. A phone's motion photo may really be a video."""
+    content = _decode(path, closing).get("")
+    if type(content).__name__ not in ("Picture", "Video"):
+        raise InputError("it is not a picture, despite its name")
+    return cast("Picture | Video", content)
 
 
 def is_literal(argument: str) -> bool:

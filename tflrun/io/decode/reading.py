@@ -8,6 +8,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import IO
 
 from tflrun.errors import InputError
@@ -20,6 +21,10 @@ class FileOrPipe(io.FileIO):
     """A file that seeks only if it is a regular one. On Windows a pipe claims that it can."""
 
     def seekable(self) -> bool:
+        return self._is_regular
+
+    @cached_property
+    def _is_regular(self) -> bool:
         return stat.S_ISREG(os.fstat(self.fileno()).st_mode)
 
 

@@ -35,9 +35,9 @@ class PictureSource(Source):
         return next(self.chunks(1))[0]
 
     def chunks(self, size: int) -> Iterator[list[Array]]:
-        for group in in_groups(self._samples(), size):
+        for group in in_groups(fitted_frames(self._picture, self.target), size):
             self.origins = [origin for origin, _ in group]
-            yield [array for _, array in group]
+            yield [from_pixels(pixels, self.target) for _, pixels in group]
 
     def count(self) -> int | None:
         return self._picture.frame_count
@@ -46,20 +46,23 @@ class PictureSource(Source):
         # An input with free sides declares a size far below the picture's.
         return max(self.target.nbytes, 4 * math.prod(self._picture.size))
 
-    def _samples(self) -> Iterator[tuple[Origin, Array]]:
-        width, height = _sides(self.target)
-        least = (width, height) if min(width, height) > 0 else None
-        for number, frame in enumerate(self._picture.frames(least)):
-            array, window = _fit_frame(frame, width, height, self.target)
-            place = number if self.is_series else None
-            yield Origin(None, place, frame.time, frame.end, window, self._kept(frame)), array
 
-    def _kept(self, frame: Frame) -> Image.Image | None:
-        if not self.target.options.keep_pictures:
-            return None
-        if frame.image.size != frame.size and isinstance(self._picture, Picture):
-            return self._picture.unreduced()
-        return frame.image
+def fitted_frames(
+    picture: Picture | Video, target: Target, file: str | None = None
+) -> Iterator[tuple[Origin, Array]]:
+    """Yield each frame's pixels as bytes, in the input's shape."""
+    width, height = _sides(target)
+    least = (width, height) if min(width, height) > 0 else None
+    for number, frame in enumerate(picture.frames(least)):
+        pixels, window = _fit_frame(frame, width, height, target)
+        place = None if picture.frame_count == 1 else number
+        kept = _at_full_size(picture, frame) if target.options.keep_pictures else None
+        yield Origin(file, place, frame.time, frame.end, window, kept), pixels
+
+
+def _at_full_size(picture: Picture | Video, frame: Frame) -> Image.Image:
+    reduced = frame.image.size != frame.size
+    return picture.unreduced() if reduced and isinstance(picture, Picture) else frame.image
 
 
 def _sides(target: Target) -> tuple[int, int]:
@@ -98,7 +101,7 @@ def _fit_frame(
     if "ch" in axes:
         pixels = pixels.transpose(0, 3, 1, 2)
     pixels = pixels if "c" in axes else pixels[..., 0]
-    return from_pixels(pixels if "n" in axes else pixels[0], target), window
+    return pixels if "n" in axes else pixels[0], window
 
 
 def _layers(image: Image.Image, channels: int, target: Target) -> list[Image.Image]:
