@@ -61,10 +61,17 @@ def test_lengths_outside_the_guards_are_still_right():
 def test_a_length_that_keeps_coming_gets_exact_code(monkeypatch):
     content = stack()
     model = tflrun.load(content, "cpu")
-    assert [check(model, content, n) for n in (90, 150, 201)][-1].guards.free
-    monkeypatch.setattr("tflrun.runtime.plan_cache._HOT_WORK", 1)
-    assert check(model, content, 201).guards.free is None
-    assert check(model, content, 202).guards.free
+    free = [check(model, content, n) for n in (90, 150, 201)][-1].guards.free
+    _, work = free.match({free.tensors[0]: floats(1, 1, 201, 24)})
+    monkeypatch.setattr("tflrun.runtime.plan_cache.PYTHON_STEP", 0)
+    monkeypatch.setattr("tflrun.runtime.plan_cache._ALLOWANCE", 4 * work)
+    monkeypatch.setattr("tflrun.runtime.plan_cache._HOT_WORK", 20 * work)
+    model = tflrun.load(content, "cpu")
+    steps = [check(model, content, n) for n in (90, 150, *[201] * 30)]
+    assert steps[15].guards.free
+    assert steps[-1].guards.free is None
+    assert all(check(model, content, n).guards.free for n in (202, 203, 204))
+    assert check(model, content, 201) is steps[-1]
 
 
 def test_a_stored_plan_serves_new_lengths_without_the_compiler(monkeypatch, tmp_path):

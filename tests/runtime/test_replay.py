@@ -116,6 +116,51 @@ def test_state_follows_other_signatures_and_resets(unbound_runs):
     assert not unbound_runs
 
 
+def free_rows():
+    """Pools pairs of rows of [1, length, 1, 3]."""
+    net = Net()
+    x = net.input((1, 2, 1, 3), dynamic=True)
+    window = {"stride_h": 2, "stride_w": 1, "filter_height": 2, "filter_width": 1}
+    return net.model(net.op("MAX_POOL_2D", x, padding="VALID", **window))
+
+
+def pooled(x):
+    return x[:, : x.shape[1] // 2 * 2].reshape(1, -1, 2, 1, 3).max(2)
+
+
+def rows(length):
+    return np.random.default_rng(length).normal(size=(1, length, 1, 3)).astype("float32")
+
+
+def test_new_lengths_take_no_python(unbound_runs):
+    model = tflrun.load(free_rows(), "cpu")
+    for length in (40, 50, 60, 61, 62):
+        model.run(rows(length))
+    unbound_runs.clear()
+    for length in (33, 59, 47, 34):
+        assert_array_equal(*model.run(rows(length)), pooled(rows(length)))
+    assert not unbound_runs
+    for length in (900, 5000, 2, 3, 40, 41):  # beyond the arena or the guards, or compiled exactly
+        assert_array_equal(*model.run(rows(length)), pooled(rows(length)))
+    with pytest.raises(tflrun.InputError, match="must be"):
+        model.run(rows(41)[0])
+
+
+def test_counts_that_data_decides_take_no_python(unbound_runs):
+    net = Net()
+    x = net.input((64,))
+    mask = net.op("GREATER", x, np.float32(0), out=tensor((64,), "bool"))
+    positions = net.op("WHERE", mask, out=tensor((1, 1), "int64", dynamic=True))
+    kept = net.op("GATHER_ND", x, positions, out=tensor((1,), dynamic=True))
+    model = tflrun.load(net.model(net.op("NEG", kept)), "cpu")
+    for count in (*range(40, 48), *range(20, 30)):
+        if count == 20:
+            unbound_runs.clear()
+        x = np.roll(np.arange(count - 63, count + 1, dtype="float32"), count)
+        assert_array_equal(*model.run(x), -x[x > 0])
+    assert not unbound_runs
+
+
 def test_nothing_is_leaked():
     idle = np.zeros((), "float32")
     model = warmed(difference(), X, idle, X)

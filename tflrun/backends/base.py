@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from tflrun.cache import StaleExecutable
 
 if TYPE_CHECKING:
+    from tflrun.backends.binding import BoundRun, Use
     from tflrun.backends.values import Value
     from tflrun.backends.weights import Block, WeightCache
     from tflrun.ir.kernel import Kernel, Segment
-    from tflrun.ir.types import Array, DType, Shape
     from tflrun.ir.view import View
 
 Precision = Literal["float32", "float16"]
@@ -47,17 +47,6 @@ class Retry(Exception):
         self.variant, self.lasting = variant, lasting
 
 
-class BoundRun(NamedTuple):
-    """`run` takes a caller's arrays and returns the outputs.
-
-    It returns None, and may be repeated in another way, if the arrays are not as they were bound,
-    or if a check or a speculation fails.
-    """
-
-    run: Callable[..., list[Array] | None]
-    resident: Sequence[Any]  # by position, the `DeviceArray` in which it leaves each other result
-
-
 class Program(ABC):
     """A loaded executable: its memory is allocated, and its arguments are bound."""
 
@@ -74,19 +63,8 @@ class Program(ABC):
         """Run each sample in turn. It may start one before it yields the results of the last."""
         return map(self.run, samples)
 
-    def bind(
-        self,
-        arguments: Sequence[tuple[Shape, DType]],
-        inputs: Sequence[Any],
-        outputs: Sequence[int | Array],
-        first_check: int,
-    ) -> BoundRun | None:
-        """Return a faster way to repeat one use of `run`, if there is one.
-
-        Each of `inputs` is a position among `arguments`, a resident value, or the parameters. Each
-        of `outputs` is a position among the results, which then gets a new array in every run, or a
-        constant to copy. The results from `first_check` on must be true.
-        """
+    def bind(self, use: Use) -> BoundRun | None:
+        """Return a faster way to repeat one use of `run`, if there is one."""
         return None
 
     @abstractmethod

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 Monomial = tuple[int, ...]  # the numbers of the atoms that are multiplied
 Polynomial = tuple[tuple[Monomial, int], ...]  # each with its coefficient
+Pattern = tuple[int | str, ...]  # numbers, among which a parameter is its own number as text
 
 
 class SizeFormulas(NamedTuple):

@@ -1,105 +1,79 @@
-"""Remembers what the executor decided at one position of a plan, for each set of shapes.
+"""Runs the steps that start at one position of a plan through their bound programs.
 
-Finding a step, solving for its free sizes and laying out its buffers take far longer than a small
-program runs. All of that follows from the guarded shapes and values, so when those come back, the
-program is bound to them, and its next calls are one lookup and one built-in function.
+Finding a step, solving for its free sizes and laying out its buffers take Python far longer than a
+small program runs. A bound program does all that itself, and declines if its guards do not hold.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from numpy import ndarray
 
-from tflrun.backends.values import Values, on_host
-from tflrun.ir.types import Array, Shape
+from tflrun.backends.base import Program
+from tflrun.backends.binding import Use
+from tflrun.backends.values import Values
+from tflrun.ir.types import Array
+from tflrun.runtime.bound_guards import free_use, guarded_arguments, guarded_tensors
 from tflrun.runtime.free_guards import PARAMETERS
 from tflrun.runtime.plan import Call, Plan, Step
-
-_MOST_KEYS = 2048  # a binding takes about 2 kB
 
 
 class BoundStep(NamedTuple):
     step: Step
     call: Call
     run: Callable[..., list[Array] | None]  # as `BoundRun.run`
-    operands: Sequence[int]
-    work: int
+    arguments: Sequence[int]  # the tensors that it reads or guards
+
+    @property
+    def work(self) -> int:
+        """Return the work of the last run."""
+        free = self.step.guards.free
+        return self.call.work + free.meter.last if free else self.call.work
 
 
 class BoundSteps:
-    """Serves the steps that start at one position. It must be dropped when another is added."""
+    """It must be dropped when a step is added at its position, since that one may be preferred."""
 
-    def __init__(self, plan: Plan, start: int) -> None:
-        self._shaped, self._valued = _deciding(plan.steps.get(start, ()))
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
         self._state = {tensor for slot in plan.state for tensor in (slot.before, slot.after)}
-        self._bound: dict[Hashable, BoundStep | None] = {}  # None for a key that was seen once
-        self._unbindable: set[Step] = set()
-
-    def _key(self, values: Values) -> Hashable:
-        key: Hashable = None
-        for tensor in self._shaped:
-            key = key, values[tensor].shape
-        for tensor in self._valued:
-            key = key, on_host(values[tensor]).tobytes()
-        return key
+        self._bound: dict[Step, BoundStep] = {}
+        self._tried: dict[Step, Program] = {}  # a retry can give a step another program
 
     def run(self, values: Values) -> BoundStep | None:
         """Add the results to `values` and return the binding, or else change nothing."""
-        if (bound := self._bound.get(key := self._key(values))) is None:
-            return None
-        if (results := bound.run(*map(values.__getitem__, bound.operands))) is None:
-            del self._bound[key]
-            return None
-        bound.call.store(results, values)
-        if bound.step.constants:
-            values.update(bound.step.constants)
-        return bound
-
-    def note(self, step: Step, values: Values, work: int) -> None:
-        """Note that the executor has just run this step, and bind it if that is the second time."""
-        if step in self._unbindable:
-            return
-        if len(self._bound) >= _MOST_KEYS:
-            self._bound.clear()
-        key = self._key(values)
-        self._bound[key] = self._bind(step, values, work) if key in self._bound else None
-
-    def _bind(self, step: Step, values: Values, work: int) -> BoundStep | None:
-        call, program = step.call, step.program
-        assert call
-        assert program
-        operands = [tensor for tensor, _ in call.inputs if tensor != PARAMETERS]
-        arrays = [values[tensor] for tensor in operands]
-        if not all(type(x) is ndarray and x.flags.c_contiguous for x in arrays):
-            return None
-        inputs: list[Any] = [*range(len(arrays))]
-        if step.guards.free:
-            inputs.append(values[PARAMETERS])
-        arguments, count = [(x.shape, x.dtype) for x in arrays], len(call.results)
-        # State must stay resident, and an open loop needs the budget in force.
-        plain = self._state.isdisjoint((*operands, *call.results)) and not call.has_open_loops
-        if plain and (bound := program.bind(arguments, inputs, range(count), count)):
-            return BoundStep(step, call, bound.run, operands, work)
-        self._unbindable.add(step)
+        for bound in self._bound.values():
+            step, call, run, arguments = bound
+            if (results := run(*map(values.__getitem__, arguments))) is not None:
+                call.store(results, values)
+                if step.constants:
+                    values.update(step.constants)
+                return bound
         return None
 
-
-def _deciding(steps: Sequence[Step]) -> tuple[list[int], list[int]]:
-    """Return the tensors whose shapes decide among these steps, and those whose values do.
-
-    A binding checks its own operands, so an operand that always has one shape is left out.
-    """
-    shapes: dict[int, set[Shape | None]] = defaultdict(set)  # None stands for any
-    valued: set[int] = set()
-    for guards, call in ((step.guards, step.call) for step in steps):
-        operands = dict(call.inputs if call else ())
-        for tensor, shape in guards.shapes:
-            shapes[tensor].add(shape if tensor in operands else None)
-        valued.update(tensor for tensor, _ in guards.values)
-        if free := guards.free:
-            shapes.update({tensor: {None} for tensor, _ in free.shapes})
-            valued.update(tensor for tensor, _, _ in free.values)
-    return [t for t, seen in shapes.items() if None in seen or len(seen) > 1], list(valued)
+    def add(self, step: Step, values: Values) -> None:
+        """Bind a step that has just run on these values, if it is a call that can be bound."""
+        call, program = step.call, step.program
+        if not (call and program) or self._tried.get(step) is program:
+            return
+        operands = [tensor for tensor, _ in call.inputs if tensor != PARAMETERS]
+        tensors = list(dict.fromkeys([*operands, *guarded_tensors(step.guards)]))
+        self._tried[step] = program
+        self._bound.pop(step, None)
+        # State must stay resident, and an open loop needs the budget in force.
+        if not self._state.isdisjoint((*tensors, *call.results)) or call.has_open_loops:
+            return
+        arrays = [x for x in map(values.__getitem__, tensors) if type(x) is ndarray]
+        if len(arrays) < len(tensors) or not all(x.flags.c_contiguous for x in arrays):
+            return
+        use = Use(
+            guarded_arguments(step.guards, tensors, arrays),
+            inputs=[*map(tensors.index, operands)],
+            outputs=range(len(call.results)),
+            first_check=len(call.results),
+            free=free_use(self._plan, step),
+        )
+        if bound := program.bind(use):
+            self._bound[step] = BoundStep(step, call, bound.run, tensors)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
-from tflrun.backends.base import Retry, Timing
+from tflrun.backends.base import Program, Retry, Timing
 from tflrun.backends.placement import Placement
 from tflrun.backends.values import DeviceArray, Value, Values, on_host
 from tflrun.errors import BackendError, InputError, ModelError
@@ -44,6 +44,7 @@ class Executor:
         self._lock, self._state = self.session.lock, self.session.state
         self._budget = Budget(self.interface.stored_bytes)
         self._replay: Replay | None = None  # of the last run
+        self._replays: dict[Program | None, Replay | None] = {}
         self._bound: dict[int, dict[int, BoundSteps]] = defaultdict(dict)  # by subgraph and start
         self._first_runs: list[Step] = []  # the steps that this run was the first to take
         self._names = [port.name for port in self.interface.inputs]
@@ -95,8 +96,8 @@ class Executor:
             if self._first_runs:
                 self._after_first_runs()
             # A step that ran only as a retry is not the one to start the next run with.
-            if len(self.trace) == 1 and may_recur and self.may_replay and last is plan.steps[0][0]:
-                self._replay = Replay.of(plan, last, inputs, self._state, self._budget)
+            if last and len(self.trace) == 1 and may_recur and last in plan.steps[0]:
+                self._replay = self._replay_of(plan, last, inputs) if self.may_replay else None
             return outputs
 
     def run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[list[Array]]:
@@ -125,6 +126,7 @@ class Executor:
         """Run other plans for the same signature from now on."""
         self.cache, self.trace, self._replay = cache, dict.fromkeys(cache.forecast), None
         self._bound.clear()
+        self._replays.clear()
 
     @property
     def placements(self) -> list[Placement]:
@@ -170,6 +172,12 @@ class Executor:
             for position in moved:
                 inputs[position] = on_host(inputs[position])
             spent = self._budget.discount_iteration(spent)
+
+    def _replay_of(self, plan: Plan, step: Step, inputs: Sequence[Array]) -> Replay | None:
+        """Reuse a replay if it has no state that could be out of date, since binding is slow."""
+        if plan.state or step.program not in self._replays:
+            self._replays[step.program] = Replay.of(plan, step, inputs, self._state, self._budget)
+        return self._replays[step.program]
 
     def _in_order(self, ordered: Sequence[Any], named: Mapping[str, Any]) -> list[Any] | None:
         """Return the arguments by position, if the names are exactly those of the last inputs."""
@@ -239,7 +247,6 @@ class Executor:
     def _find_and_run(self, plan: Plan, start: int, values: Values) -> Step | None:
         """Run the step that suits these values, and return it; or None if planning must repeat."""
         variants, budget = plan.steps.get(start), self._budget
-        spent = budget.spent
         if variants and variants[0].guards.hold(values):
             step = variants[0]
         else:
@@ -248,13 +255,14 @@ class Executor:
         try:
             if step.has_run:
                 ran = self._run_step(step, values)
-                if ran is step and self.may_replay and self.cache.is_settled(step):
+                if ran is step and self.may_replay and step.call:
                     bindings = self._bound[plan.subgraph]
                     if start not in bindings:
-                        bindings[start] = BoundSteps(plan, start)
-                    bindings[start].note(step, values, budget.spent - spent)
+                        bindings[start] = BoundSteps(plan)
+                    bindings[start].add(step, values)
                 return ran
             self._bound[plan.subgraph].pop(start, None)
+            self._replays.clear()
             return self._run_step(step, values) if self._prepare(step) else None
         except BackendError as error:
             if self.session.table.strict or step.call is None:
@@ -337,6 +345,7 @@ class Executor:
         self._state.update({key: on_host(value) for key, value in self._state.items()})
         self._first_runs = [step for step in self._first_runs if step in self.trace]
         self.cache.forget_steps()
+        self._replays.clear()
         for bindings in self._bound.values():
             bindings.clear()
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tflrun.backends.binding import WorkMeter
 from tflrun.backends.values import Value, on_host
-from tflrun.ir.size_formulas import SizeFormulas
+from tflrun.ir.size_formulas import Pattern, SizeFormulas
 from tflrun.ir.types import Shape
 
 PARAMETERS = -1  # the tensor id under which a run holds them, as the last input of the step's call
 
 Parameters = tuple[int, ...]
-Pattern = tuple[int | str, ...]  # numbers, among which a parameter is its own number as text
 
 
 @dataclass(eq=False, slots=True)
@@ -22,7 +22,12 @@ class FreeGuards:
     bounds: tuple[tuple[int, int], ...]  # of each parameter, inclusive
     formulas: SizeFormulas  # the run's work, and then sizes that must not be negative
 
+    meter: WorkMeter = field(default_factory=WorkMeter, init=False)  # for its bound runs
     _evaluate: Callable[[Sequence[int]], list[int]] | None = field(default=None, init=False)
+
+    @property
+    def tensors(self) -> list[int]:
+        return [*(tensor for tensor, _ in self.shapes), *(tensor for tensor, _, _ in self.values)]
 
     def match(self, values: Mapping[int, Value]) -> tuple[Parameters, int] | None:
         """Return the parameters and the work of a run on these values, if the guards hold."""

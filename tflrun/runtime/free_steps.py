@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from tflrun.backends.values import Values, on_host
 from tflrun.compiler.analysis import GraphAnalysis
+from tflrun.ir.size_formulas import Pattern
 from tflrun.ir.sizes import FreeSizes, Size, is_free
-from tflrun.runtime.free_guards import FreeGuards, Pattern
+from tflrun.runtime.free_guards import FreeGuards
 from tflrun.runtime.plan import Guards, Step
 
 

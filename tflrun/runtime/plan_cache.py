@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tflrun.backends.base import Backend, Retry
+from tflrun.backends.binding import WorkMeter
 from tflrun.backends.table import REFERENCE
 from tflrun.backends.values import Values
 from tflrun.backends.weights import cancel_prefault
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from tflrun.runtime.planner import Planner
 
 _HOT_WORK = 40_000_000_000  # about a second of one core, which is what compiling costs
+_ALLOWANCE = _HOT_WORK // 32  # the work of bound runs between two that are counted
 _MOST_COUNTED = 4096
 
 
@@ -135,29 +137,26 @@ class PlanCache:
         with postponing_forks():
             return self.planner.add_step(plan, start, values, input_shapes, stop)
 
-    def is_settled(self, step: Step) -> bool:
-        """Return whether a call will always be the choice for the values that it has run on."""
-        final = not step.guards.free or (step.subgraph, step.start) in self._data_dependent
-        return final and step.call is not None
-
     def _is_hot(self, step: Step, parameters: Parameters, work: int, shapes: Hashable) -> bool:
         """Count a run with free sizes, and return whether exact code would now repay compiling.
 
         It never would if data decides the sizes, as the same input `shapes` then lead to many.
         """
+        assert step.guards.free
+        unseen = _renew(step.guards.free.meter, work)
         if len(self._spent) >= _MOST_COUNTED:
             self._spent.clear()
             self._parameters.clear()
         if self._parameters.setdefault((step, shapes), parameters) != parameters:
             self._data_dependent.add((step.subgraph, step.start))
-        if self.is_settled(step):
+        if (step.subgraph, step.start) in self._data_dependent:
             return False
         key = (step.subgraph, step.start, parameters)
         before = self._spent.pop(key, 0)
         # Free sizes run on the CPU, which must not get a large run that a GPU could have.
         if before + work * (self.session.table.preferred != "cpu") >= _HOT_WORK:
             return True
-        self._spent[key] = before + work + 2 * PYTHON_STEP
+        self._spent[key] = before + work + unseen + 2 * PYTHON_STEP
         return False
 
     @postponing_forks()
@@ -222,6 +221,18 @@ class PlanCache:
         if self._store and not self.planner.has_given_up:
             with postponing_forks():
                 self._store.write(self.interface, self.session.table, self.plans, self.forecast)
+
+
+def _renew(meter: WorkMeter, work: int) -> int:
+    """Renew an allowance that does not cover `work`, and return what bound runs did with it.
+
+    Bound runs are not counted one by one. The run that ends the allowance stands for them all.
+    """
+    if meter.allowance >= work:
+        return 0
+    unseen = _ALLOWANCE - meter.allowance if meter.last else 0
+    meter.last, meter.allowance = 0, _ALLOWANCE
+    return unseen
 
 
 def _free_step(variants: Sequence[Step], values: Values) -> tuple[Step, Parameters, int] | None:

@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from tflrun.backends.base import Program, Retry
+from tflrun.backends.binding import Use
 from tflrun.backends.values import Value, same_numbers
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
 from tflrun.limits import Budget
+from tflrun.runtime.bound_guards import free_use, guarded_arguments
+from tflrun.runtime.free_guards import PARAMETERS
 from tflrun.runtime.plan import Call, Plan, Step
 
 _UNUSUAL = (BackendError, MemoryError, Retry)
@@ -47,13 +50,15 @@ class Replay:
         self.program, self._call, self._state, self._budget = program, call, state, budget
         self._expected = [(x.shape, x.dtype) for x in inputs]
         self._numbers = [(plan.inputs.index(t), numbers) for t, numbers in step.guards.values]
+        self._arguments = guarded_arguments(step.guards, plan.inputs, inputs)
+        self._free = free_use(plan, step)
         guarded = dict(step.guards.shapes)
         read = [slot for slot in plan.state if slot.before in guarded]
         self._read_keys = [slot.key for slot in read]
         self._read_shapes = [guarded[slot.before] for slot in read]
         given = [*plan.inputs, *(slot.before for slot in read)]
         where = {tensor: position for position, tensor in enumerate(given)}
-        self._operands = [where[tensor] for tensor, _ in call.inputs]
+        self._operands = [where[tensor] for tensor, _ in call.inputs if tensor != PARAMETERS]
         # Each output is a position among the results, or a constant.
         results: dict[int, Any] = {tensor: position for position, tensor in enumerate(call.results)}
         sources = plan.constants | dict(step.constants) | results
@@ -77,7 +82,7 @@ class Replay:
         budget: Budget,
     ) -> Replay | None:
         """Return a replay of a run that was only this step, if its call gave all the results."""
-        if not ((call := step.call) and step.program) or step.guards.free or call.counted:
+        if not ((call := step.call) and step.program) or call.counted:
             return None
         constants = {*plan.constants, *(tensor for tensor, _ in step.constants)}
         outputs = [tensor for tensor in plan.outputs if tensor not in constants]
@@ -85,6 +90,7 @@ class Replay:
         computed = all(slot.after in (slot.before, *call.results) for slot in plan.state)
         computed &= len(set(outputs)) == len(outputs) and fresh.issuperset(outputs)
         plain = all(tensor in plan.inputs for tensor, _ in step.guards.values)
+        plain &= not (step.guards.free and plan.state)
         plain &= not any(order for _, order in call.inputs)
         numbers = not any(x.dtype.hasobject for x in inputs)
         if computed and plain and numbers:
@@ -96,8 +102,6 @@ class Replay:
         try:
             if self._stateless:
                 return self._stateless(*inputs)
-            if self._numbers and not self._suit(inputs):
-                return None
             if self._call.has_open_loops:
                 return self._run_within_budget(inputs)
             return self._run(inputs)
@@ -143,7 +147,7 @@ class Replay:
         try:
             run, written = self._bindings[self._buffers_of(self._state)]
         except (KeyError, TypeError):  # new buffers, or else state that is absent or on the host
-            if not self._suit(inputs):
+            if not (self._free or self._suit(inputs)):
                 return None
             self._may_bind = self._bind()
             return self._run(inputs)
@@ -152,7 +156,7 @@ class Replay:
         return outputs
 
     def _run_unbound(self, inputs: Sequence[Any]) -> list[Array] | None:
-        if not self._suit(inputs) or (state := self._read_state()) is None:
+        if self._free or not self._suit(inputs) or (state := self._read_state()) is None:
             return None
         given = [*inputs, *state]
         results = self.program.run([given[at] for at in self._operands])
@@ -171,11 +175,12 @@ class Replay:
             return False
         given: list[Any] = [*range(len(self._expected)), *state]
         operands, results = [given[at] for at in self._operands], len(self._call.results)
-        if not (bound := self.program.bind(self._expected, operands, self._outputs, results)):
+        use = Use(self._arguments, operands, self._outputs, results, self._free)
+        if not (bound := self.program.bind(use)):
             return False
         written = {key: bound.resident[at] for key, at in self._written}
         self._bindings[self._buffers_of(self._state)] = _Binding(bound.run, written)
-        if not (state or written or self._numbers or self._call.has_open_loops):
+        if not (state or written or self._call.has_open_loops):
             self._stateless = bound.run
         return True
 

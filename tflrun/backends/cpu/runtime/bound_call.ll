@@ -1,7 +1,7 @@
-; A built-in Python function that checks its arguments, allocates the results and runs a program.
+; A built-in Python function that checks its guards, allocates the results and runs a program.
 ; bound_call.py writes the table that drives it, and replaces HEADER by the size of a PyObject.
 ;
-; It calls only CPython's stable ABI, and reads the fields of an array that NumPy's ABI fixes.
+; It uses only CPython's stable ABI, and the functions and fields that NumPy's ABI fixes.
 
 %Array = type {
   [HEADER x i8],    ; 0: a PyObject, whose last word is its type
@@ -14,26 +14,31 @@
 %Table = type {
   ptr, ptr,         ; 0: ndarray; 1: None
   i64, ptr,         ; 2: the number of arguments; 3: an %Argument for each
-  %Span,            ; 4: %Address records
+  %Span,            ; 4: the prologue's %Instructions
   i64, %Span,       ; 5: the number of results; 6: a %Result for each
   %Span,            ; 7: the addresses of the checks' results
   ptr,              ; 8: the retry flags
   ptr,              ; 9: a Python function that runs the code, or null to call @run
-  ptr, ptr, ptr     ; 10: @run's cells; 11: its first phase; 12: its end
+  ptr, ptr, ptr,    ; 10: @run's cells; 11: its first phase; 12: its end
+  ptr, ptr          ; 13: PyArray_NewCopy; 14: PyArray_Empty
 }
-%Argument = type {ptr, ptr, i64, ptr}  ; its cell, dtype, rank and extents
-%Address = type {ptr, ptr}             ; a cell or another word, and what to put in it
-%Result = type {ptr, ptr}              ; its cell, and a Python function that allocates it
+; Its cell, dtype and rank, and a word for the address of its extents.
+%Argument = type {ptr, ptr, i64, ptr}
+%Instruction = type {i64, ptr, ptr, ptr, ptr}  ; as prologue.py has it
+; Its cell, and an array to copy or else null, a rank, extents and a dtype.
+%Result = type {ptr, ptr, i64, ptr, ptr}
 
-; METH_FASTCALL. %self is the table, as an array. Returns a list of the results, or None if an
-; argument does not match, a check fails or a speculation does.
+; METH_FASTCALL. %self is the table, as an array. Returns a list of the results, or None if a guard,
+; a check or a speculation fails.
 define ptr @bound_call(ptr %self, ptr %arguments, i64 %count) nounwind {
 entry:
   %table = call ptr @data(ptr %self)
   %matches = call i1 @bind_arguments(ptr %table, ptr %arguments, i64 %count)
-  br i1 %matches, label %bind, label %decline
-bind:
-  call void @bind_addresses(ptr %table)
+  br i1 %matches, label %prologue, label %decline
+prologue:
+  %holds = call i1 @run_prologue(ptr %table)
+  br i1 %holds, label %make_list, label %decline
+make_list:
   %results.at = getelementptr %Table, ptr %table, i64 0, i32 5
   %results = load i64, ptr %results.at
   %list = call ptr @PyList_New(i64 %results)
@@ -94,6 +99,11 @@ bind:
   %cell = load ptr, ptr %argument
   %data = call ptr @data(ptr %array)
   store ptr %data, ptr %cell
+  %word.at = getelementptr %Argument, ptr %argument, i64 0, i32 3
+  %word = load ptr, ptr %word.at
+  %extents.at = getelementptr %Array, ptr %array, i64 0, i32 3
+  %extents = load ptr, ptr %extents.at
+  store ptr %extents, ptr %word
   %next = add i64 %number, 1
   br label %check
 exit:
@@ -102,13 +112,12 @@ mismatch:
   ret i1 false
 }
 
-; Returns whether an array is C-contiguous, and has an %Argument's type and shape.
+; Returns whether an array is C-contiguous, and has an %Argument's type and rank.
 define internal i1 @fits(ptr %array, ptr %argument) nounwind {
 entry:
   %wanted = load %Argument, ptr %argument
   %wanted.dtype = extractvalue %Argument %wanted, 1
   %wanted.rank = extractvalue %Argument %wanted, 2
-  %wanted.extents = extractvalue %Argument %wanted, 3
   %dtype.at = getelementptr %Array, ptr %array, i64 0, i32 6
   %dtype = load ptr, ptr %dtype.at
   %equal = call i32 @PyObject_RichCompareBool(ptr %dtype, ptr %wanted.dtype, i32 2)  ; Py_EQ
@@ -120,30 +129,13 @@ entry:
   %rank.32 = load i32, ptr %rank.at
   %rank = zext i32 %rank.32 to i64
   %same_rank = icmp eq i64 %rank, %wanted.rank
-  %extents.at = getelementptr %Array, ptr %array, i64 0, i32 3
-  %extents = load ptr, ptr %extents.at
   %readable = and i1 %same_dtype, %contiguous
-  %comparable = and i1 %readable, %same_rank
-  br i1 %comparable, label %check, label %mismatch
-check:
-  %axis = phi i64 [0, %entry], [%next, %compare]
-  %done = icmp eq i64 %axis, %rank
-  br i1 %done, label %exit, label %compare
-compare:
-  %extent.at = getelementptr i64, ptr %extents, i64 %axis
-  %extent = load i64, ptr %extent.at
-  %wanted.extent.at = getelementptr i64, ptr %wanted.extents, i64 %axis
-  %wanted.extent = load i64, ptr %wanted.extent.at
-  %same_extent = icmp eq i64 %extent, %wanted.extent
-  %next = add i64 %axis, 1
-  br i1 %same_extent, label %check, label %mismatch
-exit:
-  ret i1 true
-mismatch:
-  ret i1 false
+  %fits = and i1 %readable, %same_rank
+  ret i1 %fits
 }
 
-define internal void @bind_addresses(ptr %table) nounwind {
+; Interprets the instructions, and returns false at the first that fails.
+define internal i1 @run_prologue(ptr %table) nounwind {
 entry:
   %span.at = getelementptr %Table, ptr %table, i64 0, i32 4
   %span = load %Span, ptr %span.at
@@ -151,18 +143,72 @@ entry:
   %end = extractvalue %Span %span, 1
   br label %check
 check:
-  %record = phi ptr [%first, %entry], [%next, %bind]
-  %done = icmp eq ptr %record, %end
-  br i1 %done, label %exit, label %bind
-bind:
-  %fields = load %Address, ptr %record
-  %cell = extractvalue %Address %fields, 0
-  %address = extractvalue %Address %fields, 1
-  store ptr %address, ptr %cell
-  %next = getelementptr %Address, ptr %record, i64 1
+  %instruction = phi ptr [%first, %entry], [%next, %store]
+  %done = icmp eq ptr %instruction, %end
+  br i1 %done, label %exit, label %decode
+decode:
+  %fields = load %Instruction, ptr %instruction
+  %op = extractvalue %Instruction %fields, 0
+  %a.at = extractvalue %Instruction %fields, 2
+  %b.at = extractvalue %Instruction %fields, 3
+  %c.at = extractvalue %Instruction %fields, 4
+  %a = load i64, ptr %a.at
+  %b = load i64, ptr %b.at
+  %c = load i64, ptr %c.at
+  %address.number = add i64 %a, %b
+  %address = inttoptr i64 %address.number to ptr
+  switch i64 %op, label %within [
+    i64 0, label %multiply_add
+    i64 1, label %check_divisor
+    i64 2, label %maximum
+    i64 3, label %load_32
+    i64 4, label %load_64
+  ]
+multiply_add:
+  %product.pair = call {i64, i1} @llvm.smul.with.overflow.i64(i64 %a, i64 %b)
+  %product = extractvalue {i64, i1} %product.pair, 0
+  %product.overflows = extractvalue {i64, i1} %product.pair, 1
+  %sum.pair = call {i64, i1} @llvm.sadd.with.overflow.i64(i64 %product, i64 %c)
+  %sum = extractvalue {i64, i1} %sum.pair, 0
+  %sum.overflows = extractvalue {i64, i1} %sum.pair, 1
+  %overflows = or i1 %product.overflows, %sum.overflows
+  br i1 %overflows, label %fail, label %store
+check_divisor:
+  %positive = icmp sgt i64 %b, 0
+  br i1 %positive, label %floor_divide, label %fail
+floor_divide:
+  %truncated = sdiv i64 %a, %b
+  %remainder = srem i64 %a, %b
+  %borrow = ashr i64 %remainder, 63
+  %quotient = add i64 %truncated, %borrow
+  br label %store
+maximum:
+  %a.greater = icmp sgt i64 %a, %b
+  %greater = select i1 %a.greater, i64 %a, i64 %b
+  br label %store
+load_32:
+  %narrow = load i32, ptr %address, align 1
+  %extended = sext i32 %narrow to i64
+  br label %store
+load_64:
+  %wide = load i64, ptr %address, align 1
+  br label %store
+within:
+  %above = icmp sge i64 %a, %b
+  %below = icmp sle i64 %a, %c
+  %inside = and i1 %above, %below
+  br i1 %inside, label %store, label %fail
+store:
+  %result = phi i64 [%sum, %multiply_add], [%quotient, %floor_divide], [%greater, %maximum],
+                    [%extended, %load_32], [%wide, %load_64], [%a, %within]
+  %target = extractvalue %Instruction %fields, 1
+  store i64 %result, ptr %target
+  %next = getelementptr %Instruction, ptr %instruction, i64 1
   br label %check
 exit:
-  ret void
+  ret i1 true
+fail:
+  ret i1 false
 }
 
 ; Fills the list with new arrays, and binds them. Returns false if Python has raised.
@@ -179,10 +225,8 @@ check:
   %done = icmp eq ptr %record, %end
   br i1 %done, label %exit, label %allocate
 allocate:
-  %fields = load %Result, ptr %record
-  %cell = extractvalue %Result %fields, 0
-  %allocator = extractvalue %Result %fields, 1
-  %array = call ptr @PyObject_CallNoArgs(ptr %allocator)
+  %cell = load ptr, ptr %record
+  %array = call ptr @new_array(ptr %table, ptr %record)
   %raised = icmp eq ptr %array, null
   br i1 %raised, label %fail, label %bind
 bind:
@@ -195,6 +239,29 @@ exit:
   ret i1 true
 fail:
   ret i1 false
+}
+
+define internal ptr @new_array(ptr %table, ptr %result) nounwind {
+entry:
+  %fields = load %Result, ptr %result
+  %constant = extractvalue %Result %fields, 1
+  %is_computed = icmp eq ptr %constant, null
+  br i1 %is_computed, label %allocate, label %copy
+copy:
+  %new_copy.at = getelementptr %Table, ptr %table, i64 0, i32 13
+  %new_copy = load ptr, ptr %new_copy.at
+  %copied = call ptr %new_copy(ptr %constant, i32 0)  ; NPY_CORDER
+  ret ptr %copied
+allocate:
+  %rank = extractvalue %Result %fields, 2
+  %rank.32 = trunc i64 %rank to i32
+  %extents = extractvalue %Result %fields, 3
+  %dtype = extractvalue %Result %fields, 4
+  call void @Py_IncRef(ptr %dtype)  ; the array takes over this reference
+  %empty.at = getelementptr %Table, ptr %table, i64 0, i32 14
+  %empty = load ptr, ptr %empty.at
+  %array = call ptr %empty(i32 %rank.32, ptr %extents, ptr %dtype, i32 0)
+  ret ptr %array
 }
 
 ; Runs the program without the GIL. Returns false if Python has raised.
@@ -256,6 +323,8 @@ define internal ptr @data(ptr %array) nounwind {
   ret ptr %data
 }
 
+declare {i64, i1} @llvm.sadd.with.overflow.i64(i64, i64)
+declare {i64, i1} @llvm.smul.with.overflow.i64(i64, i64)
 declare i32 @PyList_SetItem(ptr, i64, ptr)
 declare i32 @PyObject_RichCompareBool(ptr, ptr, i32)
 declare ptr @PyEval_SaveThread()

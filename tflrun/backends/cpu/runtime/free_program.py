@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any
 
-from tflrun.backends.base import BoundRun
+from tflrun.backends.binding import Use
 from tflrun.backends.cpu.executable import ARENA, SIZES, WORD, Executable, Port
-from tflrun.backends.cpu.runtime.program import CpuProgram, RunLayout, Scratch
+from tflrun.backends.cpu.runtime.bound_call import BoundCallBuilder
+from tflrun.backends.cpu.runtime.program import CpuProgram, Scratch
 from tflrun.backends.pages import ALIGNMENT
 from tflrun.backends.values import Value
 from tflrun.backends.weights import Block
-from tflrun.ir.types import Array, DType, Shape
 from tflrun.model_file import ModelFile
 
 
@@ -39,35 +40,54 @@ class FreeProgram(CpuProgram):
 
     def run(self, inputs: Sequence[Any], run_code: Any = None) -> list[Value]:
         *inputs, parameters = inputs
-        layout = self._layout(parameters)
-        for address, value in layout.words:
-            ctypes.c_int64.from_address(address).value = value
-        self._fresh = [(number, layout.outputs[number]) for number, _ in self._fresh]
-        return super().run(inputs, run_code)
-
-    def bind(
-        self,
-        arguments: Sequence[tuple[Shape, DType]],
-        inputs: Sequence[Any],
-        outputs: Sequence[int | Array],
-        first_check: int,
-    ) -> BoundRun | None:
-        return self._bind(arguments, inputs[:-1], outputs, first_check, self._layout(inputs[-1]))
-
-    def _layout(self, parameters: Sequence[int]) -> RunLayout:
-        sizes, end, offsets = self._evaluate(parameters), self._fixed_bytes, []
-        for cell, candidates in self._slots:
-            offsets.append((cell, end))
-            end += -(-max([sizes[at] for at in candidates]) // ALIGNMENT) * ALIGNMENT + ALIGNMENT
+        sizes = self._evaluate(parameters)
+        *offsets, end = self._slot_offsets(sizes, max)
         if end > self.arena_bytes:
             self.arena_bytes = end + end // 2  # so that growing lengths seldom allocate
             self._scratch.attach(self._loaded, self.arena_bytes)
-        arena, given = self._cells[ARENA] or 0, ctypes.addressof(self._parameters)
-        words = [(self._whole_run[1] + WORD * cell, arena + offset) for cell, offset in offsets]
-        words += [(given + WORD * number, value) for number, value in enumerate(parameters)]
-        words += [(address, sizes[at]) for address, at in self._words]
-        outputs = [
+        arena = self._cells[ARENA] or 0
+        for address, value in self._sized_words(parameters, sizes, arena, offsets):
+            ctypes.c_int64.from_address(address).value = value
+        outputs = self._sized_outputs(sizes)
+        self._fresh = [(number, outputs[number]) for number, _ in self._fresh]
+        return super().run(inputs, run_code)
+
+    def _bind_layout(self, call: BoundCallBuilder, use: Use) -> Sequence[Port]:
+        """Record the arithmetic of `run`. A call that needs a larger arena is left to that."""
+        assert use.free
+        prologue, parameters = call.prologue, call.parameters(use.free)
+        sizes = self._evaluate(parameters)
+        *offsets, end = self._slot_offsets(sizes, prologue.maximum)
+        prologue.require(end, 0, prologue.at(ctypes.addressof(self._scratch.size)))
+        arena = prologue.at(ctypes.addressof(self._cells) + WORD * ARENA)
+        for address, value in self._sized_words(parameters, sizes, arena, offsets):
+            prologue.store(address, value)
+        return self._sized_outputs(sizes)
+
+    # `run` gives the methods below ints, and `_bind_layout` gives them a prologue's words.
+
+    def _slot_offsets(self, sizes: Sequence[Any], maximum: Callable[[Any, Any], Any]) -> list[Any]:
+        """Return where each slot starts in the arena, and then where the last one ends."""
+        offsets = [self._fixed_bytes]
+        for _, candidates in self._slots:
+            size = reduce(maximum, [sizes[at] for at in candidates])
+            offsets.append(offsets[-1] + (size + (2 * ALIGNMENT - 1)) // ALIGNMENT * ALIGNMENT)
+        return offsets
+
+    def _sized_words(
+        self, parameters: Sequence[Any], sizes: Sequence[Any], arena: Any, offsets: Sequence[Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield each address to write before a run, and its value."""
+        cells, given = ctypes.addressof(self._cells), ctypes.addressof(self._parameters)
+        for (cell, _), offset in zip(self._slots, offsets, strict=True):
+            yield cells + WORD * cell, arena + offset
+        for number, value in enumerate(parameters):
+            yield given + WORD * number, value
+        for address, at in self._words:
+            yield address, sizes[at]
+
+    def _sized_outputs(self, sizes: Sequence[Any]) -> list[Port]:
+        return [
             Port(port.cell, tuple([sizes[at] for at in shape]), port.dtype) if port.free else port
             for port, shape in zip(self._outputs, self._shapes, strict=True)
         ]
-        return RunLayout(words, outputs, self._scratch.arena)

@@ -13,7 +13,8 @@ from weakref import WeakSet
 import numpy as np
 
 from tflrun.backends import pages
-from tflrun.backends.base import BoundRun, Program, Retry, Timing
+from tflrun.backends.base import Program, Retry, Timing
+from tflrun.backends.binding import BoundRun, Use
 from tflrun.backends.cpu.executable import (
     ARENA,
     FLAGS,
@@ -27,13 +28,13 @@ from tflrun.backends.cpu.executable import (
     Variant,
     routine_name,
 )
-from tflrun.backends.cpu.runtime.bound_call import Argument, Result, bound_call
+from tflrun.backends.cpu.runtime.bound_call import BoundCallBuilder, can_guard
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.loops import LoopMonitor
 from tflrun.backends.cpu.runtime.pool import bind_phases, load_dispatcher, run_phases
 from tflrun.backends.values import DeviceArray, Value, is_broadcast_zero, on_host
 from tflrun.backends.weights import Block
-from tflrun.ir.types import Array, DType, Shape
+from tflrun.ir.types import Array
 from tflrun.model_file import ModelFile
 
 # Up to this size, copying an array costs less than asking NumPy for its address.
@@ -76,12 +77,13 @@ class Scratch:
 
     def __init__(self) -> None:
         self.arena = pages.allocate(0)
+        self.size = ctypes.c_int64()  # of the arena, for native code
         self._users: WeakSet[LoadedBinary] = WeakSet()
 
     def attach(self, loaded: LoadedBinary, size: int) -> None:
         self._users.add(loaded)
         if size > self.arena.size:
-            self.arena = pages.allocate(size)
+            self.arena, self.size.value = pages.allocate(size), size
         address = self.arena.ctypes.data
         for user in self._users if self.arena.size == size else [loaded]:
             user.cells[ARENA] = address
@@ -99,14 +101,6 @@ class ResidentArray(DeviceArray):
 
     def download(self) -> Array:
         return self.array.copy()
-
-
-class RunLayout(NamedTuple):
-    """What follows from the values of a program's free sizes."""
-
-    words: Sequence[tuple[int, int]]  # each address to write before the run, and its value
-    outputs: Sequence[Port]
-    arena: Array | None = None  # the memory that `words` point into
 
 
 class CpuProgram(Program):
@@ -195,56 +189,43 @@ class CpuProgram(Program):
             results[position] = array.copy()
         return [*donated, *results] if donated else results
 
-    def bind(
-        self,
-        arguments: Sequence[tuple[Shape, DType]],
-        inputs: Sequence[Any],
-        outputs: Sequence[int | Array],
-        first_check: int,
-    ) -> BoundRun | None:
-        return self._bind(arguments, inputs, outputs, first_check, RunLayout((), self._outputs))
-
-    def _bind(
-        self,
-        arguments: Sequence[tuple[Shape, DType]],
-        inputs: Sequence[Any],
-        outputs: Sequence[int | Array],
-        first_check: int,
-        layout: RunLayout,
-    ) -> BoundRun | None:
-        ports = [*self._donated, *layout.outputs]
+    def bind(self, use: Use) -> BoundRun | None:
+        arguments, inputs, outputs, first_check, _ = use
         cells = [*(port.cell for port in self._donated), *(cell for cell, _, _ in self._inputs)]
         cell_of = {x: cell for x, cell in zip(inputs, cells, strict=True) if isinstance(x, int)}
         kept = {cell: x for x, cell in zip(inputs, cells, strict=True) if not isinstance(x, int)}
         if len(cell_of) + len(kept) < len(inputs) or not self._takes_as_they_are(kept):
+            return None
+        if not all(map(can_guard, arguments)):
             return None
         side = self._sides[any(x.side is self._sides[0].token for x in kept.values())]
         resident = [*inputs[: len(self._donated)], *side.results]
         fresh = {at for at in range(first_check) if resident[at] is None}
         if not fresh.issubset(at for at in outputs if isinstance(at, int)):
             return None
-        results = [
-            Result(ports[at].cell, partial(np.empty, ports[at].shape, ports[at].dtype))
-            if isinstance(at, int)
-            else Result(None, at.copy)
-            for at in outputs
-        ]
+
+        call = BoundCallBuilder(first_cell := ctypes.addressof(self._cells))
+        for position, argument in enumerate(arguments):
+            call.argument(cell_of.get(position), argument)
+        ports = [*self._donated, *self._bind_layout(call, use)]
         addresses = dict(side.addresses) | {cell: x.address for cell, x in kept.items()}
+        for cell, address in addresses.items():
+            call.prologue.store(first_cell + WORD * cell, address)
+        for output in outputs:
+            if isinstance(output, int):
+                call.result(*ports[output][:3])
+            else:
+                call.constant_result(output)
         code: Any = self._whole_run[2:] if self._whole_run[0] == 1 else self._run_all
         if self._monitor:
             code = partial(self._run_with_pauses, self._monitor, run_phases)
-        first_cell = ctypes.addressof(self._cells)
-        run = bound_call(
-            first_cell,
-            [Argument(cell_of.get(at), *argument) for at, argument in enumerate(arguments)],
-            [*((first_cell + WORD * cell, at) for cell, at in addresses.items()), *layout.words],
-            results,
-            [addresses[port.cell] for port in ports[first_check:]],
-            ctypes.addressof(self._flags),
-            code,
-            owner=(self, inputs, layout.arena),
-        )
+        checks = [addresses[port.cell] for port in ports[first_check:]]
+        run = call.finish(checks, ctypes.addressof(self._flags), code, owner=(self, inputs))
         return BoundRun(run, resident)
+
+    def _bind_layout(self, call: BoundCallBuilder, use: Use) -> Sequence[Port]:
+        """Add what depends on free sizes to the call's prologue, and return the outputs."""
+        return self._outputs
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
         """A phase that a loop repeats has one timing, which starts at its first run."""
