@@ -82,8 +82,10 @@ def check_limit(name: Limit, amount: int, what: str, error: type[Error] = ModelE
 
 def check_tensor(shape: Iterable[int], itemsize: int) -> None:
     """Check a shape that comes from a model's numbers, before its tensor is allocated."""
-    extents = [int(n) if isinstance(n, Number) else n for n in shape]  # a free size stays one
-    check_limit("rank", len(extents), "a tensor has {} axes")
+    # NumPy's integers could overflow in the product. A free size must stay one.
+    extents = [n if type(n) is int or not isinstance(n, Number) else int(n) for n in shape]
+    if len(extents) > limit("rank"):
+        check_limit("rank", len(extents), "a tensor has {} axes")
     size = math.prod(extents) * itemsize
     if size > limit("tensor_bytes"):
         check_limit("tensor_bytes", size, f"a tensor of shape {extents} takes {{}} bytes")

@@ -39,6 +39,7 @@ FAMILIES = (
 # What NumPy and the builder raise when operands or options make no sense together.
 _MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 _FAULTS = (Error, MemoryError, RecursionError, *_MALFORMED)
+_SEVERAL = (list, tuple)
 _MAX_LISTED = 8  # operands, in a message
 
 
@@ -87,21 +88,20 @@ class Operation:
     def updated(self, node: Node) -> tuple[int, ...]:
         return self.updates(node) if callable(self.updates) else self.updates
 
+    @np.errstate(all="ignore")  # as a decorator, it costs a third of a `with`
     def compute(
         self, node: Node, operands: Sequence[Array | None], runtime: Runtime | None = None
     ) -> list[Array]:
         """Run the reference, check its results, and turn any failure into a user's error."""
         leading = (runtime, node) if self.effects else (node,)
         try:
-            with np.errstate(all="ignore"):
-                returned = self.reference(*leading, *operands)
-            results = returned if isinstance(returned, list | tuple) else [returned]
-            arrays = [np.asarray(result) for result in results]
+            returned = self.reference(*leading, *operands)
+            arrays = [*map(np.asarray, returned if isinstance(returned, _SEVERAL) else [returned])]
             _check_results(node, arrays)
             # This charges for one visit to each element. A costlier reference charges the rest
             # itself.
             read = () if self.shapes_only else operands[: self.forwards]
-            elements = sum(array.size for array in (*read, *arrays) if array is not None)
+            elements = sum([array.size for array in (*read, *arrays) if array is not None])
             spend(4 * PYTHON_STEP + elements * NUMPY_ELEMENT)
         except (*_FAULTS, Refused) as error:
             raise _user_error(node, operands, error) from error
@@ -208,7 +208,7 @@ def operation_of(node: Node) -> Operation:
 def _check_results(node: Node, results: Sequence[Array | View]) -> None:
     if len(results) != len(node.outputs):
         raise ModelError(f"it gives {len(results)} outputs, but has {len(node.outputs)}")
-    for result, tensor in zip(results, node.outputs, strict=True):
+    for result, tensor in zip(results, node.outputs):  # noqa: B905
         if result.dtype != tensor.dtype:
             raise ModelError(f"it gives {result.dtype}, but its output is {tensor.dtype}")
         check_tensor(result.shape, result.dtype.itemsize)

@@ -96,7 +96,7 @@ class Executor:
             if self._first_runs:
                 self._after_first_runs()
             # A step that ran only as a retry is not the one to start the next run with.
-            if last and len(self.trace) == 1 and may_recur and last in plan.steps[0]:
+            if last and last.call and len(self.trace) == 1 and may_recur and last in plan.steps[0]:
                 self._replay = self._replay_of(plan, last, inputs) if self.may_replay else None
             return outputs
 

@@ -5,31 +5,34 @@ from __future__ import annotations
 from typing import Any
 
 from tflrun.backends.values import DeviceArray, Values, placeholder
-from tflrun.ir.graph import Node, Tensor
+from tflrun.ir.graph import Node
 from tflrun.ops import Runtime, operation_of
 
 
 class HostOperator:
     def __init__(self, node: Node) -> None:
         self.node, self._operation = node, operation_of(node)
-        self.calls_subgraphs = self._operation.forwards is not None
-        self._read = node.inputs[: self._operation.forwards]
-        self._forwarded = node.inputs[len(self._read) :]
+        forwards = self._operation.forwards
+        self.calls_subgraphs = forwards is not None
+        self._constants = [tensor and tensor.data for tensor in node.inputs]
+        # Each computed operand's position, its tensor, and whether the operator itself reads it.
+        # A subgraph takes the others on any device.
+        self._computed = [
+            (position, tensor.id, forwards is None or position < forwards)
+            for position, tensor in enumerate(node.inputs)
+            if tensor and tensor.data is None
+        ]
         self._results = [tensor.id for tensor in node.outputs]
 
     def run(self, values: Values, runtime: Runtime) -> None:
-        operands: list[Any] = [t and self._on_host(t, values) for t in self._read]
-        for tensor in self._forwarded:  # a subgraph takes these on any device
-            operands.append(tensor and (values[tensor.id] if tensor.data is None else tensor.data))
+        operands: list[Any] = self._constants.copy()
+        for position, tensor, is_read in self._computed:
+            value = values[tensor]
+            if is_read and isinstance(value, DeviceArray):
+                if self._operation.shapes_only:
+                    value = placeholder(value.shape, value.dtype)
+                else:
+                    value = values[tensor] = value.download()
+            operands[position] = value
         results = self._operation.compute(self.node, operands, runtime)
-        values.update(zip(self._results, results, strict=True))
-
-    def _on_host(self, tensor: Tensor, values: Values) -> Any:
-        if tensor.data is not None:
-            return tensor.data
-        value = values[tensor.id]
-        if isinstance(value, DeviceArray):
-            if self._operation.shapes_only:
-                return placeholder(value.shape, tensor.dtype)
-            value = values[tensor.id] = value.download()
-        return value
+        values.update(zip(self._results, results))  # noqa: B905
