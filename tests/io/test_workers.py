@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 import tflrun
 from tflrun.errors import InputError
+from tflrun.io.file_lists import starting_decoders
 from tflrun.io.workers import Workers
 
 
@@ -55,6 +57,28 @@ def test_workers_change_no_sample_and_no_message(taking, started, rng, monkeypat
         assert stream(1) == (samples, messages)
     assert stream(2) == (samples, messages)
     assert [process.poll() is not None for process in started] == [True, True]
+
+
+@pytest.mark.parametrize(("free_axes", "uses_them"), [((), True), ((1, 2), False)])
+def test_workers_that_start_early_are_used_or_ended(
+    free_axes, uses_them, taking, started, monkeypatch
+):
+    monkeypatch.setattr("tflrun.io.picture_lists.usable_cores", lambda: 2)
+    for number in range(20):
+        Image.new("RGB", (8, 8), (number, 0, 0)).save(f"{number}.png")
+    with starting_decoders([".", "missing", "[0.5]"]):
+        assert len(started) == 2
+        samples = tflrun.read_stream(taking((1, 8, 8, 3), free_axes=free_axes), ".", std=1)
+        next(samples)
+        assert [process.poll() is None for process in started] == [uses_them] * 2
+        assert [sample[0].max() for sample in samples] == list(range(1, 20))
+    assert [process.poll() is None for process in started] == [False] * 2
+
+
+def test_threads_that_share_a_worker_each_get_their_own_answer():
+    with closing(Workers(int, 1)) as workers, ThreadPoolExecutor(4) as pool:
+        answers = pool.map(workers.apply, [[str(number)] for number in range(500)])
+        assert list(answers) == [[number] for number in range(500)]
 
 
 def test_a_worker_answers_only_what_succeeds(started):

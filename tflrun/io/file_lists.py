@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 
 from tflrun.cores import usable_cores
 from tflrun.errors import InputError
@@ -21,6 +22,24 @@ from tflrun.ir.types import Array
 
 _Row = Sequence[Argument]  # a file for each input
 _Sample = tuple[Origin, list[Array]]
+
+
+def starting_decoders(paths: Iterable[str]) -> AbstractContextManager[None]:
+    """Enclose the loading and running of a model, so that decoders start while it loads.
+
+    `paths` are its files and folders. They are only a hint, and reading them reports any error.
+    """
+    files: list[str] = []
+    for path in paths:
+        try:
+            files += [os.path.join(path, name) for name in os.listdir(path)]
+        except (OSError, ValueError):
+            files.append(path)
+    if not (pictures := [file for file in files if file.lower().endswith(PICTURE_SUFFIXES)]):
+        return nullcontext()
+    from tflrun.io.picture_lists import spare_workers
+
+    return spare_workers(pictures)
 
 
 def from_lists(

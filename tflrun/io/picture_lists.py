@@ -11,13 +11,14 @@ import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
 
 import numpy as np
 
 from tflrun.cores import usable_cores
 from tflrun.errors import InputError
+from tflrun.io import workers
 from tflrun.io.blocks import Block
 from tflrun.io.decode.files import decode_picture
 from tflrun.io.decode.reading import naming_errors
@@ -40,20 +41,23 @@ _THUMBNAIL_BYTES = 16 << 10  # in the file and in the input together
 _TASK_BYTES, _MOST_TASK_FILES = 1 << 20, 64  # a task's pixels fit in a worker's pipe
 
 
+def spare_workers(paths: Sequence[str]) -> AbstractContextManager[None]:
+    """Start the processes that `pixel_blocks` is likely to want, before the input is known."""
+    return workers.spares(__name__, _worker_count(len(paths), _are_thumbnails(paths)))
+
+
 def pixel_blocks(target: Target, paths: Sequence[str], batch: int) -> Iterator[Block]:
     """Yield every frame's pixels, in blocks of a multiple of `batch` frames."""
     uniform = target.has_picture_size and not target.options.keep_pictures
     size = min(max(_TASK_BYTES // _pixel_bytes(target), 1), _MOST_TASK_FILES) if uniform else 1
     tasks = [paths[at : at + size] for at in range(0, len(paths), size)]
-    thumbnails = uniform and _are_thumbnails(target, paths)
-    least = _THUMBNAILS_PER_WORKER if thumbnails else _PHOTOS_PER_WORKER
-    workers = min(usable_cores(), len(paths) // least, _MOST_WORKERS)
-    has_interpreter = sys.executable and not getattr(sys, "frozen", False)
-    if uniform and workers > MOST_THREADS and has_interpreter:
-        samples = _on_workers(target, tasks, workers)
+    thumbnails = uniform and _are_thumbnails(paths, _pixel_bytes(target))
+    if uniform and (count := _worker_count(len(paths), thumbnails)):
+        samples = _on_workers(target, tasks, count)
     elif thumbnails:  # their time is nearly all in Python, so threads would compete for the GIL
         samples = _in_turn(target, paths)
     else:
+        workers.end_spares()
         threads = min(usable_cores(), MOST_THREADS)
         samples = _on_threads(target, tasks, partial(_stills, target), threads)
     done = 0
@@ -76,10 +80,18 @@ def _pixel_bytes(target: Target) -> int:
     return target.nbytes // target.port.dtype.itemsize or 1
 
 
-def _are_thumbnails(target: Target, paths: Sequence[str]) -> bool:
+def _are_thumbnails(paths: Sequence[str], pixel_bytes: int = 0) -> bool:
     """Judge the sizes of the pictures by a few files. Decoding reports a missing one."""
     some = filter(os.path.exists, paths[:: len(paths) // 4 + 1])
-    return all(_pixel_bytes(target) + os.path.getsize(path) <= _THUMBNAIL_BYTES for path in some)
+    return all(pixel_bytes + os.path.getsize(path) <= _THUMBNAIL_BYTES for path in some)
+
+
+def _worker_count(pictures: int, thumbnails: bool) -> int:
+    """Return how many processes to decode in, or 0 if threads do as well."""
+    least = _THUMBNAILS_PER_WORKER if thumbnails else _PHOTOS_PER_WORKER
+    count = min(usable_cores(), pictures // least, _MOST_WORKERS)
+    has_interpreter = sys.executable and not getattr(sys, "frozen", False)
+    return count if count > MOST_THREADS and has_interpreter else 0
 
 
 def _in_turn(target: Target, paths: Iterable[str]) -> _Samples:
@@ -102,11 +114,9 @@ def _on_threads(
 
 
 def _on_workers(target: Target, tasks: Sequence[Sequence[str]], count: int) -> _Samples:
-    """Decode in `count` processes. A thread waits on each."""
-    from tflrun.io.workers import Workers
-
-    with closing(Workers(partial(_still, target), count)) as workers:
-        yield from _on_threads(target, tasks, workers.apply, count)
+    """Decode in `count` processes. A thread waits on each request."""
+    with closing(workers.Workers(partial(_still, target), count)) as pool:
+        yield from _on_threads(target, tasks, pool.apply, count * workers.REQUESTS_PER_WORKER)
 
 
 def _stills(target: Target, paths: Sequence[str]) -> list[_Sample | None]:

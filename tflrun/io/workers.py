@@ -13,11 +13,13 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import IO, Any, Generic, TypeVar, cast
 
 from tflrun.limits import limit, set_limits
 from tflrun.log import listening, warn
@@ -25,7 +27,9 @@ from tflrun.log import listening, warn
 T = TypeVar("T")
 R = TypeVar("R")
 
-_SCRIPT = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
+# Two requests may be with a worker at once, so it has the next while its answer is being read.
+REQUESTS_PER_WORKER = 2
+_SCRIPT = f"import sys; sys.path[:] = sys.argv[1:]; import {{}}, {__name__} as w; w.serve()"
 _PIPE_BYTES = 1 << 20  # Linux's default of 64 KiB would take ten reads for one picture
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or NumPy starts one for each core
@@ -35,74 +39,110 @@ _ENVIRONMENT = {
 }
 
 
-class Workers(Generic[T, R]):
-    """`count` processes that apply a picklable function. As many threads may call `apply`."""
+class _Process:
+    """A worker, which imports `module` and then waits for requests."""
 
-    def __init__(self, function: Callable[[T], R], count: int) -> None:
-        self._setup = pickle.dumps((function, limit("input_bytes")))
-        self._started: list[subprocess.Popen[bytes]] = []
-        self._idle: SimpleQueue[subprocess.Popen[bytes] | None] = SimpleQueue()
-        for _ in range(count):
-            self._idle.put(None)  # which the thread that takes it starts
-        self._failed = False
-
-    def apply(self, items: Sequence[T]) -> Sequence[R | None]:
-        """Return each item's result, or None where the caller must compute it."""
-        process = self._idle.get()
-        try:
-            if not self._failed:
-                request = pickle.dumps(items) if process else self._setup + pickle.dumps(items)
-                process = process or self._start()
-                return _ask(process, request)
-        except (OSError, EOFError, pickle.UnpicklingError) as error:
-            self._failed = True
-            warn(f"decoding goes on in this process, since a worker failed ({error})")
-        finally:
-            self._idle.put(process)
-        return [None] * len(items)
-
-    def close(self) -> None:
-        """End the processes. No thread may be in `apply`."""
-        for process in self._started:
-            process.kill()
-        for process in self._started:
-            with suppress(OSError), process:  # which closes the pipes and waits
-                pass
-
-    def _start(self) -> subprocess.Popen[bytes]:
-        process = subprocess.Popen(
-            [sys.executable, "-c", _SCRIPT, *sys.path],
+    def __init__(self, module: str) -> None:
+        self._process = process = subprocess.Popen(
+            [sys.executable, "-c", _SCRIPT.format(module), *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | _ENVIRONMENT,
             start_new_session=True,  # out of reach of Ctrl-C
         )
-        self._started.append(process)
-        if sys.platform == "linux" and process.stdout:
+        self._requests = cast("IO[bytes]", process.stdin)
+        self._answers = cast("IO[bytes]", process.stdout)
+        self._sending, self._receiving = threading.Lock(), threading.Lock()
+        if sys.platform == "linux":
             import fcntl
 
             with suppress(PermissionError):  # the user's pipes have reached their quota
-                fcntl.fcntl(process.stdout, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        return process
+                fcntl.fcntl(self._answers, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def ask(self, request: object) -> Any:
+        with self._sending:
+            pickle.dump(request, self._requests)
+            self._requests.flush()
+            self._receiving.acquire()  # before another thread sends, so each gets its own answer
+        try:
+            return pickle.load(self._answers)
+        finally:
+            self._receiving.release()
+
+    def end(self) -> None:
+        self._process.kill()
+        with suppress(OSError), self._process:  # which closes the pipes and waits
+            pass
 
 
-def _ask(process: subprocess.Popen[bytes], request: bytes) -> list[R | None]:
-    assert process.stdin
-    assert process.stdout
-    process.stdin.write(request)
-    process.stdin.flush()
-    return list(pickle.load(process.stdout))
+_spares: list[_Process] = []
+
+
+@contextmanager
+def spares(module: str, count: int) -> Iterator[None]:
+    """Start processes for a later `Workers`, so that their imports overlap other work."""
+    try:
+        with suppress(OSError):  # `Workers` tries again, and warns
+            _spares.extend(_Process(module) for _ in range(count))
+        yield
+    finally:
+        end_spares()
+
+
+def end_spares() -> None:
+    while _spares:
+        _spares.pop().end()
+
+
+class Workers(Generic[T, R]):
+    """`count` processes that apply a picklable function. Threads may call `apply` at once."""
+
+    def __init__(self, function: Callable[[T], R], count: int) -> None:
+        self._function, self._failed = pickle.dumps(function), False
+        self._processes = [_spares.pop() for _ in _spares[:count]]
+        end_spares()
+        try:
+            while len(self._processes) < count:
+                self._processes.append(_Process(__name__))
+        except OSError as error:
+            self._fail(error)
+        self._free: SimpleQueue[_Process] = SimpleQueue()
+        for process in self._processes * REQUESTS_PER_WORKER:
+            self._free.put(process)
+
+    def apply(self, items: Sequence[T]) -> Sequence[R | None]:
+        """Return each item's result, or None where the caller must compute it."""
+        if not self._failed:
+            process = self._free.get()
+            try:
+                return list(process.ask((self._function, limit("input_bytes"), items)))
+            except (OSError, EOFError, pickle.UnpicklingError) as error:
+                self._fail(error)
+            finally:
+                self._free.put(process)
+        return [None] * len(items)
+
+    def close(self) -> None:
+        """End the processes. No thread may be in `apply`."""
+        for process in self._processes:
+            process.end()
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failed:
+            self._failed = True
+            warn(f"decoding goes on in this process, since a worker failed ({error})")
 
 
 def serve() -> None:
     """Answer requests. When the parent is gone, the closed pipe raises and ends this process."""
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # a codec may print
-    function, input_bytes = pickle.load(requests)
-    set_limits(input_bytes=input_bytes)
+    unpickled = cache(pickle.loads)
     while True:
-        results = [_quietly(function, item) for item in pickle.load(requests)]
+        function, input_bytes, items = pickle.load(requests)
+        set_limits(input_bytes=input_bytes)
+        results = [_quietly(unpickled(function), item) for item in items]
         pickle.dump(results, answers, protocol=5)  # which sends arrays without a copy
         answers.flush()
 

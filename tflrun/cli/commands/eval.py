@@ -16,6 +16,7 @@ from tflrun.devtools.evaluation.feeding import Entrant
 from tflrun.devtools.evaluation.names import Matching
 from tflrun.errors import InputError
 from tflrun.io.decode.reading import naming_errors
+from tflrun.io.file_lists import starting_decoders
 from tflrun.io.write.files import check_destination
 from tflrun.log import note
 from tflrun.postprocess.postprocessor import Postprocessor
@@ -128,11 +129,12 @@ def command(
     if output is not None:
         _check_output(output, data, paths, classes.labels or ())
     labelled = read_data(data, root)
-    entrants = _entrants(paths, inputs, options)
     matching = Matching(classes.label_offset, classes.skip_unmatched)
     settings = Settings(matching, batch, classes.scores, classes.threshold, classes.iou)
     progress = partial(counting, "Evaluating")
-    evaluation = evaluate(entrants, _decoders(entrants, classes), labelled, settings, progress)
+    with starting_decoders(labelled.files):
+        entrants = _entrants(paths, inputs, options)
+        evaluation = evaluate(entrants, _decoders(entrants, classes), labelled, settings, progress)
     failures = gates.failures(evaluation)
     if as_json:
         found: dict[str, object] = {"samples": evaluation.samples, "models": evaluation.models}

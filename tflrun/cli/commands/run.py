@@ -64,8 +64,10 @@ def command(
         _refuse_language_model(path)
     if stream.stream:
         from tflrun.cli.stream import run_stream
+        from tflrun.io.file_lists import starting_decoders
 
-        return run_stream(path, inputs, shown, stream, options, expect or (), limits, as_json)
+        with starting_decoders(inputs.files if shown.draw is None else ()):
+            return run_stream(path, inputs, shown, stream, options, expect or (), limits, as_json)
     if inputs.hop is not None:
         raise InputError("--hop goes with --stream")
     model = options.load(path)

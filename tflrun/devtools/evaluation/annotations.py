@@ -34,6 +34,10 @@ class Annotations(NamedTuple):
     categories: Mapping[int, str]
     boxes: Sequence[dict[str, Any]]
 
+    @property
+    def files(self) -> list[str]:
+        return [picture.file for picture in self.pictures]
+
 
 def read_annotations(path: str, root: str | None) -> Annotations:
     """`root` is the folder of the pictures. Without it, the usual places are searched."""

@@ -128,7 +128,7 @@ def _detect(
     if not counted:
         raise InputError("no category matches a class of every model")
     with progress(len(pictures) * len(entrants)) as advance:
-        run_all(entrants, finders, Feed([each.file for each in pictures]), settings.batch, advance)
+        run_all(entrants, finders, Feed(annotations.files), settings.batch, advance)
         models = [finder.accuracy(annotations, counted) for finder in finders]
     return Evaluation(
         len(pictures),
