@@ -24,6 +24,7 @@ from tflrun.compiler.graph.packed_constants import unpack_constants
 from tflrun.compiler.graph.refusals import check_operators, each_graph
 from tflrun.compiler.graph.regions import attach_regions
 from tflrun.compiler.graph.sensitivity import mark_noise_sensitive
+from tflrun.compiler.graph.sparsity import mark_sparse_inputs
 from tflrun.compiler.graph.state import expose_state
 from tflrun.compiler.graph.tensor_lists import rewrite_tensor_lists
 from tflrun.compiler.graph.variables import expose_variables
@@ -53,6 +54,7 @@ GRAPH_PASSES = (
     Pass("expose-variables", expose_variables),
     Pass("hoist-counters", hoist_counters),
     Pass("mark-noise-sensitive", mark_noise_sensitive),
+    Pass("mark-sparse-inputs", each_graph(mark_sparse_inputs)),
     Pass("rewrite-tensor-lists", each_graph(rewrite_tensor_lists)),
     Pass("number-tensors", number_tensors),
 )

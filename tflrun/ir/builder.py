@@ -173,8 +173,8 @@ class Builder:
         if (border := self.borders.get(x)) and border.fill == x_zero:
             x, sliding = border.inner, _widened(sliding, border)
         shape = (*x.shape[:-3], *sliding.output, w.shape[-4])
-        core = Contract(x, w, sliding, dtype, x_zero, w_zero, self.node.noise_sensitive)
-        return self._accumulate(shape, core)
+        marks = self.node.noise_sensitive, self.node.sparse_input
+        return self._accumulate(shape, Contract(x, w, sliding, dtype, x_zero, w_zero, *marks))
 
     def matmul(
         self, x: View, w: View, dtype: DType = FLOAT32, x_zero: int = 0, w_zero: int = 0

@@ -50,6 +50,7 @@ class Contract:
     x_zero: int = 0
     w_zero: int = 0
     noise_sensitive: bool = False  # if so, a float result may depend only on its own window
+    sparse_input: bool = False  # if so, the zeros in x are probably many, and may be skipped
 
     kind: ClassVar[Literal["contract"]] = "contract"
     operand_names: ClassVar[tuple[str, ...]] = ("x", "w")

@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from tflrun.backends.cpu.microkernels.dots import Dot
 from tflrun.backends.cpu.target import AMX_ROWS, Target
-from tflrun.ir.types import ceil_div
+from tflrun.ir.types import FLOAT32, ceil_div, round_up
 
 MOST_PIXELS, _MOST_VECTORS = 16, 8
 _L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # weights can count on 24 KB of L1
 _L2_BYTES_PER_CYCLE = 24
 _AMX_SETUP_CYCLES = 2000  # to configure the registers, and to fill and drain the pipeline
+_MOST_SPARSE_VECTORS, _LONGEST_CHUNK = 12, 64  # a chunk's channels are the bits of one word
+_DENSITY = 0.6  # the share of a ReLU's results that are taken to be nonzero
+_MISPREDICTION_CYCLES = 16
 
 
 class Tile(NamedTuple):
@@ -23,11 +26,13 @@ class Tile(NamedTuple):
     cycles: float  # an estimate for the whole contraction, without its stores
     strip: int = 0  # on AMX, the pixels in one register
     depth: int = 1  # the dots that one instruction adds to a total
+    chunk: int = 0  # if zeros are skipped, the channels whose weights are in L1 together
 
     def __str__(self) -> str:
         vectors = f"{self.vectors} vector{'s' * (self.vectors > 1)}"
         amx = f" in strips of {self.strip}" if self.strip else ""
-        return f"{self.height}x{self.width} pixels by {vectors}{amx}"
+        sparse = f" in sparse chunks of {self.chunk}" if self.chunk else ""
+        return f"{self.height}x{self.width} pixels by {vectors}{amx}{sparse}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -75,6 +80,32 @@ def _tile_cycles(pixels: int, vectors: int, steps: int, dot: Dot, target: Target
     # The tightest limit is never quite reached, since the loads interfere with it.
     step = max(limits) + 0.1 * (loads / 2 + streaming)
     return steps * step + pixels * vectors * 2 + 20
+
+
+def choose_sparse_tile(
+    pixels: int, outputs: int, runs: int, steps: int, target: Target
+) -> Tile | None:
+    """Choose a tile of one pixel that skips the zeros in x, or None if dense products are quicker.
+
+    The choice does not depend on `pixels`, so that all batch sizes share the packed weights.
+    """
+    lanes = target.vector_bytes // FLOAT32.itemsize
+    if min(outputs, steps) < 2 * lanes:
+        return None
+    needed = ceil_div(outputs, lanes)
+
+    def tile(vectors: int) -> Tile:
+        fitting = target.l1_bytes * 3 // 4 // (vectors * target.vector_bytes)
+        chunks = ceil_div(steps, min(fitting, _LONGEST_CHUNK, steps) // lanes * lanes)
+        # A channel loads its x and each vector, and takes at least a multiply-add's latency.
+        products = _DENSITY * steps * max((vectors + 1) / 2, 4)
+        each = runs * (products + chunks * (2 * vectors + _MISPREDICTION_CYCLES))
+        chunk = round_up(ceil_div(steps, chunks), lanes)
+        return Tile(1, 1, vectors, pixels * ceil_div(needed, vectors) * each, chunk=chunk)
+
+    tiles = map(tile, range(1, min(needed, _MOST_SPARSE_VECTORS) + 1))
+    best = min(tiles, key=lambda tile: tile.cycles)
+    return best if best.cycles < pixels * needed * runs * steps / 2 else None
 
 
 def choose_amx_tile(pixels: tuple[int, int], outputs: int, runs: int, steps: int) -> Tile:

@@ -43,7 +43,12 @@ def host_target() -> Target:
         features = [*(feature for feature in features if feature[1:] != "dotprod"), "+dotprod"]
     target = Target.of(triple, processor, features)
     amx = target.amx and _request_amx()
-    return target._replace(amx=amx, cache_bytes=_l2_bytes() or target.cache_bytes, llvmlite=version)
+    return target._replace(
+        amx=amx,
+        cache_bytes=_cache_bytes(2, 256, 2048) or target.cache_bytes,
+        l1_bytes=_cache_bytes(0, 32, 64) or target.l1_bytes,
+        llvmlite=version,
+    )
 
 
 def _host_key() -> str | None:
@@ -78,9 +83,10 @@ def _request_amx() -> bool:
     return linux and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
-def _l2_bytes() -> int | None:
+def _cache_bytes(index: int, least: int, most: int) -> int | None:
+    """Return the size of L1 (index 0) or L2 (index 2), kept between two numbers of KiB."""
     try:
-        with open("/sys/devices/system/cpu/cpu0/cache/index2/size", "rb") as file:
-            return min(max(int(file.read().strip().removesuffix(b"K")) << 10, 1 << 18), 1 << 21)
+        with open(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size", "rb") as file:
+            return min(max(int(file.read().strip().removesuffix(b"K")), least), most) << 10
     except (OSError, ValueError):
         return None

@@ -26,6 +26,7 @@ class Target(NamedTuple):
     byte_dot: bool  # whether one instruction sums four products of bytes
     amx: bool = False  # whether it has AMX, which multiplies matrices of bytes
     cache_bytes: int = 1 << 20  # the size of a core's largest private cache
+    l1_bytes: int = 32 << 10
     llvmlite: str = ""  # its version, so that a cache key made from a target covers that too
 
     @staticmethod

@@ -180,6 +180,19 @@ class Frame(Writer):
             yield loop.index
 
     @contextmanager
+    def each_band(self, count: int, size: int) -> Iterator[tuple[Value, Value]]:
+        """Loop over the call's rows, at most `size` at a time. Yield each band's first and end."""
+        first, end = self._range(0, count)
+        rows = self.binary("sub", end, first)
+        bands = self.binary("udiv", self.binary("add", rows, size - 1), size)
+        with self.loop(0, bands) as band:
+            before, after = (
+                self.binary("udiv", self.binary("mul", rows, self.materialize(done)), bands)
+                for done in (band.index, band.index.plus(1))
+            )
+            yield self.binary("add", first, before), self.binary("add", first, after)
+
+    @contextmanager
     def each_column(self, count: int) -> Iterator[Offset]:
         with self._over_range(2, count) as loop:
             yield loop.index
@@ -220,11 +233,12 @@ class Frame(Writer):
         )
 
     def _over_range(self, word: int, count: int) -> AbstractContextManager[Loop]:
-        if equals(count, 1):
-            return self.loop(0, 1)
+        return self.loop(0, 1) if equals(count, 1) else self.loop(*self._range(word, count))
+
+    def _range(self, word: int, count: int) -> tuple[Value, Value]:
         self._counts[word // 2] = count
         first, end = self.operand(word), self.operand(word + 1)
         if is_free(count):  # a run with fewer rows than the hint leaves some calls none
             with self.outside(0):
                 self.return_if(self.binary("icmp eq", first, end))
-        return self.loop(first, end)
+        return first, end

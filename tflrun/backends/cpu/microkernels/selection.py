@@ -11,6 +11,7 @@ from tflrun.backends.cpu.microkernels.amx import write_amx
 from tflrun.backends.cpu.microkernels.contract import write_contract
 from tflrun.backends.cpu.microkernels.maps import write_map
 from tflrun.backends.cpu.microkernels.pack import is_plain_packing, write_packing
+from tflrun.backends.cpu.microkernels.sparse import write_sparse
 from tflrun.backends.cpu.microkernels.window import write_window
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
@@ -64,7 +65,8 @@ def _write(kernel: Kernel, target: Target) -> Routine:
         return write_attention(kernel, target)
     core = kernel.core
     if isinstance(core, Product):
-        write = write_amx if core.tile.strip else write_contract
+        dense = write_amx if core.tile.strip else write_contract
+        write = write_sparse if core.tile.chunk else dense
     else:
         write = write_window if core else write_map
     return write(kernel, target, kernel.label or kernel.kind)

@@ -9,18 +9,26 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from tflrun.backends.cpu.cost_model import MOST_PIXELS, Tile, choose_amx_tile, choose_tile
+from tflrun.backends.cpu.cost_model import (
+    MOST_PIXELS,
+    Tile,
+    choose_amx_tile,
+    choose_sparse_tile,
+    choose_tile,
+)
 from tflrun.backends.cpu.executable import Packing
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.ir.kernel import Contract
 from tflrun.ir.sizes import fitted, hint, is_free
-from tflrun.ir.types import round_up
+from tflrun.ir.types import FLOAT32, round_up
 
 _LEAST_SHARED_BYTES = 1 << 20
 # With this few pixels any tile is memory-bound, so the weights are packed for more pixels.
 _FEW_PIXELS, _MANY_PIXELS = 8, (1, 192)
+_LEAST_SPARSE_PIXELS = 32  # of one image; fewer do not repay bringing the weights into L1
+_LEAST_SPARSE_PRODUCTS = 4_000_000  # in trained networks, smaller layers meet fewer zeros
 
 
 class Problem(NamedTuple):
@@ -35,6 +43,8 @@ def choose_packing(
     core: Contract, problem: Problem, dot: Dot, context: Context
 ) -> tuple[Tile, Packing]:
     w, target = core.w, context.target
+    if tile := _sparse_tile(core, problem, target):
+        return tile, Packing(dot.w, tile.vectors, problem.steps)
     large = hint(w.buffer.nbytes) >= _LEAST_SHARED_BYTES
     if w.data is None or not (large or context.several_signatures):
         return _best(problem, dot, target)
@@ -48,6 +58,17 @@ def choose_packing(
             1
         ]
     return _best(problem, replace(dot, w=known[use].dtype), target, known[use])
+
+
+def _sparse_tile(core: Contract, problem: Problem, target: Target) -> Tile | None:
+    """Return a tile that skips the zeros in x, if it has many and the layer is large enough."""
+    pixels, outputs, runs, steps, _ = problem
+    if not (core.sparse_input and core.dtype == FLOAT32 and target.is_avx):
+        return None
+    image = hint(math.prod(core.sliding.output))
+    if image < _LEAST_SPARSE_PIXELS or image * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
+        return None
+    return choose_sparse_tile(hint(math.prod(pixels)), outputs, runs, steps, target)
 
 
 def _best(

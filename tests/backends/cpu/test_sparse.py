@@ -1,0 +1,99 @@
+"""Convolutions that skip the zeros in their input."""
+
+import numpy as np
+import pytest
+
+import tflrun
+from tests.backends.cpu.sketches import layer
+from tests.models import Net
+from tests.segments import Sketch
+from tflrun.backends.cpu.backend import CpuBackend
+from tflrun.backends.cpu.host import host_target
+from tflrun.model import introspect
+
+LAYERS = {  # the input's shape, the outputs, the filter's size and its stride
+    "one chunk, in several bands": ((1, 33, 35, 32), 128, (1, 1), 1),
+    "ragged chunks and vectors": ((2, 13, 11, 150), 250, (1, 1), 1),
+    "taps": ((2, 15, 13, 70), 128, (3, 3), 2),
+    "a split depth": ((1, 9, 9, 3000), 128, (1, 1), 1),
+}
+
+
+def rectified_layer(shape, outputs, size, stride, sparse):
+    sketch = Sketch()
+    sketch.node.sparse_input = sparse
+    x = np.maximum(sketch.values(shape), 0)
+    x[:, 0], x[:, 1] = 0, 1
+    x[0, 4, 0, -1], x[0, 4, 4, 0] = np.nan, np.inf
+    return sketch.returning(layer(sketch, sketch.given(x), outputs, size, stride))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_skipping_zeros_changes_no_bit(target, name):
+    if not target.is_avx:
+        pytest.skip("only AVX skips zeros")
+    results = []
+    for sparse, threads in ((False, 1), (True, 1), (True, 3)):
+        sketch = rectified_layer(*LAYERS[name], sparse)
+        program = sketch.compiled(CpuBackend(target, threads))
+        assert any("sparse" in phase.label for phase in program.program.phases) == sparse
+        results += program.run(list(sketch.arrays.values()))
+    for result in results[1:]:
+        np.testing.assert_array_equal(result, results[0])
+
+
+def convolved(before, weights, threads=1):
+    net = Net()
+    x = before(net, net.input((1, 16, 16, 128), dynamic=True))
+    bias = np.zeros(len(weights), "f4")
+    y = net.op("CONV_2D", x, weights, bias, padding="SAME", stride_w=1, stride_h=1)
+    return tflrun.load(net.model(y), backend="cpu", threads=threads)
+
+
+def skips_zeros(model, x):
+    return any("sparse" in phase.timing.label for phase in introspect(model).profile([x]))
+
+
+def relu(net, x):
+    return net.op("RELU", x)
+
+
+BEFORE = {
+    "a ReLU": (relu, True),
+    "a moved ReLU": (
+        lambda net, x: net.op("TRANSPOSE", relu(net, x), [0, 2, 1, 3]),
+        True,
+    ),
+    "a fused ReLU": (lambda net, x: net.op("MUL", x, x, fused_activation_function="RELU6"), True),
+    "a residual": (lambda net, x: net.op("ADD", x, x, fused_activation_function="RELU"), False),
+    "no ReLU": (lambda net, x: net.op("TANH", x), False),
+}
+needs_avx = pytest.mark.skipif(not host_target().is_avx, reason="only AVX skips zeros")
+
+
+@needs_avx
+@pytest.mark.parametrize("name", BEFORE)
+def test_only_a_relu_is_expected_to_give_zeros(name):
+    before, expected = BEFORE[name]
+    model = convolved(before, np.ones((128, 1, 1, 128), "f4"))
+    assert skips_zeros(model, np.ones((1, 16, 16, 128), "f4")) == expected
+
+
+@needs_avx
+@pytest.mark.parametrize("threads", [1, 3])
+def test_free_sizes_skip_zeros_too(threads):
+    rng = np.random.default_rng(0)
+    weights = rng.uniform(-1, 1, (128, 1, 1, 128)).astype("f4")
+    model = convolved(relu, weights, threads)
+    for width in (16, 17, 19, 200, 3):
+        x = rng.uniform(-1, 1, (1, 16, width, 128)).astype("f4")
+        np.testing.assert_allclose(*model.run(x), x.clip(0) @ weights[:, 0, 0].T, atol=1e-5)
+    assert skips_zeros(model, x)
+
+
+def test_zero_times_an_infinite_weight_is_nan():
+    weights = np.ones((128, 1, 1, 128), "f4")
+    weights[5, 0, 0, 7] = np.inf
+    (y,) = convolved(relu, weights).run(np.zeros((1, 16, 16, 128), "f4"))
+    assert np.isnan(y[..., 5]).all()
+    assert not np.delete(y, 5, axis=-1).any()
