@@ -54,6 +54,12 @@ def test_help_lists_every_command(shell):
     assert set(COMMANDS) <= {row.partition(" ")[0] for row in shell("").rows}
 
 
+def test_help_names_the_arguments_plainly(shell):
+    rows = shell("compare --help").rows
+    assert rows[0] == "Usage: tflrun compare [OPTIONS] MODEL [OTHER]"
+    assert "[OTHER] A quantized or re-exported MODEL." in rows
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_has_examples_json_and_a_section_in_the_docs(command, shell):
     text = shell(f"{command} --help").out

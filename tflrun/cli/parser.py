@@ -69,21 +69,33 @@ class _Commands(TyperGroup):
 
 
 class _Sectioned(TyperCommand):
-    """Lists each group of options under its own heading. Typer's panels need rich markup."""
+    """Lists each group of options under its own heading. Typer's panels need rich markup.
+
+    An argument is shown by its name alone, to which typer would add braces and a Python type.
+    """
 
     headings: Mapping[str, str]
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(str(p.metavar) for p in self.params if _is_argument(p))]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
-            if record := parameter.get_help_record(ctx):
-                default = "Arguments" if parameter.param_type_name == "argument" else "Options"
-                heading = self.headings.get(parameter.name or "", default)
+            record = parameter.get_help_record(ctx)
+            if record and _is_argument(parameter):
+                sections["Arguments"].append((str(parameter.metavar), record[1]))
+            elif record:
+                heading = self.headings.get(parameter.name or "", "Options")
                 sections.setdefault(heading, []).append(record)
         for heading, records in sections.items():
             if records:
                 with formatter.section(heading):
                     formatter.write_dl(records)
+
+
+def _is_argument(parameter: Any) -> bool:
+    return bool(parameter.param_type_name == "argument")
 
 
 def _for_typer(annotation: Any) -> Any:
