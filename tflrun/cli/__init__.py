@@ -32,6 +32,10 @@ def main(argv: "Sequence[str] | None" = None) -> int:
             from tflrun.cli.head_start import prepare_opencl
 
             prepare_opencl(sys.argv[1:])
+            if sys.platform == "win32":
+                from tflrun.cli.windows import prepare_streams
+
+                prepare_streams()
 
             from tflrun.cli.dispatch import dispatch
 
