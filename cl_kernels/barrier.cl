@@ -18,7 +18,7 @@ typedef struct {
     global uint* counter;
     global uint* stalled;  // the flag that the host reads
     uint goal, pending, failed;
-    uint opened;  // the clock when the last wait ended
+    uint opened;  // the clock when this phase's first wait ended, or 0
 } Gate;
 
 #if PTX
@@ -59,7 +59,7 @@ INLINE bool await(local Gate* gate) {
             }
             gate->pending = false, gate->failed = seen & STALLED;
         }
-        gate->opened = cycles();
+        if (!gate->opened) gate->opened = cycles() | 1;
     }
     barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);
     return !gate->failed;

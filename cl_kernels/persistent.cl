@@ -37,7 +37,7 @@ INLINE void run_phases(global const uint2* table, int phases, global uint* count
                        global uint* stalled, global uint* times, local const Slot* arguments,
                        local Slot* entries, local Gate* gate, local void* scratch) {
     uint arrivals = 0, iteration = 0, began = cycles();
-    if (THREAD == POLLER) *gate = (Gate){counter, stalled, 0, true, false, began};
+    if (THREAD == POLLER) *gate = (Gate){counter, stalled, 0, true, false, 0};
     fetch_entry(entries, table, arguments);
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int phase = 0, last = 0, side = 0; phase < phases; side ^= 1) {
@@ -64,7 +64,7 @@ INLINE void run_phases(global const uint2* table, int phases, global uint* count
         }
         if (get_global_id(0) == POLLER) {
             atomic_add(times + last, gate->opened - began);
-            began = gate->opened;
+            began = gate->opened, gate->opened = 0;
         }
         if (THREAD >= 64) {
             const uint first = ((THREAD / 32 - 2) * GROUPS + get_group_id(0)) * 32 + THREAD % 32;
