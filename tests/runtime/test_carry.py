@@ -169,6 +169,24 @@ def test_each_signature_writes_only_its_window_of_the_same_buffers(backend):
     assert len(set(map(id, buffers))) == 2
 
 
+@pytest.mark.opencl
+@pytest.mark.parametrize("replaced", CACHE)
+def test_a_cache_shares_one_allocation_until_a_part_of_it_is_replaced(replaced):
+    model, expected = tflrun.load(decoder(), "acl_cl", carry=CACHE), by_hand(decoder(), CALLS)
+
+    def allocations():
+        return len({value.arena for value in introspect(model).state.values()})
+
+    call(model, *CALLS[0])
+    assert allocations() == 1
+    shape = (40, 16) if replaced == "keys" else (16, 40)
+    (copy,) = (x.download() for x in introspect(model).state.values() if x.shape == shape)
+    model.signature("decode").run(np.int32([4]), np.array(4, "int32"), **{replaced: copy})
+    assert allocations() == 2
+    for each, wanted in zip(CALLS[2:], expected[2:], strict=True):
+        assert_array_equal(call(model, *each), wanted)
+
+
 @pytest.mark.parametrize("moved", ["GATHER", "BATCH_MATMUL", "DYNAMIC_UPDATE_SLICE"])
 def test_a_cache_survives_operators_on_the_host(moved):
     model = tflrun.load(decoder(), "cpu", {moved: "reference"}, carry=CACHE)

@@ -9,6 +9,7 @@ from tflrun.ir.types import DType, Shape
 
 # The variant without persistent launches, for a device on which their barriers stall.
 SEPARATE_LAUNCHES = "separate launches"
+OFFSET_UNIT = 16  # bytes in an offset that a kernel is given, so that 32 bits reach 64 GB
 
 
 class Port(NamedTuple):

@@ -9,11 +9,11 @@ from functools import cached_property
 from itertools import count
 
 from tflrun.backends.acl_cl.codegen.routine import Routine, template
+from tflrun.backends.acl_cl.executable import OFFSET_UNIT
 from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.ir.types import ceil_div
 
-_OFFSET_UNIT = 16  # bytes, so that a 32-bit word reaches 64 GB
 _MOST_PREFETCHED = 16 << 20
 _HEADER = 4  # slots of a table's entry, before the routines' buffers
 
@@ -50,14 +50,17 @@ class Launch:
     @property
     def source(self) -> str:
         offsets = "".join(f", uint offset{n}" for n in range(len(self.offsets)))
-        donated = "".join(f", global char* donated{n}" for n in range(len(self.donated)))
+        numbers = range(len(self.donated))  # runtime/donation.py says how these are passed
+        donated = "".join(f", global char* home{n}, uint place{n}" for n in numbers)
+        located = "global char* donated{0} = (home{0} ? home{0} : home0) + (size_t)place{0} * {1};"
+        body = [*(located.format(n, OFFSET_UNIT) for n in numbers), *self.body]
         scratch = max(routine.local_bytes for routine in self.routines)
         lines = [
             self.definitions,
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
             f"void {self.name}({', '.join(self.allocations)}{offsets}{donated}) {{",
             f"    local uint4 scratch[{max(ceil_div(scratch, 16), 1)}];",
-            *(f"    {line}" for line in self.body),
+            *(f"    {line}" for line in body),
         ]
         return "\n".join(lines) + "\n}\n"
 
@@ -111,8 +114,8 @@ def _plain(phase: Phase, memory: MemoryMap) -> Launch:
     arguments, offsets = _Arguments([phase], memory), list[int]()
 
     def address(number: int, offset: int) -> str:
-        offsets.append(offset // _OFFSET_UNIT)
-        return f"{arguments.names[number]} + (size_t)offset{len(offsets) - 1} * {_OFFSET_UNIT}"
+        offsets.append(offset // OFFSET_UNIT)
+        return f"{arguments.names[number]} + (size_t)offset{len(offsets) - 1} * {OFFSET_UNIT}"
 
     body = ["const int group = get_group_id(0);"]
     if any(buffer in memory.donated for r in phase.routines for buffer in r.kernel.writes):
@@ -143,7 +146,7 @@ def _persistent(
         entry = [numbers[phase.names, phase.groups], min(phase.groups, groups)]
         entry += phase.loop or (0, 0)
         entry += [min(len(ahead), _MOST_PREFETCHED), 0]
-        entry += [word for number, at in addresses for word in (number, at // _OFFSET_UNIT)]
+        entry += [word for number, at in addresses for word in (number, at // OFFSET_UNIT)]
         table += entry + [0] * (2 * width - len(entry))
 
     parameters = {"GROUPS": groups, "THREADS": phases[0].threads, "WIDTH": width}
@@ -163,7 +166,7 @@ def _persistent(
         "barrier(CLK_LOCAL_MEM_FENCE);",
         "run_phases((global const uint2*)(arena + offset0), offset1,",
         f"           (global uint*)(arena + {memory.counter}),",
-        f"           (global uint*)({flag_base} + (size_t)offset2 * {_OFFSET_UNIT}),",
+        f"           (global uint*)({flag_base} + (size_t)offset2 * {OFFSET_UNIT}),",
         "           (global uint*)(arena + offset3), arguments, entries, &gate, scratch);",
     ]
     return Launch(
@@ -171,7 +174,7 @@ def _persistent(
         groups,
         arguments.allocations,
         body,
-        [table_start, len(phases), flag // _OFFSET_UNIT, times],
+        [table_start, len(phases), flag // OFFSET_UNIT, times],
         arguments.donated,
         "\n".join([*definitions, template("persistent")]),
         table,
