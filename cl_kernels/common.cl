@@ -1,9 +1,9 @@
 // Definitions that come first in every program.
 //
-// Every other file, except barrier.cl, persistent.cl, ptx.cl and rounding.cl, is a template. The
-// host specializes it to one kernel, which gives a *routine*: a function that does one work-group's
-// share of that kernel. The host defines the template's parameters, generates the functions that it
-// calls, and renames them all, so that one program can hold many routines. Every template can use:
+// A file that defines `routine` is a template. The host specializes it to one kernel, which gives a
+// *routine*: a function that does one work-group's share of that kernel. The host defines the
+// template's parameters, generates the functions that it calls, and renames them all, so that one
+// program can hold many routines. Every template can use:
 //
 //   THREADS           the work-items in a work-group
 //   BUFFERS, PASS     the routine's pointers, as parameters and as arguments

@@ -26,7 +26,10 @@ OWNERS = {
     "tflite": "loader/",
     **dict.fromkeys(("google.protobuf", "jinja2", "sentencepiece", "tokenizers"), "text/"),
     "tflrun.backends.acl_cl": ("backends/acl_cl/", "compiler/", "runtime/", "devtools/", "cli/"),
-    "tflrun.backends.cpu": ("backends/cpu/", "compiler/", "runtime/", "devtools/", "cli/"),
+    "tflrun.backends.cpu": (
+        *("backends/cpu/", "compiler/", "runtime/", "devtools/", "cli/"),
+        "backends/acl_cl/runtime/host_copies.py",  # it borrows the pool's threads
+    ),
     "test_models": (),
     "tensorflow": (),
 }

@@ -13,7 +13,7 @@ from tests.models import Net
 from tflrun.backends.acl_cl import list_devices, tuner
 from tflrun.backends.acl_cl.codegen import sources
 from tflrun.backends.acl_cl.codegen.selection import Selector
-from tflrun.backends.acl_cl.runtime import binaries
+from tflrun.backends.acl_cl.runtime import binaries, host_copies
 from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.tuning_store import TuningStore
@@ -52,9 +52,22 @@ def test_a_program_is_built_once_in_a_process_and_then_comes_from_the_cache(cach
     assert entry.stat().st_ino == written
 
 
-def test_large_inputs_and_results_arrive_whole_through_the_copying_threads(rng):
-    x = rng.standard_normal(1_300_003, "float32")
-    assert (tflrun.load(negation(x.size), "acl_cl").run(x)[0] == -x).all()
+@pytest.mark.parametrize("by_kernels", [False, True])
+@pytest.mark.parametrize("sizes", [(5, 70_001, 3), (1_300_003, 1)])
+def test_inputs_and_results_arrive_whole(sizes, by_kernels, monkeypatch):
+    device = backend_with().device
+    if by_kernels and not (
+        device.traits.host_addresses or "Portable" in device.handle.platform.name
+    ):
+        pytest.skip("this device cannot reach the host's addresses")
+    monkeypatch.setattr(host_copies, "_BYTES_BEFORE_THREADS", 0)
+    sketch = segments.Sketch()
+    sketch.returning(*(sketch.apply(lambda x: -x, sketch.input((size,))) for size in sizes))
+    program = sketch.compiled(backend_with(host_addresses=by_kernels)).program
+    samples = [[x * n for x in sketch.arrays.values()] for n in (1, 2, 3)]
+    for results in (map(program.run, samples), program.run_each(samples)):
+        for sample, result in zip(samples, results, strict=True):
+            assert all((y == -x).all() for x, y in zip(sample, result, strict=True))
 
 
 def test_equal_layers_share_their_code_and_a_persistent_launch():

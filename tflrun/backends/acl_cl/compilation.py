@@ -12,6 +12,7 @@ import pyopencl as cl
 from tflrun import records
 from tflrun.backends.acl_cl.codegen import sources
 from tflrun.backends.acl_cl.codegen.launches import Launch, plan_launches, table_bytes
+from tflrun.backends.acl_cl.codegen.routine import template
 from tflrun.backends.acl_cl.codegen.selection import Chooser, Selector
 from tflrun.backends.acl_cl.executable import Executable, LaunchEntry
 from tflrun.backends.acl_cl.memory_map import MemoryMap
@@ -86,6 +87,8 @@ class Compilation:
         self.launches = plan_launches(groups, self._memory, traits.units)
         self._batches = sources.batches(self.launches, traits)
         self.sources = [sources.program_source(batch, traits) for batch in self._batches]
+        if traits.host_addresses and self.sources:
+            self.sources[-1] += template("transfer")
 
     def _lower_group_limits(self, programs: Sequence[cl.Program]) -> bool:
         """Note the launches whose work-groups are too large, and return whether there are any.

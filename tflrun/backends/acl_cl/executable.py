@@ -59,7 +59,7 @@ class LaunchEntry(NamedTuple):
 
 
 class Executable(NamedTuple):
-    programs: tuple[str, ...]  # their keys in the cache of binaries
+    programs: tuple[str, ...]  # their keys in the cache of binaries. The last may have transfer.cl
     launches: tuple[LaunchEntry, ...]
     arena: Arena
     blocks: tuple[BlockLayout, ...]

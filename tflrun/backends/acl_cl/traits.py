@@ -25,6 +25,7 @@ class Traits:
     emulated: bool = False
     # Whether one work-group per unit is known to run concurrently, as a persistent launch needs.
     persistent: bool = False
+    host_addresses: bool = False  # whether a kernel can reach pinned memory at the host's address
 
     @property
     def has_warps(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -226,4 +227,5 @@ def _traits(device: cl.Device) -> Traits:
         dot_products="cl_khr_integer_dot_product" in extensions and is_version_3 and not nvidia,
         matrix_units=nvidia,
         persistent=nvidia,
+        host_addresses=nvidia and sys.platform == "linux",
     )

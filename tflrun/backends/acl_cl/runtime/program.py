@@ -13,7 +13,7 @@ from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
 from tflrun.backends.acl_cl.runtime.donation import DonatedBuffers
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
-from tflrun.backends.acl_cl.runtime.transfers import EarlyTransfers, Transfers
+from tflrun.backends.acl_cl.runtime.transfers import EarlyTransfers, StreamTransfers, Transfers
 from tflrun.backends.base import Program, Retry, Timing
 from tflrun.backends.values import Value
 from tflrun.backends.weights import Block
@@ -34,9 +34,10 @@ class DeviceProgram(Program):
         self._device, self._layout, self.launches = device, executable.arena, executable.launches
         self.arena_bytes, self.weights = self._layout.size, blocks
         self._input_bytes = sum(math.prod(p.shape) * p.dtype.itemsize for p in self._layout.inputs)
+        self._transfer_kernels = programs[-1] if programs and device.traits.host_addresses else None
         with driver_errors(f"allocating {self.arena_bytes:,} bytes"):
             self._arena = DeviceArena(device, self._layout.allocations, self.arena_bytes)
-            self._transfers = Transfers(device, self._arena, self._layout)
+            self._transfers = Transfers(device, self._arena, self._layout, self._transfer_kernels)
             self._write(0, np.zeros(self._layout.tables_start, np.uint8))  # the barrier's counter
             self._write(self._layout.tables_start, np.array(executable.tables, np.uint32))
             self._write(self._layout.stall_flag, np.zeros(128, np.uint8))
@@ -122,8 +123,9 @@ class DeviceProgram(Program):
     def _idle_transfers(self) -> Transfers:
         if self._idle:
             return self._idle.pop()
-        kind = EarlyTransfers if self._input_bytes >= EarlyTransfers.LEAST_BYTES else Transfers
-        return kind(self._device, self._arena, self._layout)
+        is_large = self._input_bytes >= EarlyTransfers.LEAST_BYTES
+        kind = EarlyTransfers if is_large else StreamTransfers
+        return kind(self._device, self._arena, self._layout, self._transfer_kernels)
 
     def _launch(self, queue: cl.CommandQueue) -> list[cl.Event]:
         return [cl.enqueue_nd_range_kernel(queue, *self._bound[number]) for number in self._order]

@@ -1,31 +1,24 @@
-"""Moves a program's inputs and outputs through pinned memory, which a GPU reads at full speed."""
+"""Moves a program's inputs and outputs between the caller's arrays and its arena."""
 
 from __future__ import annotations
 
 import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.executable import Arena, Port
+from tflrun.backends.acl_cl.runtime import host_copies
 from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
+from tflrun.backends.acl_cl.runtime.mirror import Mirror
 from tflrun.backends.values import DeviceArray, Value
-from tflrun.ir.types import Array, DType, Shape
+from tflrun.ir.types import Array, DType, Shape, ceil_div, round_up
 
-if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
-
-# One thread cannot keep the bus busy, so an array of several such chunks is copied by many.
-_LEAST_CHUNK = 1 << 20
-_THREADS = 4  # more of them, or finer chunks, gain nothing
-
-T = TypeVar("T")
+_CHUNK = 3 << 20  # the most bytes that are sent while the next ones are copied to the mirror
+_PAGE = 4096
 
 
 @dataclass(eq=False)
@@ -44,23 +37,22 @@ class ArenaArray(DeviceArray):
 
 
 class Transfers:
-    """Copies through pinned memory that mirrors the arena's inputs and fetched outputs."""
+    """Copies through a mirror of the inputs and the fetched outputs, which takes `kernels`."""
 
-    def __init__(self, device: Device, arena: DeviceArena, layout: Arena) -> None:
+    LEAST_FOR_THREADS = 256 << 10  # bytes in an array
+
+    def __init__(
+        self, device: Device, arena: DeviceArena, layout: Arena, kernels: cl.Program | None
+    ) -> None:
         self._device, self._arena, self._layout = device, arena, layout
         self._destination = arena
-        size = layout.fetched_end
-        if size <= device.traits.allocation_bytes:
-            self._pinned = cl.Buffer(device.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-            self._staging = _mapped(device.queue, self._pinned)
-        else:  # pinned memory is an allocation too
-            self._staging = np.empty(size, np.uint8)
-        self._inputs = [(port.offset, self._mirror(port)) for port in layout.inputs]
-        self._incoming = self._staging[layout.stall_flag :]
+        self._mirror = Mirror(device, arena, layout.fetched_end, kernels)
+        self._inputs = [(port.offset, self._mirrored(port).reshape(-1)) for port in layout.inputs]
+        self._incoming = self._mirror.content[layout.stall_flag :]
         self._outputs: list[Value] = [
             ArenaArray(device, arena, port.offset, port.shape, port.dtype)
             if port.resident
-            else self._mirror(port)
+            else self._mirrored(port)
             for port in layout.outputs
         ]
         read = {port.offset for port in layout.inputs}
@@ -76,7 +68,7 @@ class Transfers:
         return bool(self._incoming[0])
 
     def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
-        """Queue the inputs' transfers. Keep the returned events: dropping one waits for it."""
+        """Queue the inputs' transfers. Keep the returned events: dropping one may wait for it."""
         if self._updated:
             inputs = self._without_aliases(inputs)
         events: list[cl.Event] = []
@@ -90,25 +82,25 @@ class Transfers:
                         events += self._copy(queue, value, offset, mirror.nbytes)
                     continue
                 value = value.download()
-            if mirror.nbytes >= 2 * _LEAST_CHUNK:
+            if mirror.nbytes >= self.LEAST_FOR_THREADS:
                 events += self._send(queue, start, end)
                 start = end = 0
-                events += self._send_in_chunks(queue, value.ravel().view(np.uint8), offset)
+                events += self._send_in_chunks(queue, value, offset)
             else:
                 mirror[:] = value.reshape(-1)
                 start, end = start or offset, offset + mirror.nbytes
         return events + self._send(queue, start, end)
 
     def download(self, queue: cl.CommandQueue, wait: bool = True) -> list[cl.Event]:
-        return self._arena.read(queue, self._layout.stall_flag, self._incoming, wait)
+        return self._mirror.fetch(queue, self._layout.stall_flag, wait)
 
     def results(self) -> list[Value]:
-        return [out if isinstance(out, DeviceArray) else _copied(out) for out in self._outputs]
+        return [out if isinstance(out, DeviceArray) else self._copied(out) for out in self._outputs]
 
     def copy_back(self, value: Value, port: Port) -> None:
         """Rewrite a value that lies in this arena from the input that it was last copied to."""
         if isinstance(value, ArenaArray) and value.arena is self._arena:
-            queue, size = self._device.queue, self._mirror(port).nbytes
+            queue, size = self._device.queue, self._mirrored(port).nbytes
             self._arena.copy(queue, value.offset, self._arena, port.offset, size)
             queue.finish()
 
@@ -126,9 +118,9 @@ class Transfers:
             for x, (at, _) in zip(inputs, self._inputs, strict=True)
         ]
 
-    def _mirror(self, port: Port) -> Array:
+    def _mirrored(self, port: Port) -> Array:
         size = math.prod(port.shape) * port.dtype.itemsize
-        return np.asarray(self._staging[port.offset :][:size]).view(port.dtype).reshape(port.shape)
+        return self._mirror.content[port.offset :][:size].view(port.dtype).reshape(port.shape)
 
     def _copy(
         self, queue: cl.CommandQueue, value: ArenaArray, offset: int, size: int
@@ -136,33 +128,49 @@ class Transfers:
         return self._destination.copy(queue, offset, value.arena, value.offset, size)
 
     def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
-        if start == end:
-            return []
-        return self._destination.write(queue, start, self._staging[start:end])
+        return self._mirror.send(queue, start, end) if start < end else []
 
-    def _send_in_chunks(
-        self, queue: cl.CommandQueue, content: Array, offset: int
-    ) -> list[cl.Event]:
-        """Send each chunk as soon as it is in pinned memory, so that copying overlaps transfer."""
+    def _send_in_chunks(self, queue: cl.CommandQueue, value: Array, offset: int) -> list[cl.Event]:
+        return [e for chunk in self._staged(value, offset) for e in self._send(queue, *chunk)]
 
-        def send(start: int, end: int) -> list[cl.Event]:
-            self._staging[offset + start : offset + end] = content[start:end]
-            return self._send(queue, offset + start, offset + end)
+    def _staged(self, value: Array, offset: int) -> Iterator[tuple[int, int]]:
+        """Copy an array to the mirror, and yield each chunk's range as soon as it can be sent."""
+        content, mirror = value.ravel().view(np.uint8), self._mirror.content
+        step = round_up(ceil_div(content.size, ceil_div(content.size, _CHUNK)), _PAGE)
+        for first in range(0, content.size, step):
+            chunk, start = content[first : first + step], offset + first
+            host_copies.copy(mirror[start : start + chunk.size], chunk, for_device=True)
+            yield start, start + chunk.size
 
-        return [event for events in _by_threads(send, content.size) for event in events]
+    def _copied(self, array: Array) -> Array:
+        if array.nbytes < self.LEAST_FOR_THREADS:
+            return array.copy()
+        host_copies.copy(copy := np.empty_like(array), array, for_device=False)
+        return copy
 
 
-class EarlyTransfers(Transfers):
-    """Transfers for a run that is queued behind another.
+class StreamTransfers(Transfers):
+    """Transfers for a run that is queued behind another, which hides the host's copying.
 
-    Its inputs cross the bus while that one computes, and wait in a buffer of their own until the
-    arena is free. That takes one more copy on the device, which only large inputs repay.
+    The other cores are better left to decode the next samples.
     """
 
-    LEAST_BYTES = 2 * _LEAST_CHUNK
+    LEAST_FOR_THREADS = 2 << 20
 
-    def __init__(self, device: Device, arena: DeviceArena, layout: Arena) -> None:
-        super().__init__(device, arena, layout)
+
+class EarlyTransfers(StreamTransfers):
+    """The inputs also cross the bus while the last run computes.
+
+    They wait in a buffer of their own until the arena is free. That takes one more copy on the
+    device, which only large inputs repay.
+    """
+
+    LEAST_BYTES = 2 << 20
+
+    def __init__(
+        self, device: Device, arena: DeviceArena, layout: Arena, kernels: cl.Program | None
+    ) -> None:
+        super().__init__(device, arena, layout, kernels)
         self._destination = DeviceArena(device, layout.allocations, layout.stall_flag)
 
     def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
@@ -172,33 +180,5 @@ class EarlyTransfers(Transfers):
             self._arena.copy(queue, start, self._destination, start, end - start)
         return []
 
-
-def _mapped(queue: cl.CommandQueue, buffer: cl.Buffer) -> Array:
-    map_buffer: Any = cl.enqueue_map_buffer  # its stub has the wrong types
-    flags = cl.map_flags.READ | cl.map_flags.WRITE
-    return np.asarray(map_buffer(queue, buffer, flags, 0, (buffer.size,), np.uint8)[0])
-
-
-def _copied(array: Array) -> Array:
-    if array.nbytes < 2 * _LEAST_CHUNK:
-        return array.copy()
-    copy = np.empty_like(array)
-    source, target = (each.reshape(-1).view(np.uint8) for each in (array, copy))
-    _by_threads(lambda start, end: np.copyto(target[start:end], source[start:end]), array.nbytes)
-    return copy
-
-
-def _by_threads(handle: Callable[[int, int], T], size: int) -> list[T]:
-    """Call `handle` on each chunk of `size` bytes in parallel. This thread takes the first."""
-    count = min(size // _LEAST_CHUNK, _THREADS)
-    ends = [size * chunk // count for chunk in range(1, count + 1)]
-    others = _copiers(os.getpid()).map(handle, ends, ends[1:])
-    return [handle(0, ends[0]), *others]
-
-
-@cache
-def _copiers(process: int) -> ThreadPoolExecutor:
-    """Return the copying threads. A forked child has none, so each process gets its own."""
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(_THREADS - 1, "tflrun-copy")
+    def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
+        return self._destination.write(queue, start, self._mirror.content[start:end])

@@ -50,12 +50,15 @@ class _Pool(ctypes.Structure):
 
 
 class Dispatcher(NamedTuple):
-    """The functions that pool.ll and bound_call.ll export."""
+    """The functions that this folder's .ll files export."""
 
     run: Callable[..., int | None]
     follow: Callable[..., int | None]
-    serve: int  # an address
-    bound_call: int  # an address
+    # The others are addresses.
+    serve: int
+    bound_call: int
+    copy_share: int
+    stream_share: int
 
 
 def run_phases(threads: int, cells: int, first: int, end: int) -> int | None:
@@ -87,14 +90,14 @@ def bind_phases(threads: int, cells: int, first: int, end: int) -> Callable[[], 
 @functools.cache
 @postponing_forks()
 def load_dispatcher() -> Dispatcher:
-    """Load pool.ll and bound_call.ll, compiling them if need be."""
+    """Load the .ll files, compiling them if need be."""
     target = host_target()
     pause = ""
     if target.family == "neon":
         pause = "call void @llvm.aarch64.isb(i32 15)"
     elif target.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
-    source = _source("pool.ll").replace("  PAUSE", pause)
+    source = _source("pool.ll").replace("  PAUSE", pause) + _source("copying.ll")
     source += _source("bound_call.ll").replace("[HEADER", f"[{object.__basicsize__}")
     cache, key = DiskCache("cpu"), cache_key(source, repr(target), FORMAT)
     code = cache.get(key)
@@ -106,8 +109,7 @@ def load_dispatcher() -> Dispatcher:
     return Dispatcher(
         ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 4)(library.address("run")),
         ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 2)(library.address("follow")),
-        library.address("serve"),
-        library.address("bound_call"),
+        *map(library.address, Dispatcher._fields[2:]),
     )
 
 

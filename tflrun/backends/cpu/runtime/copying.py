@@ -1,0 +1,44 @@
+"""Copies memory on the pool's threads, since one core cannot keep a GPU's bus busy.
+
+Python's own threads would not do: waking one and passing it the GIL takes as long as copying a
+picture. The routines are in copying.ll.
+"""
+
+import ctypes
+
+from tflrun.backends.cpu.runtime.pool import load_dispatcher, run_phases
+from tflrun.cores import usable_cores
+from tflrun.ir.types import Array
+
+_MOST_THREADS = 8
+_LINE = 64  # bytes in a non-temporal store
+_Cells = ctypes.c_void_p * 4  # the routine, the target, the source and the size
+
+
+class Copier:
+    """Making one raises BackendError where the CPU backend cannot run."""
+
+    def __init__(self) -> None:
+        self._routines, self._threads = (
+            load_dispatcher(),
+            min(usable_cores(), _MOST_THREADS),
+        )
+        # One phase, with one call in each task. executable.py has the format.
+        tasks, pointers = self._threads, [word for cell in (1, 2, 3) for word in (cell, 0, 0)]
+        length = 6 + len(pointers)
+        words = [tasks, *(tasks + 2 + length * task for task in range(tasks + 1))]
+        for task in range(tasks):
+            words += [length, 0, task, tasks, 0, 0, *pointers]
+        self._table = (ctypes.c_int64 * len(words))(*words)
+        first = ctypes.addressof(self._table)
+        self._phase = first, first + ctypes.sizeof(self._table)
+
+    def copy(self, target: Array, source: Array, for_device: bool) -> None:
+        """Copy between contiguous arrays of one size.
+
+        A target `for_device` bypasses the caches, from which a device reads more slowly.
+        """
+        to, routines = target.ctypes.data, self._routines
+        routine = routines.stream_share if for_device and to % _LINE == 0 else routines.copy_share
+        cells = _Cells(routine, to, source.ctypes.data, min(target.nbytes, source.nbytes))
+        run_phases(self._threads, ctypes.addressof(cells), *self._phase)
