@@ -61,6 +61,7 @@ LAYERS = {
     "deep": partial(segments.convolution, channels=112, outputs=5, size=1, stride=2),
     "int8": partial(segments.convolution, dtype="int8", channels=16, zeros=(-7, 0)),
     "uint8": partial(segments.convolution, dtype="uint8", channels=6, zeros=(120, 133)),
+    "stem_uint8": partial(segments.convolution, dtype="uint8", channels=3, zeros=(120, 133)),
     "far_zero": partial(segments.convolution, dtype="int8", zeros=(128, -200)),
     "int16": partial(segments.convolution, dtype="int16", size=1),
     "scores": segments.attention_scores,
@@ -85,7 +86,7 @@ LAYERS = {
     "computed_weights": computed_weights,
     "recurrence": recurrence,
 }
-CONTRACTIONS = ("float", "stem", "deep", "int8", "uint8", "far_zero", "scores", "scores_int8")
+CONTRACTIONS = "float stem deep int8 uint8 stem_uint8 far_zero scores scores_int8".split()
 _WITHOUT_WARPS = ("int16", "depthwise", "strided", "dilated", "pool", "columns", "long", "shuffle")
 
 
