@@ -10,9 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tflrun.backends.acl_cl.batch_parts import split_batch
 from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.codegen.selection import Selector, takes_prologue
-from tflrun.backends.acl_cl.executable import Loop
+from tflrun.backends.acl_cl.executable import InputPart, Loop
 from tflrun.backends.acl_cl.loops import runs
 from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
 from tflrun.backends.acl_cl.traits import WARP, Traits
@@ -29,6 +30,7 @@ _OFTEN = 4
 # With more work than this for each unit, a launch's cost is negligible: the kernel runs alone.
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
+_LARGE_THREADS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,7 @@ class Phase:
     routines: Sequence[Routine]
     large: bool = False
     loop: Loop | None = None  # of phases, which ends with this one
+    awaits: InputPart | None = None  # it is the first phase to read that
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -61,6 +64,12 @@ def schedule(
 ) -> list[Phase]:
     """`group_limits` has the largest work-group of some kernels, by their `origin`."""
     phases: list[Phase] = []
+    if traits.is_gpu and (split := split_batch(segment)):
+        for number, part in enumerate(split.parts):
+            first, *others = _phases(part, traits, selector, group_limits)
+            awaited = InputPart(split.input, number, len(split.parts))
+            phases += [replace(first, awaits=awaited), *others]
+        segment = split.rest
     for blocks, repeats in runs(segment):
         made = [each for block in blocks for each in _phases(block, traits, selector, group_limits)]
         if repeats > 1 and made:
@@ -97,7 +106,8 @@ def _phases(
         by_level[level].append(kernel)
     for _, members in sorted(by_level.items()):
         large = [k for k in members if not isinstance(k, Prefaced) and _is_large(k, traits)]
-        yield from (phase([kernel], min(traits.threads, 128), large=True) for kernel in large)
+        for kernel in large:
+            yield phase([kernel], min(traits.threads, _LARGE_THREADS), large=True)
         small = [kernel for kernel in members if kernel not in large]
         yield from (phase(siblings, traits.threads) for siblings in _batches(small, traits))
 
@@ -136,7 +146,7 @@ def _indivisible_parts(
         fits = persistent and not any(p.large or p.threads != part[0].threads for p in part)
         fits &= part[0].threads >= 2 * WARP  # one arrives at a barrier, and one polls it
         if fits:
-            yield part, is_open
+            yield part, is_open and not part[0].awaits
         else:
             yield from (([phase], False) for phase in part)
         start, is_open = start + len(part), fits

@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
-from tflrun.backends.acl_cl.executable import Arena, Port
+from tflrun.backends.acl_cl.executable import Arena, InputPart, Port
 from tflrun.backends.acl_cl.runtime import host_copies
 from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
 from tflrun.backends.acl_cl.runtime.mirror import Mirror
-from tflrun.backends.values import DeviceArray, Value
+from tflrun.backends.values import DeviceArray, Value, on_host
 from tflrun.ir.types import Array, DType, Shape, ceil_div, round_up
 
 _CHUNK = 3 << 20  # the most bytes that are sent while the next ones are copied to the mirror
@@ -45,7 +46,7 @@ class Transfers:
         self, device: Device, arena: DeviceArena, layout: Arena, kernels: cl.Program | None
     ) -> None:
         self._device, self._arena, self._layout = device, arena, layout
-        self._destination = arena
+        self._destination, self._landings = arena, dict[InputPart, DeviceArena]()
         self._mirror = Mirror(device, arena, layout.fetched_end, kernels)
         self._inputs = [(port.offset, self._mirrored(port).reshape(-1)) for port in layout.inputs]
         self._incoming = self._mirror.content[layout.stall_flag :]
@@ -67,29 +68,50 @@ class Transfers:
         """Whether a barrier gave up in the run that was last downloaded."""
         return bool(self._incoming[0])
 
-    def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
-        """Queue the inputs' transfers. Keep the returned events: dropping one may wait for it."""
+    def upload(
+        self, queue: cl.CommandQueue, inputs: Sequence[Value], skip: int = -1
+    ) -> list[cl.Event]:
+        """Queue the inputs' transfers. Keep the returned events: dropping one may wait for it.
+
+        The input at position `skip` is left to `upload_part`.
+        """
         if self._updated:
             inputs = self._without_aliases(inputs)
         events: list[cl.Event] = []
         start = end = 0  # of the inputs that are staged and not yet sent
-        for value, (offset, mirror) in zip(inputs, self._inputs, strict=True):
-            if isinstance(value, DeviceArray):
-                if isinstance(value, ArenaArray) and value.device is self._device:
-                    events += self._send(queue, start, end)
-                    start = end = 0
-                    if value.arena is not self._arena or value.offset != offset:
-                        events += self._copy(queue, value, offset, mirror.nbytes)
-                    continue
-                value = value.download()
-            if mirror.nbytes >= self.LEAST_FOR_THREADS:
-                events += self._send(queue, start, end)
-                start = end = 0
-                events += self._send_in_chunks(queue, value, offset)
-            else:
-                mirror[:] = value.reshape(-1)
+        for position, (offset, mirror) in enumerate(self._inputs):
+            value = inputs[position]
+            is_here = isinstance(value, ArenaArray) and value.device is self._device
+            if not is_here and mirror.nbytes < self.LEAST_FOR_THREADS and position != skip:
+                mirror[:] = on_host(value).reshape(-1)
                 start, end = start or offset, offset + mirror.nbytes
+                continue
+            events += self._send(queue, start, end)
+            start = end = 0
+            if is_here:
+                events += self._copy(queue, cast("ArenaArray", value), offset, mirror.nbytes)
+            elif position != skip:
+                events += self._send_in_chunks(queue, on_host(value), offset)
         return events + self._send(queue, start, end)
+
+    def upload_part(self, queue: cl.CommandQueue, flat: Array, part: InputPart) -> list[cl.Event]:
+        """Send a part of an input beside the launches in `queue`, and have later ones wait for it.
+
+        OpenCL forbids writing a buffer that a running kernel uses, so it lands in one of its own.
+        """
+        value = flat.reshape(part.parts, -1)[part.number]
+        offset = self._inputs[part.input][0] + part.number * value.nbytes
+        if not part.number:
+            return self._send_in_chunks(queue, value, offset)
+        if part not in self._landings:
+            self._landings[part] = DeviceArena(self._device, [0], value.nbytes)
+        landing, side_queue, events = self._landings[part], self._device.upload_queue, []
+        for start, end in self._staged(value, offset):
+            events += landing.write(side_queue, start - offset, self._mirror.content[start:end])
+        side_queue.flush()
+        cl.enqueue_barrier(queue, wait_for=events[-1:])
+        self._arena.copy(queue, offset, landing, 0, value.nbytes)
+        return events
 
     def download(self, queue: cl.CommandQueue, wait: bool = True) -> list[cl.Event]:
         return self._mirror.fetch(queue, self._layout.stall_flag, wait)
@@ -125,6 +147,8 @@ class Transfers:
     def _copy(
         self, queue: cl.CommandQueue, value: ArenaArray, offset: int, size: int
     ) -> list[cl.Event]:
+        if value.arena is self._arena and value.offset == offset:
+            return []
         return self._destination.copy(queue, offset, value.arena, value.offset, size)
 
     def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
@@ -173,8 +197,10 @@ class EarlyTransfers(StreamTransfers):
         super().__init__(device, arena, layout, kernels)
         self._destination = DeviceArena(device, layout.allocations, layout.stall_flag)
 
-    def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
-        if sent := super().upload(self._device.upload_queue, inputs):
+    def upload(
+        self, queue: cl.CommandQueue, inputs: Sequence[Value], skip: int = -1
+    ) -> list[cl.Event]:
+        if sent := super().upload(self._device.upload_queue, inputs, skip):
             cl.wait_for_events(sent)
             start, end = self._layout.inputs_start, self._layout.stall_flag
             self._arena.copy(queue, start, self._destination, start, end - start)
