@@ -56,9 +56,8 @@ def test_a_program_is_built_once_in_a_process_and_then_comes_from_the_cache(cach
 @pytest.mark.parametrize("sizes", [(5, 70_001, 3), (1_300_003, 1)])
 def test_inputs_and_results_arrive_whole(sizes, by_kernels, monkeypatch):
     device = backend_with().device
-    if by_kernels and not (
-        device.traits.host_addresses or "Portable" in device.handle.platform.name
-    ):
+    is_pocl = "Portable" in device.handle.platform.name and not device.traits.is_gpu
+    if by_kernels and not (device.traits.host_addresses or is_pocl):
         pytest.skip("this device cannot reach the host's addresses")
     monkeypatch.setattr(host_copies, "_BYTES_BEFORE_THREADS", 0)
     sketch = segments.Sketch()
