@@ -26,7 +26,7 @@ def test_every_variant_is_clean_under_oclgrind(style, tmp_path, unavailable):
     (tmp_path / "oclgrind.icd").write_text(libraries[0])
     checks = {"OCLGRIND_DATA_RACES": "1", "OCLGRIND_LOG": str(tmp_path / "faults")}
     done = subprocess.run(
-        [sys.executable, "-m", "tests.backends.acl_cl.variants", style, "1"],
+        [sys.executable, "-Xfaulthandler", "-m", "tests.backends.acl_cl.variants", style, "1"],
         env=with_drivers_of(tmp_path) | checks,
         cwd=Path(__file__).parents[3],
         capture_output=True,
