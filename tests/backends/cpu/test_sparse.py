@@ -1,5 +1,7 @@
 """Convolutions that skip the zeros in their input."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,11 @@ from tests.models import Net
 from tests.segments import Sketch
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.host import host_target
+from tflrun.backends.cpu.link import Linker
+from tflrun.backends.cpu.schedule import Call
 from tflrun.model import introspect
+
+needs_avx = pytest.mark.skipif(not host_target().is_avx, reason="only AVX skips zeros")
 
 LAYERS = {  # the input's shape, the outputs, the filter's size and its stride
     "one chunk, in several bands": ((1, 33, 35, 32), 128, (1, 1), 1),
@@ -42,6 +48,25 @@ def test_skipping_zeros_changes_no_bit(target, name):
         np.testing.assert_array_equal(result, results[0])
 
 
+@needs_avx
+def test_each_thread_of_a_cascade_has_its_own_totals(monkeypatch):
+    sketch = Sketch()
+    sketch.node.sparse_input = True
+    sketch.returning(layer(sketch, layer(sketch, sketch.input((1, 90, 90, 32)), 128), size=(3, 3)))
+    strides, link = set(), Linker._call
+
+    def recorded(linker, call):
+        if isinstance(call, Call):
+            strides.update(linker._place(buffer)[2] for buffer in call.routine.scratch)
+        return link(linker, call)
+
+    monkeypatch.setattr(Linker, "_call", recorded)
+    program = sketch.compiled(CpuBackend(host_target(), 2))
+    assert re.search("sparse .* window", program.program.phases[0].label)
+    assert min(strides) > 0
+    sketch.check(program)
+
+
 def convolved(before, weights, threads=1):
     net = Net()
     x = before(net, net.input((1, 16, 16, 128), dynamic=True))
@@ -68,7 +93,6 @@ BEFORE = {
     "a residual": (lambda net, x: net.op("ADD", x, x, fused_activation_function="RELU"), False),
     "no ReLU": (lambda net, x: net.op("TANH", x), False),
 }
-needs_avx = pytest.mark.skipif(not host_target().is_avx, reason="only AVX skips zeros")
 
 
 @needs_avx

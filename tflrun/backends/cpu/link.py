@@ -121,7 +121,7 @@ class Linker:
             buffer: round_up(count * buffer.dtype.itemsize + ALIGNMENT, ALIGNMENT)
             for phase in phases
             if isinstance(phase, Phase)
-            for buffer, count in phase.held.items()
+            for buffer, count in phase.private.items()
         }
         spans = lifetimes(touched)
         # A value that enters a loop or leaves it must last through all its iterations.

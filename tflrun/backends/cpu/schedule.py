@@ -41,12 +41,18 @@ Task = list[Call | Slide]
 class Phase:
     """Tasks that may run in parallel, between two barriers.
 
-    `held` gives the size, in elements, of each rolling buffer. Every thread has its own copy.
+    `held` gives the size, in elements, of each rolling buffer.
     """
 
     routines: Sequence[Routine]
     tasks: list[Task]
     held: Mapping[Buffer, int] = field(default_factory=dict)
+
+    @property
+    def private(self) -> Mapping[Buffer, int]:
+        """The size of each buffer that every thread has its own copy of."""
+        parts = (self.held, *(routine.scratch for routine in self.routines))
+        return {buffer: size for part in parts for buffer, size in part.items()}
 
 
 def split(span: Span, parts: int) -> list[Span]:
@@ -85,7 +91,7 @@ def alone(routine: Routine, threads: int) -> Phase:
         down = split(rows, min(tasks, few) if by_columns else tasks)
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
-    return Phase([routine], [calls(routine, *block, {}) for block in blocks], routine.scratch)
+    return Phase([routine], [calls(routine, *block, {}) for block in blocks])
 
 
 def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:
