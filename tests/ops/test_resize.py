@@ -9,7 +9,8 @@ from tflrun import InputError
 @pytest.mark.parametrize("dtype", ["float32", "uint8", "int8", "int16"])
 @pytest.mark.parametrize("mode", [{}, {"align_corners": True}, {"half_pixel_centers": True}])
 def test_every_bit_is_litert_s(rng, name, dtype, mode):
-    for before, after in [((1, 7), (5, 1)), ((9, 4), (27, 16)), ((41, 23), (14, 47))]:
+    small = [((1, 7), (5, 1)), ((9, 4), (27, 16)), ((41, 23), (14, 47))]
+    for before, after in [*small, ((9, 11), (40, 37)), ((9, 3), (33, 1))]:
         x = rng.integers(-(2**15), 2**15, (1, *before, 2)).astype(dtype)
         One(name, x, list(after), **{"align_corners": False, **mode}).matches_litert()
 

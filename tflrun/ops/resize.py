@@ -1,17 +1,18 @@
 """Resizing of pictures, with the arithmetic of LiteRT's reference kernel for each type."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder, Position
-from tflrun.ir.evaluate import apply
+from tflrun.ir.evaluate import apply, evaluate, position_grid
 from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import ceil, floor, round_away, where
 from tflrun.ir.graph import Node
-from tflrun.ir.index import Index, clamped
+from tflrun.ir.index import Index, clamped, coordinates
 from tflrun.ir.sizes import is_free
 from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from tflrun.ir.view import View
@@ -21,11 +22,15 @@ from tflrun.ops.primitives import in_primitives
 
 _FRACTION_BITS = 10  # of the positions that int8 and int16 pictures are sampled at
 _ONE = 1 << _FRACTION_BITS
+_LEAST_TABULATED_ROWS = 32  # so that the tables are far smaller than the result
 
 
 class _Tap(NamedTuple):
     pixel: Index
     weight: Expr
+
+
+_Taps = Callable[[Index], Sequence[_Tap]]  # of an output position
 
 
 class _Axis(NamedTuple):
@@ -76,10 +81,22 @@ class _Axis(NamedTuple):
         return _Tap(low, _ONE - fraction), _Tap(high, fraction)
 
 
+def _tabulated(taps: _Taps, axis: _Axis) -> _Taps:
+    """Return the same taps, read from tables."""
+    shape = (axis.outputs,)
+    parts = [part for tap in taps(*coordinates(shape)) for part in tap]
+    tables = [View.of(np.resize(each, shape)) for each in evaluate(parts, position_grid(shape))]
+    return lambda output: [
+        _Tap(clamped(pixels[output], 0, axis.inputs - 1), weights[output])
+        for pixels, weights in zip(tables[::2], tables[1::2], strict=True)
+    ]
+
+
 def _axes(build: Builder, node: Node, x: View, size: View) -> tuple[_Axis, _Axis]:
     wanted = build.integers(size)
     if x.ndim != 4 or len(wanted) != 2 or any(n < 1 for n in (*wanted, *x.shape[1:3])):
         raise mismatch_error(node, f"cannot resize {list(x.shape)} to {wanted}", 1)
+    check_tensor((x.shape[0], *wanted, x.shape[3]), x.dtype.itemsize)
     modes = bool(node.options["align_corners"]), bool(node.options["half_pixel_centers"])
     return _Axis(x.shape[1], wanted[0], *modes), _Axis(x.shape[2], wanted[1], *modes)
 
@@ -87,9 +104,7 @@ def _axes(build: Builder, node: Node, x: View, size: View) -> tuple[_Axis, _Axis
 def _resized(
     build: Builder, x: View, rows: _Axis, columns: _Axis, element: Callable[[Position], Expr]
 ) -> View:
-    shape = (x.shape[0], rows.outputs, columns.outputs, x.shape[3])
-    check_tensor(shape, x.dtype.itemsize)
-    return build.map(shape, x.dtype, element)
+    return build.map((x.shape[0], rows.outputs, columns.outputs, x.shape[3]), x.dtype, element)
 
 
 @in_primitives("RESIZE_NEAREST_NEIGHBOR")
@@ -110,12 +125,18 @@ def resize_bilinear(build: Builder, node: Node, x: View, size: View) -> View:
     wide = {INT8: INT32, INT16: INT64}.get(x.dtype, FLOAT32)
     taps = _Axis.float_taps if wide == FLOAT32 else _Axis.fixed_point_taps
 
+    column_taps: _Taps = partial(taps, columns)
+    # With few channels, a CPU would spend as long on a pixel's taps as on its values.
+    fixed = not is_free(columns.inputs, columns.outputs, rows.outputs)
+    if fixed and not build.for_gpu and rows.outputs >= _LEAST_TABULATED_ROWS:
+        column_taps = _tabulated(column_taps, columns)
+
     def element(at: Position) -> Expr:
         terms = [
             x[at[0], row.pixel, column.pixel, at[3]].cast(wide)
             * row.weight.cast(wide)
             * column.weight.cast(wide)
-            for column in taps(columns, at[2])
+            for column in column_taps(at[2])
             for row in taps(rows, at[1])
         ]
         total = sum(terms[1:], terms[0])
