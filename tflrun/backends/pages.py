@@ -19,10 +19,11 @@ _PREFAULT_STEP = 8 * _HUGE_PAGE  # between two steps, the thread must wait for t
 
 def allocate(size: int, huge_pages: bool = True) -> Array:
     """Return aligned zeros with slack after them, since a dot product may overread its operand."""
-    alignment = _HUGE_PAGE if huge_pages and size >= _HUGE_PAGE // 2 else ALIGNMENT
+    large = size >= _HUGE_PAGE // 2
+    alignment = _HUGE_PAGE if large and huge_pages else ALIGNMENT
     try:
-        if alignment == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-            block = np.frombuffer(_map_huge_pages(size), np.uint8)
+        if large and hasattr(mmap, "MADV_HUGEPAGE"):  # NumPy would always ask for huge pages
+            block = np.frombuffer(_map(size, huge_pages), np.uint8)
         else:
             block = np.zeros(size + alignment + ALIGNMENT, np.uint8)
     except (MemoryError, OSError, OverflowError) as error:
@@ -30,10 +31,10 @@ def allocate(size: int, huge_pages: bool = True) -> Array:
     return block[-block.ctypes.data % alignment :][:size]
 
 
-def _map_huge_pages(size: int) -> mmap.mmap:
+def _map(size: int, huge_pages: bool) -> mmap.mmap:
     mapping = mmap.mmap(-1, size + 3 * _HUGE_PAGE, mmap.MAP_PRIVATE)
     with suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return mapping
 
 
@@ -45,7 +46,7 @@ class Prefaulted:
     """
 
     def __init__(self, expected: int, capacity: int) -> None:
-        self._mapping = _map_huge_pages(capacity)
+        self._mapping = _map(capacity, huge_pages=True)
         whole = np.frombuffer(self._mapping, np.uint8)
         self._start = -whole.ctypes.data % _HUGE_PAGE
         self._bytes = whole[self._start :][:capacity]

@@ -69,3 +69,14 @@ def test_without_llvmlite_the_reference_runs_with_one_note(monkeypatch, caplog):
         assert model.run(np.float32([-1, 2]))[0].tolist() == [-1, -2]
     assert len(caplog.messages) == 1
     assert "llvmlite" in caplog.messages[0]
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="Linux only")
+def test_a_cache_takes_memory_only_where_it_is_written():
+    def resident_bytes():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * mmap.PAGESIZE
+
+    cache, before = pages.allocate(256 << 20, huge_pages=False), resident_bytes()
+    cache[:: 1 << 21] = 1
+    assert resident_bytes() - before < 32 << 20
