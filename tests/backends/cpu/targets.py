@@ -64,7 +64,7 @@ def compile_for(target, sketch):
     llvm.initialize_all_asmprinters()
     segment, run_passes, _ = sketch.request(CpuBackend(target, 1))
     cells = {buffer: FIRST_BUFFER + n for n, buffer in enumerate(fingerprint(segment)[1])}
-    return generate(segment, run_passes, Context(target, Variant.FAST), cells, 1)[0].code
+    return generate(segment, run_passes, Context(target, Variant.FAST, 1), cells)[0].code
 
 
 def _with_portable_amx(source):

@@ -20,8 +20,8 @@ needs_avx = pytest.mark.skipif(not host_target().is_avx, reason="only AVX skips 
 LAYERS = {  # the input's shape, the outputs, the filter's size and its stride
     "one chunk, in several bands": ((1, 33, 35, 32), 128, (1, 1), 1),
     "ragged chunks and vectors": ((2, 13, 11, 150), 250, (1, 1), 1),
-    "taps": ((2, 15, 13, 70), 128, (3, 3), 2),
-    "a split depth": ((1, 9, 9, 3000), 128, (1, 1), 1),
+    "taps": ((2, 23, 19, 70), 128, (3, 3), 2),
+    "a split depth": ((1, 11, 11, 3000), 128, (1, 1), 1),
 }
 
 
@@ -65,6 +65,14 @@ def test_each_thread_of_a_cascade_has_its_own_totals(monkeypatch):
     assert re.search("sparse .* window", program.program.phases[0].label)
     assert min(strides) > 0
     sketch.check(program)
+
+
+@needs_avx
+def test_threads_that_would_have_too_few_pixels_keep_dense_products():
+    sketch = rectified_layer((1, 7, 7, 960), 96, (1, 1), 1, sparse=True)
+    for threads in (1, 2):
+        (phase,) = sketch.compiled(CpuBackend(host_target(), threads)).program.phases
+        assert ("sparse" in phase.label) == (threads == 1)
 
 
 def convolved(before, weights, threads=1):

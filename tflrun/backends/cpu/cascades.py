@@ -233,7 +233,8 @@ class _Band(NamedTuple):
             total += _CALL_CYCLES + length * buffer.dtype.itemsize / _SLID_BYTES_PER_CYCLE
         for routine, (first, end) in self.work:
             count = ceil_div(end - first, routine.band)  # of calls
-            computing = routine.cycles * (end - first) / routine.rows
+            loading = count * (routine.least_rows - 1) / 6  # in rows
+            computing = routine.cycles * (end - first + loading) / routine.rows
             fetching = count * crowded * routine.weight_bytes / _FAR_BYTES_PER_CYCLE
             total += count * _CALL_CYCLES + overlapped(computing, fetching)
         return total

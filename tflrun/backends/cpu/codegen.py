@@ -34,14 +34,10 @@ from tflrun.ir.sizes import hint, is_free
 
 
 def generate(
-    segment: Segment,
-    run_passes: RunPasses,
-    context: Context,
-    cells: Mapping[Buffer, int],
-    threads: int,
+    segment: Segment, run_passes: RunPasses, context: Context, cells: Mapping[Buffer, int]
 ) -> tuple[Binary, str]:
     """Return the binary and its LLVM IR. `cells` are those of the segment's own buffers."""
-    target = context.target
+    target, threads = context.target, context.threads
     with ModuleBuilder(target, threads) as module:
         setup, blocks = _optimized_blocks(segment, run_passes, context)
         kernels = [kernel for block in blocks for kernel in block.kernels]

@@ -101,8 +101,9 @@ class Compilation:
 
         known = self._known_packings
         packings = {buffer: dict(known[c]) for buffer, c in self._cells.items() if c in known}
-        context = Context(self._target, self._variant, self._weights.several_signatures, packings)
-        return generate(self._segment, run_passes, context, self._cells, self._threads)
+        several = self._weights.several_signatures
+        context = Context(self._target, self._variant, self._threads, several, packings)
+        return generate(self._segment, run_passes, context, self._cells)
 
     def _bind_weights(self, binary: Binary) -> Iterator[tuple[int, Block | None, int]]:
         """Yield the cell of each weight that runs read, its block or None, and its offset."""

@@ -12,6 +12,7 @@ MOST_PIXELS, _MOST_VECTORS = 16, 8
 _L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # weights can count on 24 KB of L1
 _L2_BYTES_PER_CYCLE = 24
 _AMX_SETUP_CYCLES = 2000  # to configure the registers, and to fill and drain the pipeline
+LEAST_SPARSE_PIXELS = 36  # that share a chunk; fewer do not repay bringing its weights into L1
 _MOST_SPARSE_VECTORS, _LONGEST_CHUNK = 12, 64  # a chunk's channels are the bits of one word
 _DENSITY = 0.6  # the share of a ReLU's results that are taken to be nonzero
 _MISPREDICTION_CYCLES = 16

@@ -1,5 +1,6 @@
 """Splits a routine into tasks for the threads, and each task into calls that fit the cache."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, product
@@ -79,16 +80,16 @@ def alone(routine: Routine, threads: int) -> Phase:
     Each thread gets neighbouring tasks, so they are ordered to share the larger of the operands.
     """
     tasks = task_count(routine.cycles + routine.weight_bytes / MEMORY_BYTES_PER_CYCLE, threads)
-    rows, columns = (0, routine.rows), (0, routine.columns)
+    columns = (0, routine.columns)
     if 2 * routine.weight_bytes > hint(routine.kernel.traffic):
         across = split(columns, tasks)
-        down = split(rows, _more_parts(len(across), tasks, threads))
+        down = _split_rows(routine, _more_parts(len(across), tasks, threads), threads)
         blocks = [(row, column) for column in across for row in down]
     else:
         # Every range of rows reads all the weights, so prefer to split the columns.
         few = round_up(ceil_div(routine.rows, routine.band), threads)
         by_columns = routine.weight_bytes and routine.columns > 1
-        down = split(rows, min(tasks, few) if by_columns else tasks)
+        down = _split_rows(routine, min(tasks, few) if by_columns else tasks, threads)
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
     return Phase([routine], [calls(routine, *block, {}) for block in blocks])
@@ -98,6 +99,14 @@ def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, 
     """Split a block into calls of at most `routine.band` rows."""
     bands = split(rows, ceil_div(rows[1] - rows[0], routine.band))
     return [Call(routine, band, columns, origins) for band in bands]
+
+
+def _split_rows(routine: Routine, parts: int, threads: int) -> list[Span]:
+    """Split the rows into `parts`, or into fewer if they would be too short."""
+    if parts > (most := max(routine.rows // routine.least_rows, 1)) and routine.least_rows > 1:
+        even = threads // math.gcd(threads, routine.columns)  # so that threads get equal shares
+        parts = most // even * even or most
+    return split((0, routine.rows), parts)
 
 
 def _more_parts(parts: int, tasks: int, threads: int) -> int:

@@ -110,6 +110,7 @@ class Routine:
     band: int  # the most rows in one call whose operands stay in the cache
     layer: object = field(default_factory=object)  # shared by kernels that differ only in buffers
     scratch: Mapping[Buffer, int] = field(default_factory=dict)  # sizes; each thread has a copy
+    least_rows: int = 1  # a call with fewer loses over a sixth of its time to loading weights
 
 
 class Frame(Writer):

@@ -15,8 +15,10 @@ The terms are added in the order of the dense routine, so the results are the sa
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import pairwise
 
+from tflrun.backends.cpu.cost_model import LEAST_SPARSE_PIXELS
 from tflrun.backends.cpu.llvm.routine import Axis, Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels.grid import Grid, Place
@@ -57,7 +59,8 @@ class _Sparse:
                 for first, end in pairwise(sorted({0, 1, last, last + 1})):
                     with code.loop(first, end) as chunk:
                         self._add_chunk(rows, column, chunk.index, first == 0, first == last)
-        return self.grid.routine(code, f"{label} sparse")
+        least_rows = ceil_div(LEAST_SPARSE_PIXELS, hint(self.grid.line))
+        return replace(self.grid.routine(code, f"{label} sparse"), least_rows=least_rows)
 
     @contextmanager
     def _each_pixel(

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tflrun.backends.cpu.cost_model import (
+    LEAST_SPARSE_PIXELS,
     MOST_PIXELS,
     Tile,
     choose_amx_tile,
@@ -22,12 +23,11 @@ from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.ir.kernel import Contract
 from tflrun.ir.sizes import fitted, hint, is_free
-from tflrun.ir.types import FLOAT32, round_up
+from tflrun.ir.types import FLOAT32, ceil_div, round_up
 
 _LEAST_SHARED_BYTES = 1 << 20
 # With this few pixels any tile is memory-bound, so the weights are packed for more pixels.
 _FEW_PIXELS, _MANY_PIXELS = 8, (1, 192)
-_LEAST_SPARSE_PIXELS = 32  # of one image; fewer do not repay bringing the weights into L1
 _LEAST_SPARSE_PRODUCTS = 4_000_000  # in trained networks, smaller layers meet fewer zeros
 
 
@@ -43,7 +43,7 @@ def choose_packing(
     core: Contract, problem: Problem, dot: Dot, context: Context
 ) -> tuple[Tile, Packing]:
     w, target = core.w, context.target
-    if tile := _sparse_tile(core, problem, target):
+    if tile := _sparse_tile(core, problem, context):
         return tile, Packing(dot.w, tile.vectors, problem.steps)
     large = hint(w.buffer.nbytes) >= _LEAST_SHARED_BYTES
     if w.data is None or not (large or context.several_signatures):
@@ -60,15 +60,18 @@ def choose_packing(
     return _best(problem, replace(dot, w=known[use].dtype), target, known[use])
 
 
-def _sparse_tile(core: Contract, problem: Problem, target: Target) -> Tile | None:
+def _sparse_tile(core: Contract, problem: Problem, context: Context) -> Tile | None:
     """Return a tile that skips the zeros in x, if it has many and the layer is large enough."""
-    pixels, outputs, runs, steps, _ = problem
+    (pixels, outputs, runs, steps, _), target = problem, context.target
     if not (core.sparse_input and core.dtype == FLOAT32 and target.is_avx):
         return None
     image = hint(math.prod(core.sliding.output))
-    if image < _LEAST_SPARSE_PIXELS or image * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
+    if image * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
         return None
-    return choose_sparse_tile(hint(math.prod(pixels)), outputs, runs, steps, target)
+    tile = choose_sparse_tile(hint(math.prod(pixels)), outputs, runs, steps, target)
+    panels = ceil_div(outputs * FLOAT32.itemsize, tile.vectors * target.vector_bytes) if tile else 0
+    # Such panels are wide and few, and each thread needs one, with enough pixels for it.
+    return tile if image // LEAST_SPARSE_PIXELS * panels >= context.threads else None
 
 
 def _best(

@@ -25,6 +25,7 @@ class Context:
 
     target: Target
     variant: Variant
+    threads: int
     several_signatures: bool = False  # if so, shapes as unlike as prefill and decode share weights
     # How each shared constant is packed, by its use: as earlier programs did, or as chosen here.
     packings: dict[Buffer, dict[str, Packing]] = field(default_factory=dict)
