@@ -40,6 +40,17 @@ define internal void @amx.tilestored64(ptr %unit, i8 %register, ptr %to, i64 %st
 }
 
 define internal void @amx.tdpbusd(ptr %unit, i8 %c, i8 %a, i8 %b) {
+  call void @multiply(ptr %unit, i8 %c, i8 %a, i8 %b, i1 false)
+  ret void
+}
+
+define internal void @amx.tdpbsud(ptr %unit, i8 %c, i8 %a, i8 %b) {
+  call void @multiply(ptr %unit, i8 %c, i8 %a, i8 %b, i1 true)
+  ret void
+}
+
+; One of x and w is signed, and the other unsigned.
+define internal void @multiply(ptr %unit, i8 %c, i8 %a, i8 %b, i1 %x.is_signed) {
 entry:
   %c.rows = call i64 @rows(ptr %unit, i8 %c)
   %a.rows = call i64 @rows(ptr %unit, i8 %a)
@@ -64,9 +75,11 @@ dot:
   %groups = shufflevector <1 x i32> %group, <1 x i32> poison, <16 x i32> zeroinitializer
   %x = bitcast <16 x i32> %groups to <64 x i8>
   %w = load <64 x i8>, ptr %w.at, align 1
-  %x.wide = zext <64 x i8> %x to <64 x i32>
-  %w.wide = sext <64 x i8> %w to <64 x i32>
-  %products = mul <64 x i32> %x.wide, %w.wide
+  %signed = select i1 %x.is_signed, <64 x i8> %x, <64 x i8> %w
+  %unsigned = select i1 %x.is_signed, <64 x i8> %w, <64 x i8> %x
+  %signed.wide = sext <64 x i8> %signed to <64 x i32>
+  %unsigned.wide = zext <64 x i8> %unsigned to <64 x i32>
+  %products = mul <64 x i32> %signed.wide, %unsigned.wide
   %halves = call {<32 x i32>, <32 x i32>} @llvm.vector.deinterleave2.v64i32(<64 x i32> %products)
   %even = extractvalue {<32 x i32>, <32 x i32>} %halves, 0
   %odd = extractvalue {<32 x i32>, <32 x i32>} %halves, 1
