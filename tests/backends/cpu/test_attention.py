@@ -12,11 +12,11 @@ from tflrun.ir.functions import tanh
 
 @pytest.mark.parametrize(("rows", "label"), [(3, "attention of few rows"), (21, "attention")])
 def test_layouts_masks_and_ragged_sizes(run, rows, label):
-    sketch, awkward = Sketch(), window(rows, 83, 18, 81 - rows)
+    sketch, awkward = Sketch(), window(rows, 163, 18, 161 - rows)
     awkward[0], awkward[1, 5], awkward[2] = -1e38, np.nan, -np.inf  # an average, NaN and NaN
     sketch.returning(
-        attend(sketch, *operands(sketch, rows, 83, 16, 32, "v"), window(rows, 83, 17, 62)),
-        attend(sketch, *operands(sketch, rows, 83, 24, 40), awkward, lambda s: tanh(s) * 3),
+        attend(sketch, *operands(sketch, rows, 163, 16, 32, "v"), window(rows, 163, 7, 142)),
+        attend(sketch, *operands(sketch, rows, 163, 24, 40), awkward, lambda s: tanh(s) * 3),
     )
     assert run(sketch, threads=2).count(label) == 2
 

@@ -12,7 +12,7 @@ shuffles. It is *online*: when a chunk of keys raises a row's top, the sums so f
 """
 
 from collections.abc import Sequence
-from itertools import repeat
+from itertools import product, repeat
 
 from tflrun.backends.cpu.llvm import access
 from tflrun.backends.cpu.llvm.routine import Axis
@@ -24,13 +24,14 @@ from tflrun.backends.cpu.microkernels.attention.writer import (
     MASKED,
     AttentionWriter,
 )
-from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.sizes import divides, equals, hint, is_free
 from tflrun.ir.types import ceil_div, round_up
 from tflrun.ir.view import View
 
-_CHUNK_KEYS = 64  # their scores stay in L1, beside q or the sums
+_MOST_CHUNK_KEYS = 128
+_PREFETCHED_KEYS = 8  # ahead of those that are being scored
 
 
 class ManyRows(AttentionWriter):
@@ -47,14 +48,17 @@ class ManyRows(AttentionWriter):
         self.vectors = min(range(1, 5 if target.registers == 32 else 4), key=cost)
         super().__init__(kernel, target, self.vectors * lanes, lanes)
         self.columns = Axis(0, self.width, QUAD)
-        lines = (self.depth, _CHUNK_KEYS, self.columns.tiles * QUAD, 1, 1)
+        # A chunk's scores stay in L1 while they meet one column of v after another.
+        fitting = target.l1_bytes * 2 // 3 // (self.vectors * target.vector_bytes)
+        self.chunk_keys = min(fitting // QUAD * QUAD, _MOST_CHUNK_KEYS)
+        lines = (self.depth, self.chunk_keys, self.columns.tiles * QUAD, 1, 1)
         self.q, self.scores, self.sums, self.tops, self.totals = (
             self.floats(count * self.vectors * lanes) for count in lines
         )
-        self.listed = self.code.scratch(8 * _CHUNK_KEYS)  # the position of each key in `scores`
+        self.listed = self.code.scratch(8 * self.chunk_keys)  # the position of each key in `scores`
 
     def tile(self) -> None:
-        code, steps, zeros = self.code, _CHUNK_KEYS // QUAD, [self.number(0)] * self.vectors
+        code, steps, zeros = self.code, self.chunk_keys // QUAD, [self.number(0)] * self.vectors
         self._transpose_q()
         self._store(self.tops, Offset(), [code.splat(LOWEST, self.lanes)] * self.vectors)
         self._store(self.totals, Offset(), zeros)
@@ -122,10 +126,20 @@ class ManyRows(AttentionWriter):
             after += [code.intrinsic("fmuladd", vector, scalar, next(before)) for vector in line]
         return after
 
+    def _prefetch(self, view: View, first: Offset, level: int) -> None:
+        """Fetch four keys or values. With other heads between them, the hardware would not."""
+        (down, across), extent = view.layout.strides[-2:], hint(view.shape[-1])
+        if equals(across, 1):
+            for key, column in product(range(QUAD), range(0, extent, CACHE_LINE // FLOAT_BYTES)):
+                start = self.at(self.of_group(view), [(first.plus(key), down)], column)
+                self.code.prefetch(start, level)
+
     def _score_keys(self, quad: Offset, count: Value, *tops: Value) -> list[Value]:
         """Score four keys, and return the new length of the list, and the new tops."""
         code, core, (down, across) = self.code, self.core, self.core.k.layout.strides[-2:]
         first = Axis(0, self.keys, QUAD).position(code, quad)
+        self._prefetch(core.k, first.plus(_PREFETCHED_KEYS), level=1)
+        self._prefetch(core.v, first, level=2)
         with code.loop(0, self.depth, [self.number(0)] * (QUAD * self.vectors)) as loop:
             k = self.at(self.of_group(core.k), [(first, down), (loop.index, across)])
             loop.carried = self._add_products(loop.carried, self._line(self.q, loop.index), k, down)
