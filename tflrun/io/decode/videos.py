@@ -52,7 +52,7 @@ class Video:
                 else:
                     first = frame.pts if first is None else first
                     time = float((frame.pts - first) * frame.time_base)
-                    length = frame.duration * frame.time_base or period
+                    length = frame.duration * frame.time_base if frame.duration else period
                 pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
                 image, end = Image.fromarray(pixels), time + float(length)
                 yield Frame(image, image.size, time, end)
