@@ -7,7 +7,7 @@ INSTALLED := $(VENV)/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo bench unit lists lint format cases driver
-.PHONY: test-intel
+.PHONY: test-intel test-arm test-windows test-oldest
 
 test: unit lists
 
@@ -38,11 +38,28 @@ ON = HOST_PYTHON=$(abspath $(BIN)/python) .ci/platforms/$(1)
 # Runs the cases on the platform $(1), with the backend $(2). An unlisted fallback is a failure.
 CASES_ON = $(ON) -m tflrun test $(CASES) --list test_models/lists/$(2).txt --backend $(2) --exact \
 	--shard $(SHARD) $(OPTIONS)
+TRANSFORMERS_ON = $(ON) -m tflrun test test_models/transformers --backend cpu --strict $(OPTIONS)
 AS_GPU = --plugin tests/backends/acl_cl/as_gpu.py
 
 test-intel: $(INSTALLED)
 	$(call CASES_ON,intel,acl_cl) $(AS_GPU)
 	CL_CONFIG_CPU_FORCE_MAX_MEM_ALLOC_SIZE=32MB $(call CASES_ON,intel,acl_cl) $(AS_GPU)
+
+test-arm: $(INSTALLED)
+	$(call ON,arm) -m tflrun devices
+	$(call CASES_ON,arm,cpu)
+	$(call TRANSFORMERS_ON,arm)
+
+test-windows: $(INSTALLED)
+	$(call CASES_ON,wine,cpu)
+	$(call TRANSFORMERS_ON,wine)
+	$(call ON,wine) -m tests.every_command
+
+test-oldest: $(INSTALLED) driver
+	$(call CASES_ON,oldest,cpu)
+	$(call CASES_ON,oldest,acl_cl)
+	$(call ON,oldest) -m tests.every_command
+	$(call ON,oldest) -m pytest tests/io
 
 # For 3.10, mypy takes `x[(*a, b)]` for newer syntax, and NumPy's last stubs are too narrow.
 lint: $(INSTALLED)
