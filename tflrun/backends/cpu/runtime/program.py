@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -228,8 +228,8 @@ class CpuProgram(Program):
         return self._outputs
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
-        """A phase that a loop repeats has one timing, which starts at its first run."""
-        began, timings = time.perf_counter(), dict[int, Timing]()
+        """A phase that a loop repeats has one timing, and so have the parts of a split kernel."""
+        began, timings = time.perf_counter(), dict[Hashable, Timing]()
         numbers = {start: number for number, start in enumerate(self._loaded.starts)}
 
         def run_each_phase(threads: int, cells: int, at: int, end: int) -> int | None:
@@ -242,9 +242,9 @@ class CpuProgram(Program):
                     continue
                 start = time.perf_counter()
                 self._loaded.run_phase(number)
-                seconds = time.perf_counter() - start
-                so_far = timings.get(at) or Timing(phase.label, start - began, 0, phase.kernels)
-                timings[at] = so_far._replace(seconds=so_far.seconds + seconds)
+                seconds, key = time.perf_counter() - start, (phase.label, phase.kernels)
+                so_far = timings.get(key) or Timing(phase.label, start - began, 0, phase.kernels)
+                timings[key] = so_far._replace(seconds=so_far.seconds + seconds)
                 at = self._loaded.starts[number + 1]
             return None
 
