@@ -178,6 +178,8 @@ def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reac
     axes, at = routine.row_axes, coordinates(routine.kernel.shape)
     if routine.rows < 2 or not axes:
         return None
+    if routine.kernel.kind == "reduce" and not routine.kernel.row_rank:
+        return None  # each band would repeat the reduction
     firsts, ends = [], []
     families = defaultdict(list)
     for address in addresses:
