@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.layers import STRIDE_1, Layer, weights
+import tflrun
+from tests.layers import STRIDE_1, Layer, fed, weights
 from tests.models import constant, litert, tensor
 
 
@@ -68,3 +69,26 @@ def test_a_depthwise_filter_with_one_scale_uses_it_for_every_channel(rng, backen
         for filters in (constant(w, scale=0.01), constant(w, scale=[0.01] * 8, axis=3))
     )
     np.testing.assert_allclose(*one.run(backend), *litert(each.model, x), atol=1e-5)
+
+
+PADDED = {  # the operator, the input's channels, the filter's shape, and options
+    "a convolution": ("CONV_2D", 8, (6, 3, 3, 8), {}),
+    "strides": ("CONV_2D", 8, (6, 5, 2, 8), {"stride_h": 2, "stride_w": 3}),
+    "groups": ("CONV_2D", 8, (6, 3, 3, 4), {}),
+    "a wide dilation": ("CONV_2D", 8, (6, 3, 3, 8), {"dilation_w_factor": 300}),
+    "a depthwise filter on one channel": ("DEPTHWISE_CONV_2D", 1, (1, 3, 3, 6), {}),
+    "a transposed convolution": ("TRANSPOSE_CONV", 8, (6, 3, 3, 8), {}),
+}
+
+
+@pytest.mark.parametrize("case", PADDED)
+def test_each_image_is_padded_with_its_own_zero_point(rng, backend, case):
+    name, channels, shape, options = PADDED[case]
+    x = fed(rng, (2, 9, 10, channels))
+    x.value += np.float32([2, -3])[:, None, None, None]
+    axis = 3 if name == "DEPTHWISE_CONV_2D" else 0
+    w = weights(rng, shape, "int8", scale=rng.uniform(0.001, 0.01, 6), axis=axis)
+    operands = [(2, 9, 10, 6), w, x] if name == "TRANSPOSE_CONV" else [x, w]
+    layer = Layer(name, *operands, weights(rng, (6,)), padding="SAME", **STRIDE_1 | options)
+    result = tflrun.load(layer.model, backend).run(*layer.inputs)
+    np.testing.assert_allclose(*result, *litert(layer.model, *layer.inputs), atol=1e-4)

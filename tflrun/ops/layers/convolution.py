@@ -11,7 +11,9 @@ from tflrun.ir.view import View
 from tflrun.ops.fused_activation import fused_activation
 from tflrun.ops.layers.geometry import slide
 from tflrun.ops.layers.layer import Layer, weight_zero_point
+from tflrun.ops.layers.products import convolution
 from tflrun.ops.primitives import in_primitives
+from tflrun.ops.quant.hybrid import ZeroPoint, centred
 
 
 @in_primitives("CONV_2D")
@@ -20,13 +22,14 @@ def conv_2d(build: Builder, node: Node, x: View, w: View, bias: View | None = No
         raise ModelError(f"weights {list(w.shape)} do not fit an input {list(x.shape)}")
     sliding = slide(node.options, x.shape[1:3], w.shape[1:3])
     outputs, groups = w.shape[0], x.shape[3] // w.shape[3]
+    convolve = convolution(build, sliding)
 
-    def product(x: View, w: View, dtype: DType, x_zero: int, w_zero: int) -> View:
+    def product(x: View, w: View, dtype: DType, x_zero: ZeroPoint, w_zero: int) -> View:
         if groups == 1:
-            return build.contract(x, w, sliding, dtype, x_zero, w_zero)
+            return convolve(x, w, dtype, x_zero, w_zero)
         x = build.reshape(x, (*x.shape[:3], groups, w.shape[3])).transpose((3, 0, 1, 2, 4))
         w = build.reshape(w, (groups, outputs // groups, *w.shape[1:]))
-        total = build.contract(x, w, sliding, dtype, x_zero, w_zero).transpose((1, 2, 3, 0, 4))
+        total = convolve(x, w, dtype, x_zero, w_zero).transpose((1, 2, 3, 0, 4))
         return build.reshape(total, (*total.shape[:3], outputs))
 
     # LiteRT quantizes a hybrid layer's input symmetrically if it has one scale and one group.
@@ -35,9 +38,7 @@ def conv_2d(build: Builder, node: Node, x: View, w: View, bias: View | None = No
     layer = Layer(
         build, node.input(0), node.input(1), fused_activation(node), asymmetric=bool(asymmetric)
     )
-    padded = sliding.may_overhang(x.shape[1:3])
-    matrix = None if padded else build.reshape(w, (outputs, sliding.taps * w.shape[3]))
-    return layer.compute(product, x, w, bias, matrix)
+    return layer.compute(product, x, w, bias)
 
 
 @in_primitives("DEPTHWISE_CONV_2D")
@@ -48,8 +49,18 @@ def depthwise_conv_2d(
         raise ModelError(f"weights {list(w.shape)} do not fit an input {list(x.shape)}")
     sliding, outputs = slide(node.options, x.shape[1:3], w.shape[1:3]), w.shape[3]
 
-    def product(x: View, w: View, dtype: DType, x_zero: int, w_zero: int) -> View:
+    layer = Layer(build, node.input(0), node.input(1), fused_activation(node), output_axis=3)
+    if x.shape[3] == 1 and outputs > 1:  # converters write a convolution of one channel this way
+
+        def filtered(x: View, w: View, dtype: DType, x_zero: ZeroPoint, w_zero: int) -> View:
+            return convolution(build, sliding)(x, w.transpose((3, 1, 2, 0)), dtype, x_zero, w_zero)
+
+        return layer.compute(filtered, x, w, bias)
+
+    def product(x: View, w: View, dtype: DType, x_zero: ZeroPoint, w_zero: int) -> View:
         """Sum over a window, which has no zero points: x_zero pads x, and is in the bias."""
+        if isinstance(x_zero, View):
+            x, x_zero = centred(build, x, x_zero), 0
         if outputs != x.shape[3]:
             copies = x.expand(4).broadcast((*x.shape, outputs // x.shape[3]))
             x = build.reshape(copies, (*x.shape[:3], outputs))
@@ -59,7 +70,6 @@ def depthwise_conv_2d(
 
     if x.dtype.kind != "f" and w.dtype.kind in "iu" and node.input(0).quantized.zero_point:
         bias = _corrected_bias(build, node, w, bias)
-    layer = Layer(build, node.input(0), node.input(1), fused_activation(node), output_axis=3)
     return layer.compute(product, x, w, bias)
 
 

@@ -1,6 +1,5 @@
 """What convolutions and matrix products share: accumulation, bias, requantization, activation."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +11,10 @@ from tflrun.ir.quantization import max_magnitude
 from tflrun.ir.types import FLOAT32, FLOAT64, INT16, INT32, INT64, Array, DType
 from tflrun.ir.view import View
 from tflrun.ops.fused_activation import Activation, clamp_to
+from tflrun.ops.layers.products import Product
 from tflrun.ops.quant.fixed_point import INT32_MAX, activation_range, to_output
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 from tflrun.ops.quant.requantize import scale_as_float64, scale_in_fixed_point
-
-# Takes (x, w, dtype, x_zero, w_zero), as `Builder.matmul` does. Its last axis is the channels.
-Product = Callable[[View, View, DType, int, int], View]
 
 _SCHEMA_INT32 = 2
 
@@ -36,10 +33,7 @@ class Layer(NamedTuple):
     asymmetric: bool = True
     scaled_axes: int = 1
 
-    def compute(
-        self, product: Product, x: View, w: View, bias: View | None, matrix: View | None = None
-    ) -> View:
-        """Lower the layer. `matrix` is w as [..., outputs, depth], if x needs no padding."""
+    def compute(self, product: Product, x: View, w: View, bias: View | None) -> View:
         if x.dtype.kind != "f":
             return self._quantized(product, x, w, bias)
         if w.dtype.kind == "f":
@@ -47,10 +41,9 @@ class Layer(NamedTuple):
         build, w = self.build, signed_weights(self.build, w)
         total = hybrid_product(
             build,
-            lambda quantized: product(quantized, w, INT32, 0, 0),
+            lambda values, zero_point: product(values, w, INT32, zero_point, 0),
             quantize_rows(build, x, self.scaled_axes, self.asymmetric),
             self._weight_scales(),
-            matrix and signed_weights(build, matrix),
         )
         return self.finish(total, bias)
 

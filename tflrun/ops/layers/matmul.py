@@ -13,8 +13,9 @@ from tflrun.ir.view import View
 from tflrun.ops.fused_activation import Activation, activate, fused_activation
 from tflrun.ops.layers.layer import Layer
 from tflrun.ops.layers.packed import packed_product
+from tflrun.ops.layers.products import matrix_product
 from tflrun.ops.primitives import in_primitives
-from tflrun.ops.quant.hybrid import quantize_rows, without_zero_point
+from tflrun.ops.quant.hybrid import centred, quantize_rows, without_zero_point
 from tflrun.ops.reduce_axes import reduce_axes
 
 
@@ -44,7 +45,7 @@ def fully_connected(
         result = layer.finish(_blockwise_product(build, rows, w, weights.quantization), bias)
     else:
         w = _unshuffled(build, w) if shuffled else w
-        result = layer.compute(build.matmul, rows, w, bias, matrix=w)
+        result = layer.compute(matrix_product(build, build.matmul), rows, w, bias)
     if activation >= Activation.TANH and x.dtype.kind == "f" and w.dtype.kind != "f":
         result = build.apply(lambda x: activate(activation, x), result)  # as only hybrid layers do
     result = build.reshape(result, (*leading, w.shape[0]))
@@ -77,20 +78,21 @@ def _blockwise_product(build: Builder, x: View, w: View, quantization: Quantizat
     if quantization.zero_points.any():
         zero_points = quantization.zero_points.astype(INT16).reshape(outputs, -1, 1)
         w = build.apply(lambda w, zero: w.cast(INT16) - zero, w, zero_points)
-    quantized = quantize_rows(build, x, 1, asymmetric=True)
+    values, scale, zero_point = quantize_rows(build, x, 1, asymmetric=True)
+    assert isinstance(zero_point, View)
     # With few rows, the sums of every block take less memory than the weights would as floats.
     if rows < size:
-        blocks = build.reshape(quantized.values, (rows, depth // size, size)).transpose((1, 0, 2))
+        blocks = build.reshape(values, (rows, depth // size, size)).transpose((1, 0, 2))
         w = w.transpose((1, 0, 2))
-        sums = without_zero_point(build, build.matmul(blocks, w, INT32), quantized, w)
+        sums = without_zero_point(build, build.matmul(blocks, w, INT32), zero_point, w)
         by_block = View.of(scales.T[:, None])
         total = reduce_axes(build, "add", [0], lambda t, s: t.cast(FLOAT32) * s, sums, by_block)
         total = build.reshape(total, (rows, outputs))
     else:
         w = build.apply(lambda w, scale: w.cast(FLOAT32) * scale, w, scales[..., None])
-        centred = build.apply(lambda x: x.cast(FLOAT32), quantized.centred(build))
-        total = build.matmul(centred, build.reshape(w, (outputs, depth)))
-    return build.apply(lambda t, scale: t * scale, total, quantized.scale)
+        floats = build.apply(lambda x: x.cast(FLOAT32), centred(build, values, zero_point))
+        total = build.matmul(floats, build.reshape(w, (outputs, depth)))
+    return build.apply(lambda t, scale: t * scale, total, scale)
 
 
 @in_primitives("BATCH_MATMUL")
@@ -119,7 +121,7 @@ def batch_matmul(build: Builder, node: Node, x: View, y: View) -> View:
         asymmetric=bool(node.options["asymmetric_quantize_inputs"]),
         scaled_axes=x.ndim - 1,
     )
-    return layer.compute(product, x, w, None, matrix=w)
+    return layer.compute(matrix_product(build, product), x, w, None)
 
 
 def _transposed(matrices: View) -> View:

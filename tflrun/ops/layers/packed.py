@@ -30,7 +30,7 @@ def packed_product(
     rows = quantize_rows(build, x, 1, asymmetric or scales is not None)
     core = PackedProduct(rows.values, w, bits, None if scales is None else View.of(scales))
     total = build.packed_product(core)
-    if rows.zero_point:
+    if isinstance(rows.zero_point, View):
         sums = row_sums(packed, bits, scales)
         total = build.apply(lambda t, z, s: t - z.cast(t.dtype) * s, total, rows.zero_point, sums)
     if scales is not None:

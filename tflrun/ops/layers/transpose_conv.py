@@ -12,9 +12,11 @@ from tflrun.ir.types import DType, ceil_div
 from tflrun.ir.view import View
 from tflrun.ops.fused_activation import fused_activation
 from tflrun.ops.layers.geometry import slide
-from tflrun.ops.layers.layer import Layer, Product
+from tflrun.ops.layers.layer import Layer
+from tflrun.ops.layers.products import Product, convolution
 from tflrun.ops.operands import mismatch_error
 from tflrun.ops.primitives import in_primitives
+from tflrun.ops.quant.hybrid import ZeroPoint
 
 
 @in_primitives("TRANSPOSE_CONV")
@@ -65,7 +67,7 @@ def transposed_product(build: Builder, forward: Sliding, image: Sequence[int]) -
     cells = (ceil_div(image[0] + top, rows), ceil_div(image[1] + left, columns))
     sliding = Sliding(cells, size, padding=(size[0] - 1, size[1] - 1))
 
-    def product(x: View, w: View, dtype: DType, x_zero: int, w_zero: int) -> View:
+    def product(x: View, w: View, dtype: DType, x_zero: ZeroPoint, w_zero: int) -> View:
         outputs = w.shape[0]
 
         def phase(channel: Index) -> Position:
@@ -81,7 +83,7 @@ def transposed_product(build: Builder, forward: Sliding, image: Sequence[int]) -
             return at[0], at[1] * rows + row - top, at[2] * columns + column - left, output
 
         phases = build.map((rows * columns * outputs, *size, w.shape[3]), w.dtype, weight)
-        total = build.contract(x, phases, sliding, dtype, x_zero, w_zero)
+        total = convolution(build, sliding)(x, phases, dtype, x_zero, w_zero)
         return build.assemble((x.shape[0], *image, outputs), dtype, [(total, destination)])
 
     return product

@@ -16,37 +16,26 @@ from tflrun.ir.types import FLOAT32, INT8, INT16, INT32, UINT8, Array, DType, Sh
 from tflrun.ir.view import View
 from tflrun.ops.reduce_axes import reduce_axes
 
+ZeroPoint = int | View
+
 
 class QuantizedRows(NamedTuple):
     """real = scale * (values - zero_point), where `scale` and `zero_point` broadcast."""
 
     values: View
     scale: View
-    zero_point: View | None = None
-
-    def centred(self, build: Builder) -> View:
-        """Return the values minus their zero point, which takes int16 if there is one."""
-        if self.zero_point is None:
-            return self.values
-        return build.apply(
-            lambda q, z: (q.cast(INT32) - z).cast(INT16), self.values, self.zero_point
-        )
+    zero_point: ZeroPoint = 0
 
 
 def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> QuantizedRows:
     """Quantize x to int8, with a scale for each position on its first `leading` axes."""
-    rows = build.reshape(x, (*x.shape[:leading], math.prod(x.shape[leading:])))
-
-    def spread(per_row: View) -> View:
-        return build.reshape(per_row, x.shape[:leading] + (1,) * (x.ndim - leading))
-
-    halves = _halves(build, x.shape[leading:])
+    within, halves = range(leading, x.ndim), _halves(build, x.shape[leading:])
     if not asymmetric:
 
         def symmetric(x: Expr, reach: Expr, half: Expr) -> Expr:
             return _rounded(x * (127 / _nonzero(reach)), half, 127, INT8)
 
-        reach = spread(reduce_axes(build, "max", [-1], abs, rows))
+        reach = reduce_axes(build, "max", within, abs, x)
         return QuantizedRows(
             build.apply(symmetric, x, reach, halves), build.apply(lambda r: r / 127, reach)
         )
@@ -58,38 +47,31 @@ def quantize_rows(build: Builder, x: View, leading: int, asymmetric: bool) -> Qu
     def from_range(formula: Callable[[Expr, Expr], Expr]) -> View:
         return build.apply(lambda lo, hi: formula(-minimum(lo, 0), maximum(hi, 0)), low, high)
 
-    low = spread(reduce_axes(build, "min", [-1], lambda x: x, rows))
-    high = spread(reduce_axes(build, "max", [-1], lambda x: x, rows))
+    low = reduce_axes(build, "min", within, lambda x: x, x)
+    high = reduce_axes(build, "max", within, lambda x: x, x)
     scale, zero_point = from_range(_scale), from_range(_zero_point)
     return QuantizedRows(build.apply(stored, x, scale, zero_point, halves), scale, zero_point)
 
 
 def hybrid_product(
-    build: Builder,
-    multiply: Callable[[View], View],
-    rows: QuantizedRows,
-    scales: Array,
-    matrix: View | None = None,
+    build: Builder, multiply: Callable[[View, ZeroPoint], View], rows: QuantizedRows, scales: Array
 ) -> View:
-    """Return the dequantized result of `multiply`, a product with int8 weights of these `scales`.
-
-    Give `matrix` if each output sums over a whole row of it. The zero point is then taken off the
-    sums instead of the inputs, which stay 8 bits wide.
-    """
-    if rows.zero_point is None or matrix is None:
-        total = multiply(rows.centred(build))
-    else:
-        total = without_zero_point(build, multiply(rows.values), rows, matrix)
+    """Return the dequantized result of `multiply`, a product with int8 weights of these scales."""
+    total = multiply(rows.values, rows.zero_point)
     return build.apply(lambda t, a, b: t.cast(FLOAT32) * (a * b), total, rows.scale, scales)
 
 
-def without_zero_point(build: Builder, total: View, rows: QuantizedRows, matrix: View) -> View:
-    """Correct the products of the rows' stored values with a matrix for the rows' zero points."""
-    assert rows.zero_point is not None
+def centred(build: Builder, values: View, zero_point: View) -> View:
+    """Return quantized values minus their zero point, which takes int16."""
+    return build.apply(lambda q, z: (q.cast(INT32) - z).cast(INT16), values, zero_point)
+
+
+def without_zero_point(build: Builder, total: View, zero_point: View, matrix: View) -> View:
+    """Correct the products of stored values with a matrix for those values' zero points."""
     # The zero point is only known at run time, so it multiplies the correction for a 1.
     unit = build.zero_point_correction(matrix, 1)
     unit = build.reshape(unit, (*matrix.shape[:-2], 1, matrix.shape[-2]))
-    return build.apply(lambda t, z, c: t + z * c, total, rows.zero_point, unit)
+    return build.apply(lambda t, z, c: t + z * c, total, zero_point, unit)
 
 
 def signed_weights(build: Builder, w: View) -> View:

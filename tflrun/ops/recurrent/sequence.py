@@ -18,6 +18,7 @@ from tflrun.ir.sizes import is_free
 from tflrun.ir.types import FLOAT32, INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import PYTHON_STEP, spend
+from tflrun.ops.layers.products import matrix_product
 from tflrun.ops.movement.parts import join, part
 from tflrun.ops.quant.hybrid import hybrid_product, quantize_rows, signed_weights
 
@@ -90,8 +91,9 @@ class Weights:
         scales, asymmetric = self.scales, bool(build.node.options["asymmetric_quantize_inputs"])
 
         def hybrid(rows: View) -> View:
+            product = matrix_product(build, build.matmul)
             quantized = quantize_rows(build, rows, 1, asymmetric)
-            return hybrid_product(build, lambda q: build.matmul(q, w, INT32), quantized, scales, w)
+            return hybrid_product(build, lambda q, z: product(q, w, INT32, z, 0), quantized, scales)
 
         return rowwise(build, hybrid, x)
 
