@@ -26,7 +26,7 @@ from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sizes import is_free
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Array, DType, Shape
-from tflrun.ir.view import View, load
+from tflrun.ir.view import View, is_whole, load, shared_transposition
 from tflrun.ir.zero_point import zero_point_correction
 from tflrun.limits import NUMPY_ELEMENT, check_bytes, spend
 
@@ -100,6 +100,16 @@ class Builder:
             self._emit(result.shape, Store(result.buffer, ravel(at, result.shape), value))
         return result
 
+    def map_like(self, x: View, shape: Shape, element: Callable[[Position], Expr]) -> View:
+        """Do as `map`, for a result that has the type of x and is transposed as x is."""
+        if not (order := shared_transposition([x])):
+            return self.map(shape, x.dtype, element)
+
+        def stored(at: Position) -> Expr:
+            return element(tuple(at[order.index(axis)] for axis in range(x.ndim)))
+
+        return self.map([shape[axis] for axis in order], x.dtype, stored).untranspose(order)
+
     def vector(self, numbers: Sequence[int], dtype: DType) -> View:
         """Return some integers as a tensor. It is a constant unless one of them is a free size."""
         if not is_free(*numbers):
@@ -114,7 +124,10 @@ class Builder:
         return self.map((len(numbers),), dtype, element)
 
     def apply(self, formula: Formula, *operands: View | Array) -> View:
-        """Emit an elementwise formula on operands that broadcast together."""
+        """Emit an elementwise formula on operands that broadcast together.
+
+        The result of transposed operands is transposed alike, so a later transpose can cancel it.
+        """
         views = [view if isinstance(view, View) else View.of(view) for view in operands]
         shape = common_shape(*(view.shape for view in views))
         if not math.prod(shape):
@@ -122,6 +135,9 @@ class Builder:
         constants = [data for view in views if (data := view.data) is not None]
         if len(constants) == len(views):
             return View.of(apply(formula, *constants))
+        if order := shared_transposition(view for view in views if is_whole(view, shape)):
+            stored = self.apply(formula, *(v.broadcast(shape).transpose(order) for v in views))
+            return stored.untranspose(order)
         value = formula(*[load(v.buffer, _broadcast_address(v.layout, shape)) for v in views])
         return self.map(shape, value.dtype, lambda _: value)
 

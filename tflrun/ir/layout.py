@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from tflrun.errors import OperandError
 from tflrun.ir.index import Index, as_index, coordinates, dense_strides, weighted_sum
-from tflrun.ir.sizes import Size, equals, integer, slice_of
+from tflrun.ir.sizes import Size, equals, hint, integer, slice_of
 from tflrun.ir.types import Shape
 
 
@@ -53,6 +53,19 @@ class Layout:
     def storage_order(self) -> tuple[int, ...]:
         """The axes from the slowest in memory to the fastest."""
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+
+    @property
+    def transposition(self) -> tuple[int, ...] | None:
+        """The order in which the axes are stored, if the contiguous one is not the last.
+
+        It only guides a choice, so it takes a free size for its hint and adds no guard.
+        """
+        long = [axis for axis, extent in enumerate(self.shape) if hint(extent) > 1]
+        strides = [hint(self.strides[axis]) for axis in long]
+        if 1 not in strides[:-1] or min(strides) < 1 or strides[-1] == 1:
+            return None
+        stored = [axis for _, axis in sorted(zip(strides, long, strict=True), reverse=True)]
+        return (*(axis for axis in range(len(self.shape)) if axis not in long), *stored)
 
     @property
     def is_permutation(self) -> bool:

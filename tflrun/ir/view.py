@@ -16,6 +16,7 @@ from tflrun.ir.expr import FALSE, TRUE, Expr, Term, constant, rewrite
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index, as_index, clamped
 from tflrun.ir.layout import Layout
+from tflrun.ir.sizes import hint
 from tflrun.ir.types import Array, DType, Shape
 from tflrun.limits import check_bytes
 
@@ -138,6 +139,10 @@ class View:
     def transpose(self, order: Sequence[int]) -> View:
         return View(self.buffer, self.layout.transposed(order))
 
+    def untranspose(self, order: Sequence[int]) -> View:
+        """Undo `transpose(order)`."""
+        return self.transpose([order.index(axis) for axis in range(self.ndim)])
+
     def slice(self, *cuts: slice) -> View:
         return View(self.buffer, self.layout.sliced(cuts))
 
@@ -183,3 +188,14 @@ class View:
 def lookup(table: Array, key: Expr, first: int = 0) -> Expr:
     """Return table[key - first] as an expression, with the key clamped to the table."""
     return View.of(table)[clamped(key, first, first + table.size - 1) - first]
+
+
+def is_whole(view: View, shape: Shape) -> bool:
+    """Return whether a view fills a shape without broadcasting, going by the hints."""
+    return [*map(hint, view.shape)] == [*map(hint, shape)]
+
+
+def shared_transposition(views: Iterable[View]) -> tuple[int, ...] | None:
+    """Return the `Layout.transposition` of the views that are not constants, if they agree."""
+    orders = {view.layout.transposition for view in views if view.buffer.data is None}
+    return orders.pop() if len(orders) == 1 else None

@@ -65,7 +65,7 @@ def mirror_pad(build: Builder, node: Node, x: View, amounts: View) -> View:
     def element(at: Position) -> Expr:
         return x[[reflected(i - margin[0], n) for i, (n, margin) in zip(at, axes, strict=True)]]
 
-    return build.map([extent + sum(margin) for extent, margin in axes], x.dtype, element)
+    return build.map_like(x, tuple(extent + sum(margin) for extent, margin in axes), element)
 
 
 @in_primitives("DILATE")

@@ -10,7 +10,7 @@ from tflrun.ir.builder import Builder, Placed, Position
 from tflrun.ir.expr import TRUE, Expr, Term
 from tflrun.ir.functions import where
 from tflrun.ir.sizes import equals
-from tflrun.ir.view import View
+from tflrun.ir.view import View, shared_transposition
 from tflrun.limits import check_tensor
 
 
@@ -35,6 +35,9 @@ def join(build: Builder, parts: Sequence[View], axis: int) -> View:
         return View.of(np.concatenate(constants, axis, casting="no"))
     if len({(*view.shape[:axis], *view.shape[axis + 1 :]) for view in parts}) > 1:
         raise OperandError(f"the shapes {[list(view.shape) for view in parts]} do not fit together")
+    if order := shared_transposition(parts):
+        stored = join(build, [view.transpose(order) for view in parts], order.index(axis))
+        return stored.untranspose(order)
 
     def placed(view: View, start: int) -> Placed:
         return view, lambda at: (*at[:axis], at[axis] + start, *at[axis + 1 :])
@@ -70,4 +73,4 @@ def pad_and_dilate(
 
     unpadded = all(equals(margin, 0) for pair in margins for margin in pair)
     unchanged = unpadded and all(map(equals, shape, x.shape))
-    return x if unchanged else build.map(shape, x.dtype, element)
+    return x if unchanged else build.map_like(x, tuple(shape), element)
