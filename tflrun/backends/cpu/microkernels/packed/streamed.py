@@ -17,7 +17,7 @@ from tflrun.ir.types import ceil_div
 from tflrun.ir.view import View
 
 _STREAMS = 2  # outputs whose weights are read side by side; more of them confuse the prefetchers
-_PREFETCH_BYTES = 2048  # ahead of the stream: the hardware's own prefetching stops at each page
+_PREFETCH_BYTES = 8192  # ahead of the stream: the hardware's own prefetching stops at each page
 
 
 class Streamed(PackedWriter):
