@@ -62,3 +62,10 @@ def test_a_window_larger_than_its_tensor_gives_nothing():
 def test_index_vectors_must_lie_along_an_axis():
     one = One("STABLEHLO_GATHER", numbered(4), ints(0), index_vector_dim=2**31 - 1, slice_sizes=[1])
     one.fails(ModelError, "has no axis")
+
+
+@pytest.mark.parametrize(("name", "combine"), [("MAXIMUM", np.max), ("ADD", np.sum)])
+def test_a_region_may_hold_a_builtin_operator(name, combine):
+    x, window = numbered(2, 4, 6), {"window_dimensions": [2, 2, 2], "window_strides": [2, 2, 2]}
+    one = One("STABLEHLO_REDUCE_WINDOW", x, 0.0, body_subgraph_index=region(name), **window)
+    one.gives(combine(x.reshape(1, 2, 2, 2, 3, 2), axis=(1, 3, 5)))

@@ -18,16 +18,17 @@ from tflrun.ops.movement.parts import pad_and_dilate
 from tflrun.ops.operands import axis_of, scalar
 from tflrun.ops.primitives import in_primitives
 
-# Keyed by the schema's ReduceWindowFunction, and by the name of a region's operator.
+# Keyed by the schema's ReduceWindowFunction, and by the name of a region's operator. PyTorch's
+# converter puts builtin operators in a region.
 _COMBINERS: dict[int | str, Combine] = {
-    1: "add", "STABLEHLO_ADD": "add",
-    2: "mul", "STABLEHLO_MULTIPLY": "mul",
-    3: "min", "STABLEHLO_MINIMUM": "min",
-    4: "max", "STABLEHLO_MAXIMUM": "max",
-    5: "min", "STABLEHLO_AND": "min",
-    6: "max", "STABLEHLO_OR": "max",
+    1: "add", "STABLEHLO_ADD": "add", "ADD": "add",
+    2: "mul", "STABLEHLO_MULTIPLY": "mul", "MUL": "mul",
+    3: "min", "STABLEHLO_MINIMUM": "min", "MINIMUM": "min",
+    4: "max", "STABLEHLO_MAXIMUM": "max", "MAXIMUM": "max",
+    5: "min", "STABLEHLO_AND": "min", "LOGICAL_AND": "min",
+    6: "max", "STABLEHLO_OR": "max", "LOGICAL_OR": "max",
 }  # fmt: skip
-_LOGICAL = (5, 6, "STABLEHLO_AND", "STABLEHLO_OR")
+_LOGICAL = (5, 6, "STABLEHLO_AND", "STABLEHLO_OR", "LOGICAL_AND", "LOGICAL_OR")
 
 
 def _combiner(name: int | str, dtype: DType) -> Combine:
@@ -42,7 +43,10 @@ def _combiner(name: int | str, dtype: DType) -> Combine:
 def _region(node: Node) -> str:
     """Return the operators of the node's region as text. A supported region has at most one."""
     assert node.region is not None
-    return " and ".join(step.op for step in node.region.nodes)
+    steps = node.region.nodes
+    if any(step.options.get("fused_activation_function") for step in steps):
+        raise ModelError("its region cannot have a fused activation")
+    return " and ".join(step.op for step in steps)
 
 
 def _reduce_windows(
@@ -64,7 +68,7 @@ def _reduce_windows(
 
         return binary(combine, start, reduce(combine, math.prod(sizes), tap))
 
-    return build.map(shape, x.dtype, element)
+    return build.map_like(x, tuple(shape), element)
 
 
 @in_primitives("REDUCE_WINDOW")
