@@ -95,3 +95,11 @@ def test_scores_with_the_keys_first_are_one_kernel(rng, backend, mask, keys):
     np.testing.assert_allclose(*model.execute(inputs), *litert(content, *inputs), atol=1e-5)
     kinds = [kernel.kind for step in model.steps if step.call for kernel in step.call.kernels]
     assert backend == "reference" or "attention" in kinds
+
+
+@pytest.mark.parametrize(("width", "fused"), [(512, True), (2000, False)])
+def test_very_wide_heads_stay_matrix_products(rng, width, fused):
+    one = attention(rng, (1, 24, 2, width), (1, 24, 2, width), None)
+    assert_matches("cpu", one)
+    (step,) = introspect(tflrun.load(one.model, "cpu")).steps
+    assert any(kernel.kind == "attention" for kernel in step.call.kernels) == fused

@@ -24,11 +24,12 @@ from tflrun.ir.index import Index, coordinates, positioned, ravel, unravel
 from tflrun.ir.kernel import ACCUMULATOR, Contract, Kernel, Segment, Store, accumulator
 from tflrun.ir.layout import Layout
 from tflrun.ir.reduction import Combine, reduce
-from tflrun.ir.sizes import equals
+from tflrun.ir.sizes import equals, hint
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Shape
 from tflrun.ir.view import View, replace_loads
 
+_WIDEST_HEAD = 1024  # attention across channels has wider ones, and few scores to save
 _LONGEST_CHAIN = 8  # maps between the first product and the softmax
 # A key is masked if its bias lies this far below the largest of its row. Its share is then exactly
 # 0, unless scores differ by as much. A row whose keys all have one huge bias stays an average.
@@ -91,6 +92,8 @@ class _Matcher:
         if (*q.shape[:-1], k.shape[-2]) != shares.shape or (score := _parsed(value)) is None:
             return None
         if any(extent < LEAST_EXTENT for extent in (*k.shape[-2:], v.shape[-1])):
+            return None
+        if max(hint(k.shape[-1]), hint(v.shape[-1])) > _WIDEST_HEAD:
             return None
         layouts = [x.layout.reshaped((*shape[:-2], *x.shape[-2:])) for x in (q, k, v)]
         if None in layouts:
