@@ -26,7 +26,7 @@ from tflrun.ir.reduction import reduce, reductions
 from tflrun.ir.sizes import is_free
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Array, DType, Shape
-from tflrun.ir.view import View, is_whole, load, shared_transposition
+from tflrun.ir.view import View, load, shared_transposition
 from tflrun.ir.zero_point import zero_point_correction
 from tflrun.limits import NUMPY_ELEMENT, check_bytes, spend
 
@@ -123,10 +123,11 @@ class Builder:
 
         return self.map((len(numbers),), dtype, element)
 
-    def apply(self, formula: Formula, *operands: View | Array) -> View:
+    def apply(self, formula: Formula, *operands: View | Array, dense: bool = False) -> View:
         """Emit an elementwise formula on operands that broadcast together.
 
-        The result of transposed operands is transposed alike, so a later transpose can cancel it.
+        Unless it must be `dense`, the result of transposed operands is transposed alike, so that a
+        later transpose can cancel it.
         """
         views = [view if isinstance(view, View) else View.of(view) for view in operands]
         shape = common_shape(*(view.shape for view in views))
@@ -135,7 +136,8 @@ class Builder:
         constants = [data for view in views if (data := view.data) is not None]
         if len(constants) == len(views):
             return View.of(apply(formula, *constants))
-        if order := shared_transposition(view for view in views if is_whole(view, shape)):
+        transposed = not dense and any(view.layout.transposition for view in views)
+        if order := transposed and shared_transposition(view.broadcast(shape) for view in views):
             stored = self.apply(formula, *(v.broadcast(shape).transpose(order) for v in views))
             return stored.untranspose(order)
         value = formula(*[load(v.buffer, _broadcast_address(v.layout, shape)) for v in views])

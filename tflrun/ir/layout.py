@@ -55,6 +55,11 @@ class Layout:
         return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
 
     @property
+    def is_broadcast(self) -> bool:
+        axes = zip(self.shape, self.strides, strict=True)
+        return any(equals(stride, 0) and not equals(extent, 1) for extent, stride in axes)
+
+    @property
     def transposition(self) -> tuple[int, ...] | None:
         """The order in which the axes are stored, if the contiguous one is not the last.
 

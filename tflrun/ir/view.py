@@ -16,7 +16,6 @@ from tflrun.ir.expr import FALSE, TRUE, Expr, Term, constant, rewrite
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index, as_index, clamped
 from tflrun.ir.layout import Layout
-from tflrun.ir.sizes import hint
 from tflrun.ir.types import Array, DType, Shape
 from tflrun.limits import check_bytes
 
@@ -190,12 +189,8 @@ def lookup(table: Array, key: Expr, first: int = 0) -> Expr:
     return View.of(table)[clamped(key, first, first + table.size - 1) - first]
 
 
-def is_whole(view: View, shape: Shape) -> bool:
-    """Return whether a view fills a shape without broadcasting, going by the hints."""
-    return [*map(hint, view.shape)] == [*map(hint, shape)]
-
-
 def shared_transposition(views: Iterable[View]) -> tuple[int, ...] | None:
-    """Return the `Layout.transposition` of the views that are not constants, if they agree."""
-    orders = {view.layout.transposition for view in views if view.buffer.data is None}
+    """Return the views' `Layout.transposition`, if all agree that are not constant or broadcast."""
+    computed = [view.layout for view in views if view.buffer.data is None]
+    orders = {layout.transposition for layout in computed if not layout.is_broadcast}
     return orders.pop() if len(orders) == 1 else None

@@ -14,7 +14,7 @@ from tflrun.ir.layout import common_shape
 from tflrun.ir.reduction import Combine, identity, reduce
 from tflrun.ir.scalar_ops import NUMPY
 from tflrun.ir.types import FLOAT64, Array
-from tflrun.ir.view import View, is_whole, shared_transposition
+from tflrun.ir.view import View, shared_transposition
 
 
 def reduce_axes(
@@ -31,7 +31,7 @@ def reduce_axes(
         return _reduce_in_numpy(combine, axes, apply(formula, *constants))
     reduced = sorted(range(len(shape))[axis] for axis in axes)
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
-    order = shared_transposition(view for view in operands if is_whole(view, shape))
+    order = shared_transposition(view.broadcast(shape) for view in operands)
     visited = [axis for axis in order or reduced if axis in reduced]  # as they lie in memory
     rows = [view.broadcast(shape).transpose((*kept, *visited)) for view in operands]
     outer, inner = rows[0].shape[: len(kept)], rows[0].shape[len(kept) :]

@@ -61,7 +61,8 @@ def _by_rows(build: Builder, x: View, power: Formula, share: Formula) -> View:
     if not x.ndim:
         raise ModelError("its operand is a scalar")
     tops = reduce_axes(build, "max", [-1], widened if x.dtype.kind == "f" else _as_int32, x)
-    return build.apply(share, x, tops, reduce_axes(build, "add", [-1], power, x, tops))
+    totals = reduce_axes(build, "add", [-1], power, x, tops)
+    return build.apply(share, x, tops, totals, dense=True)  # as attention is recognised
 
 
 class _Logits:
