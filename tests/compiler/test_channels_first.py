@@ -24,12 +24,19 @@ def gated(net, x):
     return net.op("MUL", a, net.op("LOGISTIC", b))
 
 
+def with_largest(net, x):
+    largest = net.op("REDUCE_MAX", x, [2], keep_dims=True)
+    shape = net.op("SHAPE", x, out=tensor((3,), "int32"), out_type=2)
+    return net.op("CONCATENATION", x, net.op("BROADCAST_TO", largest, shape), axis=2)
+
+
 BETWEEN = {  # each takes and gives [batch, channels, length]
     "an activation": lambda net, x: net.op("TANH", x),
     "a scale by channel": lambda net, x: net.op("MUL", x, np.float32(range(CHANNELS))[:, None]),
     "padding": lambda net, x: net.op("PAD", x, MARGINS),
     "mirror padding": lambda net, x: net.op("MIRROR_PAD", x, MARGINS),
     "a concatenation": lambda net, x: net.op("CONCATENATION", x, net.op("ABS", x), axis=2),
+    "a broadcast": with_largest,
     "a gate": gated,
     "an instance norm": lambda net, x: normalized(net, x, [2]),
     "a global norm": lambda net, x: normalized(net, x, [1, 2]),
@@ -74,3 +81,16 @@ def test_a_global_norm_is_not_repeated_for_each_band_or_thread(rng):
     np.testing.assert_allclose(*model.run(x), *tflrun.load(content, "reference").run(x), atol=1e-4)
     (step,) = introspect(model).steps
     assert all(np.prod(k.shape) == 1 for k in step.call.kernels if k.kind == "reduce")
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("name", ["CONV_2D", "DEPTHWISE_CONV_2D"])
+def test_the_cpu_transposes_a_result_in_tiles(rng, name, threads):
+    net, w = Net(), drawn(rng, (21, 1, 1, 21) if name == "CONV_2D" else (1, 1, 1, 21))
+    x = net.op(name, net.input((2, 1, 1, 21), free_axes=(2,)), w, drawn(rng, (21,)), **STRIDE_1)
+    content = net.model(net.op("LOGISTIC", net.op("TRANSPOSE", x, [0, 3, 1, 2])))
+    model = tflrun.load(content, "cpu", threads=threads)
+    for length in (9001, 300, 411, 57, 500):
+        x = drawn(rng, (2, 1, length, 21))
+        np.testing.assert_allclose(*model.run(x), *litert(content, x), atol=1e-5)
+    assert any("transpose" in phase.timing.label for phase in introspect(model).profile([x]))

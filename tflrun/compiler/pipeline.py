@@ -88,6 +88,7 @@ def _cpu_passes() -> Sequence[Pass]:
     from tflrun.backends.cpu.transforms.packed_operands import read_weights_in_place
     from tflrun.backends.cpu.transforms.repeated_terms import cache_repeated_terms
     from tflrun.backends.cpu.transforms.split_depth import split_depth
+    from tflrun.backends.cpu.transforms.transposed_epilogues import split_transposed_epilogues
     from tflrun.backends.cpu.transforms.window_operands import convert_window_operands
     from tflrun.backends.cpu.transforms.winograd import use_winograd
 
@@ -95,6 +96,7 @@ def _cpu_passes() -> Sequence[Pass]:
         Pass("cache-repeated-terms", cache_repeated_terms),
         Pass("read-weights-in-place", read_weights_in_place),
         Pass("reduce-few-rows", reduce_few_rows),
+        Pass("split-transposed-epilogues", split_transposed_epilogues),
         Pass("widen-few-outputs", widen_few_outputs),
         Pass("winograd", use_winograd),
         Pass("split-depth", split_depth),
