@@ -6,6 +6,7 @@ on it gives the same results for any input.
 
 import numpy as np
 
+from tflrun.backends.pages import release
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ir.types import FLOAT32
 from tflrun.ops.fused_activation import Activation
@@ -33,4 +34,8 @@ def _rectifies(node: Node) -> bool:
 
 def _is_finite(weights: Tensor) -> bool:
     data = weights.data
-    return data is not None and data.dtype == FLOAT32 and bool(np.isfinite(data).all())
+    if data is None or data.dtype != FLOAT32:
+        return False
+    finite = bool(np.isfinite(data).all())
+    release(data)  # or the whole file would be resident while the model compiles
+    return finite
