@@ -123,6 +123,14 @@ def test_free_sizes_skip_zeros_too(threads):
     assert skips_zeros(model, x)
 
 
+def test_groups_each_meet_their_own_zeros():
+    rng = np.random.default_rng(0)
+    x, w = (rng.uniform(-1, 1, s).astype("f4") for s in [(1, 24, 24, 128), (256, 1, 1, 64)])
+    expected = np.einsum("yxgc,goc->yxgo", x.clip(0).reshape(24, 24, 2, 64), w.reshape(2, 128, 64))
+    (y,) = convolved(relu, w).run(x)
+    np.testing.assert_allclose(y.reshape(expected.shape), expected, atol=1e-5)
+
+
 def test_zero_times_an_infinite_weight_is_nan():
     weights = np.ones((128, 1, 1, 128), "f4")
     weights[5, 0, 0, 7] = np.inf

@@ -63,7 +63,8 @@ def choose_packing(
 def _sparse_tile(core: Contract, problem: Problem, context: Context) -> Tile | None:
     """Return a tile that skips the zeros in x, if it has many and the layer is large enough."""
     (pixels, outputs, runs, steps, _), target = problem, context.target
-    if not (core.sparse_input and core.dtype == FLOAT32 and target.is_avx):
+    grouped = core.x.ndim > 4  # its panels would not all read the same x
+    if grouped or not (core.sparse_input and core.dtype == FLOAT32 and target.is_avx):
         return None
     image = hint(math.prod(core.sliding.output))
     if image * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
