@@ -33,6 +33,7 @@ from tflrun.log import note
 from tflrun.model import Model, introspect
 from tflrun.streaming import batches as streaming
 from tflrun.streaming.batches import Deliver, Finished
+from tflrun.streaming.pixels import prefers_pixels, taking_pixels
 from tflrun.streaming.threads import reading_ahead, writing_behind
 
 
@@ -60,7 +61,6 @@ def run_stream(
         arrays = () if stream.events else (*ARRAY_SUFFIXES, *RAW_SUFFIXES)
         check_destination(output, (*arrays, ".jsonl", ".csv"), len(model.outputs))
     batch = streaming.allowed_batch(model, stream.batch)
-    run = _engine(model, stream._replace(batch=batch), options)
     targets = inputs.targets(model, keep_pictures=shown.draw is not None)
     one_line = suffix_of(output) == ".csv" if output else not as_json
     presenter = Presenter(model, shown, [target.port for target in targets], one_line)
@@ -82,7 +82,10 @@ def run_stream(
             from tflrun.cli.expectations import Checker
 
             checker = Checker(expect, presenter, options.precision, limits, True, reading)
-        samples = open_samples(targets, inputs.files, batch, reading)
+        as_pixels = prefers_pixels(model, targets)
+        samples = open_samples(targets, inputs.files, batch, reading, as_pixels)
+        running = taking_pixels(model, targets[0]) if samples.are_pixels else model
+        run = _engine(running, stream._replace(batch=batch), options)
         if shown.draw is not None:
             sinks.append(stack.enter_context(drawing_sink(shown.draw)))
         if stream.events:

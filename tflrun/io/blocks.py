@@ -33,8 +33,11 @@ class Block(NamedTuple):
 
 
 class Samples(NamedTuple):
+    """With `are_pixels`, the blocks hold pictures' bytes, which are yet to be normalized."""
+
     total: int | None
     blocks: Iterator[Block]
+    are_pixels: bool = False
 
 
 def from_sources(sources: Sequence[Source], batch: int, live: bool = False) -> Samples:

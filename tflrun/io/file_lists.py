@@ -42,36 +42,28 @@ def starting_decoders(paths: Iterable[str]) -> AbstractContextManager[None]:
     return spare_workers(pictures)
 
 
-def from_lists(
-    targets: Sequence[Target], rows: Sequence[_Row], batch: int, naming: int
-) -> Iterator[Block]:
-    """Decode rows of files side by side. File `naming` of a row names its samples."""
-    paths = [file.path for row in rows for file in row]
-    if len(paths) == len(rows) and are_pictures(targets, paths):
-        return _from_pictures(targets[0], rows[0], paths, batch)
-    return _from_any_files(targets, rows, batch, naming)
-
-
 def are_pictures(targets: Sequence[Target], paths: Sequence[str]) -> bool:
     """Say whether the files are pictures, and the only input takes one."""
     takes_one = len(targets) == 1 and targets[0].picture_axes is not None
     return takes_one and all(path.lower().endswith(PICTURE_SUFFIXES) for path in paths)
 
 
-def _from_pictures(
-    target: Target, first: _Row, paths: Sequence[str], batch: int
+def from_pictures(
+    target: Target, files: Sequence[Argument], batch: int, as_pixels: bool
 ) -> Iterator[Block]:
+    """Decode the pictures for one input. With `as_pixels`, they are not normalized."""
     from tflrun.io.picture_lists import normalized, pixel_blocks
 
     with ExitStack() as opened:
-        open_sources([target], first, opened)  # which checks the name in NAME=FILE
-    for block in pixel_blocks(target, paths, batch):
-        yield normalized(target, block)
+        open_sources([target], files[:1], opened)  # which checks the name in NAME=FILE
+    for block in pixel_blocks(target, [file.path for file in files], batch):
+        yield block if as_pixels else normalized(target, block)
 
 
-def _from_any_files(
+def from_lists(
     targets: Sequence[Target], rows: Sequence[_Row], batch: int, naming: int
 ) -> Iterator[Block]:
+    """Decode rows of files side by side. File `naming` of a row names its samples."""
     done = 0
     try:
         with closing(_on_threads(targets, rows, naming)) as samples:

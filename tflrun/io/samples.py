@@ -13,16 +13,23 @@ from tflrun.io.binding import Argument, parse_arguments
 from tflrun.io.blocks import Samples, from_sources
 from tflrun.io.decode.files import SERIES_SUFFIXES, STANDARD_INPUT
 from tflrun.io.decode.reading import check_size, naming_errors
-from tflrun.io.file_lists import from_lists
+from tflrun.io.file_lists import are_pictures, from_lists, from_pictures
 from tflrun.io.fit.target import Target
 from tflrun.io.folders import expand
 from tflrun.io.inputs import open_sources, share_one_text
 
 
 def open_samples(
-    targets: Sequence[Target], arguments: Sequence[str], batch: int, closing: ExitStack
+    targets: Sequence[Target],
+    arguments: Sequence[str],
+    batch: int,
+    closing: ExitStack,
+    as_pixels: bool = False,
 ) -> Samples:
-    """Open a stream. Every block but the last holds a multiple of `batch` samples."""
+    """Open a stream. Every block but the last holds a multiple of `batch` samples.
+
+    With `as_pixels`, a list of pictures is left for the caller to normalize.
+    """
     if not targets:
         raise InputError("the model has no inputs, so there is nothing to stream")
     targets = [unbatched(target, batch) for target in targets]
@@ -43,10 +50,12 @@ def open_samples(
         raise InputError(f"each input needs as many files as the others, or one: not {counts}")
     if any(files[0].path == STANDARD_INPUT for files in lists):
         raise InputError("standard input cannot be streamed beside a list of files")
+    paths = [file.path for files in lists for file in files]
+    count = None if any(path.lower().endswith(SERIES_SUFFIXES) for path in paths) else total
+    if len(lists) == 1 and are_pictures(targets, paths):
+        return Samples(count, from_pictures(targets[0], lists[0], batch, as_pixels), as_pixels)
     rows = [[files[i % len(files)] for files in lists] for i in range(total)]
-    blocks = from_lists(targets, rows, batch, lists.index(max(lists, key=len)))
-    series = any(file.path.lower().endswith(SERIES_SUFFIXES) for files in lists for file in files)
-    return Samples(None if series else total, blocks)
+    return Samples(count, from_lists(targets, rows, batch, lists.index(max(lists, key=len))))
 
 
 def unbatched(target: Target, batch: int) -> Target:

@@ -32,6 +32,7 @@ class Inspector:
         self.interface, self.subgraph = executor.interface, executor.interface.subgraph
         self.output_producers = executor.interface.output_producers
         self.file, self.content = self._session.file, self._session.file.content
+        self.options = self._session.options
 
     @property
     def metadata(self) -> Mapping[str, memoryview]:
@@ -82,6 +83,11 @@ class Inspector:
     def compile(self) -> None:
         """Do the building that the first run would."""
         self._executor.compile()
+
+    def store_plans(self) -> None:
+        """Store the plans of a model that will not run, so that its next load is quick too."""
+        if self._executor.cache.unsaved:
+            self._executor.cache.save()
 
     def execute(self, inputs: Sequence[Array]) -> list[Array]:
         """Run on arrays of the right types, even in shapes that the model does not declare free."""

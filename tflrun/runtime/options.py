@@ -18,6 +18,13 @@ from tflrun.runtime.interface import Interface
 _LEAST_FOR_GPU = 10_000_000
 
 
+class Normalization(NamedTuple):
+    """An input is (pixel - mean) / std. Each is a number or nested lists, and is broadcast."""
+
+    mean: object
+    std: object
+
+
 class Options(NamedTuple):
     backend: str
     op_backends: dict[str | int, str]
@@ -29,6 +36,7 @@ class Options(NamedTuple):
     winograd: bool
     carry: Mapping[str, str] = {}
     asymmetric: bool = False  # quantize activations with a zero point. Only `text` sets it
+    pixels: Normalization | None = None  # take a picture's bytes. Only `streaming` sets it
 
     def check(self) -> None:
         if not isinstance(self.winograd, bool | np.bool_):

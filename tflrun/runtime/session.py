@@ -61,6 +61,10 @@ class Session:
 
                 module = read_module(self.file)
                 self._operator_types = [[node.op for node in g.nodes] for g in module.graphs]
+                if self.options.pixels:
+                    from tflrun.runtime.pixels import take_pixels
+
+                    take_pixels(module, self.options.signature, self.options.pixels)
                 run_graph_passes(module, self.options.asymmetric)
                 if self.options.carry:
                     from tflrun.runtime.carry import expose_carried

@@ -13,6 +13,7 @@ from tflrun.io.binding import Argument, bind
 from tflrun.io.blocks import Block, from_sources
 from tflrun.io.decode.arrays import Npy
 from tflrun.io.decode.files import decode
+from tflrun.io.decode.reading import naming_errors
 from tflrun.io.file_lists import are_pictures, from_lists
 from tflrun.io.fit.arrays import ArraySource
 from tflrun.io.fit.source import Origin
@@ -20,6 +21,7 @@ from tflrun.io.fit.target import Target
 from tflrun.io.samples import unbatched
 from tflrun.model import Model, introspect
 from tflrun.streaming.batches import Finished, Runner, allowed_batch
+from tflrun.streaming.pixels import prefers_pixels, taking_pixels
 from tflrun.streaming.threads import reading_ahead
 
 
@@ -94,6 +96,13 @@ class _Lane:
         self._runner = Runner(model, self.batch)
         self._stateful = introspect(model).interface.keeps_state
 
+    def take_pixels(self) -> bool:
+        """Have the model normalize pictures itself if that gains, and say whether it will."""
+        if gains := prefers_pixels(model := self._entrant.model, self.targets):
+            with naming_errors(self._entrant.name):
+                self._runner = Runner(taking_pixels(model, self.targets[0]), self.batch)
+        return gains
+
     def run(self, blocks: Iterable[Block]) -> None:
         try:
             if not self._stateful:
@@ -140,7 +149,9 @@ def _run_on_pictures(lanes: Sequence[_Lane], feed: Feed) -> None:
     from tflrun.io.picture_lists import normalized, pixel_blocks
 
     (target,), batch = lanes[0].targets, max(lane.batch for lane in lanes)
+    on_device = [lane for lane in lanes if lane.take_pixels()]
     with reading_ahead(pixel_blocks(target, feed.files, batch)) as bursts:
         for block in itertools.chain.from_iterable(bursts):
             for lane in lanes:  # `map` is lazy, so the lane puts its model's name on any error
-                lane.run(map(partial(normalized, lane.targets[0]), [block]))
+                on_host = map(partial(normalized, lane.targets[0]), [block])
+                lane.run([block] if lane in on_device else on_host)

@@ -14,6 +14,7 @@ from tflrun.ir.types import FLOAT32, INT8, STRING, UINT8, Array
 _MUCH_CLIPPED = 0.01  # the fraction of clipped values that gets a warning
 # An int8 input with one of these real ranges was calibrated on pixels spread evenly over it.
 _PIXEL_RANGES = ((0, 1), (-1, 1), (0, 255))
+_PRESET_MEAN_AND_STD = np.array(0, FLOAT32), np.array(255, FLOAT32)
 
 
 def from_array(array: Array, target: Target) -> Array:
@@ -61,12 +62,20 @@ def from_pixels(pixels: Array, target: Target) -> Array:
             return (pixels.astype(np.int16) - 128).astype(INT8)
     if target.preset and target.holds_reals:
         target.note(f"divided the pixels by 255, as for {target.preset.family}")
-        return _normalized(pixels, np.array(0, FLOAT32), np.array(255, FLOAT32), target)
+        return _normalized(pixels, *_PRESET_MEAN_AND_STD, target)
     raise InputError(
         f"{target}, but these are raw pixels, and the model does not say how it wants them"
         " normalized. Give --mean and --std as in training: for values from 0 to 1, --mean 0"
         " --std 255; from -1 to 1, --mean 127.5 --std 127.5; unchanged, --mean 0 --std 1"
     )
+
+
+def normalization_of(target: Target) -> tuple[Array, Array]:
+    """Return the mean and std that `from_pixels` gives a float input, with its notes and errors."""
+    axes = zip(target.picture_axes or "", target.port.shape, strict=True)
+    darkest = np.zeros([extent if axis == "c" else 1 for axis, extent in axes], UINT8)
+    from_pixels(np.stack([darkest, darkest + 255]), target)
+    return _mean_and_std(darkest, target) if target.mean or target.std else _PRESET_MEAN_AND_STD
 
 
 def from_reals(real: Array, target: Target) -> Array:
