@@ -54,9 +54,8 @@ def choose_packing(
         if context.several_signatures:  # a decoder's speed depends on keeping its weights small
             dot = choose_dot(core, target, few_pixels=True)
         few = hint(math.prod(problem.pixels)) < _FEW_PIXELS
-        known[use] = _best(problem._replace(pixels=_MANY_PIXELS) if few else problem, dot, target)[
-            1
-        ]
+        typical = problem._replace(pixels=_MANY_PIXELS) if few else problem
+        _, known[use] = _best(typical, dot, target)
     return _best(problem, replace(dot, w=known[use].dtype), target, known[use])
 
 
@@ -70,8 +69,10 @@ def _sparse_tile(core: Contract, problem: Problem, context: Context) -> Tile | N
     if image * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
         return None
     tile = choose_sparse_tile(hint(math.prod(pixels)), outputs, runs, steps, target)
-    panels = ceil_div(outputs * FLOAT32.itemsize, tile.vectors * target.vector_bytes) if tile else 0
-    # Such panels are wide and few, and each thread needs one, with enough pixels for it.
+    if tile is None:
+        return None
+    # Its panels are wide and few, and each thread needs one, with enough pixels for it.
+    panels = ceil_div(outputs * FLOAT32.itemsize, tile.vectors * target.vector_bytes)
     return tile if image // LEAST_SPARSE_PIXELS * panels >= context.threads else None
 
 
