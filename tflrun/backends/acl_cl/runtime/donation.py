@@ -36,6 +36,10 @@ class DonatedBuffers:
         self._kernels: list[tuple[cl.Kernel, int, Sequence[int]]] = []
         # Weak, so that a reset frees a cache even while some signature is idle.
         self._bound: list[Callable[[], Value | None]] = [lambda: None] * len(types)
+        self.version = 0  # changes whenever the kernels get other buffers
+
+    def __len__(self) -> int:
+        return len(self._types)
 
     def add_kernel(self, kernel: cl.Kernel, first: int, numbers: Sequence[int]) -> None:
         """Note that a kernel takes these buffers as its arguments from `first` on."""
@@ -60,6 +64,7 @@ class DonatedBuffers:
         for offsets in self._allocations([n for n in range(len(values)) if n not in arrays]):
             arrays |= self._uploaded(values, offsets)
         self._bound = [lambda: None] * len(values)  # until every kernel has its arguments
+        self.version += 1
         for kernel, first, numbers in self._kernels:
             for n, array in enumerate(arrays[number] for number in numbers):
                 is_shared = n and array.arena is arrays[numbers[0]].arena

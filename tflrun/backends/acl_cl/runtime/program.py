@@ -9,12 +9,14 @@ import numpy as np
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.executable import SEPARATE_LAUNCHES, Executable, LaunchEntry
+from tflrun.backends.acl_cl.runtime import bound_run
 from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
 from tflrun.backends.acl_cl.runtime.donation import DonatedBuffers
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
 from tflrun.backends.acl_cl.runtime.transfers import EarlyTransfers, StreamTransfers, Transfers
 from tflrun.backends.base import Program, Retry, Timing
+from tflrun.backends.binding import BoundRun, Use
 from tflrun.backends.values import Value
 from tflrun.backends.weights import Block
 from tflrun.errors import BackendError
@@ -59,8 +61,12 @@ class DeviceProgram(Program):
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         donated = self._donated.bind(inputs)
-        self._execute(self._device.queue, inputs[len(donated) :])
-        return [*donated, *self._transfers.results()]
+        return [*donated, *self._results_of(inputs[len(donated) :])]
+
+    def bind(self, use: Use) -> BoundRun | None:
+        if any(port.resident for port in self._layout.outputs):
+            return None
+        return bound_run.bind(use, self._donated, self._results_of)
 
     def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
         """Run each sample, queuing it before waiting for the last, so the device never idles."""
@@ -102,6 +108,10 @@ class DeviceProgram(Program):
         moved = self._transfers.downloaded_bytes
         timings.append(Timing("download", *span(downloads[0], downloads[-1]), moved_bytes=moved))
         return [*donated, *self._transfers.results()], timings
+
+    def _results_of(self, inputs: Sequence[Value]) -> list[Value]:
+        self._execute(self._device.queue, inputs)
+        return self._transfers.results()
 
     def _start(self, inputs: Sequence[Value]) -> Callable[[], list[Value]]:
         """Queue a run, and return the function that waits for its results."""

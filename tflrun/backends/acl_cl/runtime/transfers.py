@@ -82,8 +82,11 @@ class Transfers:
         for position, (offset, mirror) in enumerate(self._inputs):
             value = inputs[position]
             is_here = isinstance(value, ArenaArray) and value.device is self._device
-            if not is_here and mirror.nbytes < self.LEAST_FOR_THREADS and position != skip:
-                mirror[:] = on_host(value).reshape(-1)
+            if not is_here and mirror.nbytes <= _CHUNK and position != skip:
+                if mirror.nbytes < self.LEAST_FOR_THREADS:
+                    mirror[:] = on_host(value).reshape(-1)
+                else:
+                    host_copies.copy(mirror, on_host(value).ravel(), for_device=True)
                 start, end = start or offset, offset + mirror.nbytes
                 continue
             events += self._send(queue, start, end)

@@ -38,7 +38,12 @@ class Copier:
 
         A target `for_device` bypasses the caches, from which a device reads more slowly.
         """
-        to, routines = target.ctypes.data, self._routines
+        to, routines = _address(target), self._routines
         routine = routines.stream_share if for_device and to % _LINE == 0 else routines.copy_share
-        cells = _Cells(routine, to, source.ctypes.data, min(target.nbytes, source.nbytes))
+        cells = _Cells(routine, to, _address(source), min(target.nbytes, source.nbytes))
         run_phases(self._threads, ctypes.addressof(cells), *self._phase)
+
+
+def _address(array: Array) -> int:
+    """Read an array's first field, as bound_call.ll does. `array.ctypes` takes a microsecond."""
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
