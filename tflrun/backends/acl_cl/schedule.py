@@ -23,8 +23,10 @@ from tflrun.ir.levels import levels
 
 _MOST_POINTERS = 200  # of a phase, however many arguments the device allows
 _MOST_SIBLINGS = 8
-# Programs are built in parallel, so a launch ends once it has this many distinct routines.
-_MOST_PERSISTENT_FUNCTIONS = 8
+# Programs are built in parallel, but each launch adds a phase's time to every run. So the distinct
+# routines are shared among about this many persistent launches, within these bounds for each.
+_PERSISTENT_LAUNCHES = 4
+_FEWEST_FUNCTIONS, _MOST_FUNCTIONS = 8, 16
 _MOST_RECURRING_FUNCTIONS = 32
 _OFTEN = 4
 # With more work than this for each unit, a launch's cost is negligible: the kernel runs alone.
@@ -118,13 +120,15 @@ def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[
     A loop lies within one launch, or else is whole launches, which the host repeats.
     """
     counts = Counter(phase.names for phase in phases)
+    distinct = {name for phase in phases if not phase.large for name in phase.names}
+    share = min(max(len(distinct) // _PERSISTENT_LAUNCHES + 1, _FEWEST_FUNCTIONS), _MOST_FUNCTIONS)
     made: list[list[Phase]] = []
     functions: set[str] = set()
     for part, may_join in _indivisible_parts(phases, persistent):
         names = {name for phase in part for name in phase.names}
         # Cutting between the equal layers of a deep model would compile them again.
         recurs = all(counts[phase.names] >= _OFTEN for phase in part)
-        most = _MOST_RECURRING_FUNCTIONS if recurs else _MOST_PERSISTENT_FUNCTIONS
+        most = _MOST_RECURRING_FUNCTIONS if recurs else share
         has_room = names <= functions or len(functions) < most
         if may_join and has_room and made[-1][-1].threads == part[0].threads:
             made[-1] += part
