@@ -48,6 +48,7 @@ INLINE uint cycles(void) {
 // Returns whether the last phase is complete, rather than some work-group having given up.
 INLINE bool await(local Gate* gate) {
     if (THREAD == POLLER) {
+        const bool is_first = !gate->opened;
         if (gate->pending) {
             global uint* counter = gate->counter;
             const uint goal = gate->goal;
@@ -59,7 +60,7 @@ INLINE bool await(local Gate* gate) {
             }
             gate->pending = false, gate->failed = seen & STALLED;
         }
-        if (!gate->opened) gate->opened = cycles() | 1;
+        if (is_first) gate->opened = cycles() | 1;
     }
     barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);
     return !gate->failed;

@@ -6,7 +6,7 @@
 //
 //   0     the case, and how many work-groups have work in it
 //   1     how many phases a loop that ends here has, and its iterations; or zeros
-//   2     the size of the weights to prefetch after this phase
+//   2     the size of the weights to prefetch after this phase, and whether a barrier follows it
 //   3     their address
 //   4...  the addresses of the routines' buffers
 //
@@ -25,7 +25,7 @@
 
 INLINE void fetch_entry(local Slot* entry, global const uint2* from, local const Slot* arguments) {
     // Counting down leaves the first warps free to arrive and to poll.
-    for (int slot = THREADS - 1 - THREAD; slot < WIDTH; slot += THREADS) {
+    ROLLED for (int slot = THREADS - 1 - THREAD; slot < WIDTH; slot += THREADS) {
         const uint2 words = from[slot];
         if (slot < FIRST_ADDRESS) entry[slot].words = words;
         else entry[slot].address = arguments[words.x].address + (size_t)words.y * 16;
@@ -48,17 +48,17 @@ INLINE void run_phases(global const uint2* table, int phases, global uint* count
         int next = phase + 1;
         if (loop.x && ++iteration < loop.y) next -= loop.x;
         else if (loop.x) iteration = 0;
-        local Slot* next_entry = entries + (side ^ 1) * WIDTH;
-        if (next < phases) fetch_entry(next_entry, table + next * WIDTH, arguments);
+        if (next < phases) fetch_entry(entries + (side ^ 1) * WIDTH, table + next * WIDTH, arguments);
+        const bool signals = next < phases && entry[2].words.y;
+        const bool arrives = signals && THREAD == 0 && get_group_id(0) < workers;
 
         // An idle work-group waits too, or its prefetches would run far ahead.
         if (get_group_id(0) < workers) run_phase(entry, scratch, gate);
         else await(gate);
         barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);
 
-        // One work-group that follows itself has nobody to tell.
-        if (next < phases && (workers > 1 || next_entry[0].words.y > 1)) {
-            if (THREAD == 0 && get_group_id(0) < workers) arrive(counter);
+        if (arrives) arrive(counter);
+        if (signals) {
             arrivals += workers;
             if (THREAD == POLLER) gate->goal = arrivals, gate->pending = true;
         }

@@ -145,7 +145,10 @@ def _persistent(
         addresses += [at for routine in phase.routines for at in arguments.addresses(routine)]
         entry = [numbers[phase.names, phase.groups], min(phase.groups, groups)]
         entry += phase.loop or (0, 0)
-        entry += [min(len(ahead), _MOST_PREFETCHED), 0]
+        # One work-group that follows itself has nobody to tell.
+        again = [phases[position + 1 - phase.loop.length]] if phase.loop else []
+        is_alone = all(each.groups == 1 for each in (*phases[position : position + 2], *again))
+        entry += [min(len(ahead), _MOST_PREFETCHED), int(groups > 1 and not is_alone)]
         entry += [word for number, at in addresses for word in (number, at // OFFSET_UNIT)]
         table += entry + [0] * (2 * width - len(entry))
 
