@@ -40,7 +40,7 @@
 //   BITS                  of a packed weight. With fewer than 8, one load brings both halves
 //   SCALES, SCALE_BYTES   if each half of a step has a scale: their pointer, and the size of one
 //   X_SPACE, W_SPACE      the operands' address spaces
-//   EARLY                 whether the epilogue's operands are loaded before the loop
+//   EARLY                 whether the epilogue's first operands are loaded before the loop
 //   STAGED_TILES          pixel tiles that local memory can hold at once
 //   BATCH                 vectors that a work-item finishes together
 //
@@ -256,11 +256,12 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
         barrier(CLK_LOCAL_MEM_FENCE);
 
         ROLLED for (uint first = THREAD; first < STAGED_VECTORS; first += BATCH * THREADS) {
+            if (!EARLY || pass || first >= THREADS)
+                EACH_ITEM operands[n] = GATHER(first + n * THREADS, top);
             Results results[BATCH];
             EACH_ITEM {
                 const uint item = first + n * THREADS;
                 const int row = ROW_OF(item, top), vector = VECTOR_OF(item);
-                if (!EARLY) operands[n] = GATHER(item, top);
                 local const SUMS* at = (local const SUMS*)(staged + row * PITCH) + vector;
                 union { SUMS all; ACC each[LANES]; } total = {*at};
                 UNROLL for (int part = 1; part < SLICES; part++)

@@ -26,12 +26,14 @@
 #define LEADERS (TEAM >= 128 ? 16 : TEAM >= 32 ? 4 : 1)
 #define SLOT(member) (ACROSS ? (member) * TEAMS + team : team * TEAM + (member))
 
+// Past the end a work-item loads the last term again, since a branch would stall the loads.
 // The two levels use separate memory, so a reduction may begin while the last one's result is read.
 #define REDUCE(T, result, COMBINE, identity, extent, term)                       \
     T result = identity;                                                         \
-    _Pragma("unroll 4") for (int r = member; r < extent; r += TEAM) {            \
+    _Pragma("unroll 8") for (int step = 0; step < CEIL_DIV(extent, TEAM); step++) { \
+        const int own = step * TEAM + member, r = extent % TEAM ? min(own, extent - 1) : own; \
         const T value = term;                                                    \
-        result = COMBINE(result, value);                                         \
+        if (r == own) result = COMBINE(result, value);                           \
     }                                                                            \
     if (TEAM > 1) {                                                              \
         local T* partials = (local T*)scratch;                                   \

@@ -68,6 +68,7 @@ LAYERS = {
     "scores_int8": partial(segments.attention_scores, dtype="int8"),
     "depthwise": segments.depthwise,
     "strided": partial(segments.depthwise, dtype="int8", channels=6, size=5, stride=2),
+    "depthwise_int8": partial(segments.depthwise, dtype="int8", channels=16),
     "dilated": partial(segments.depthwise, channels=3, dilation=2),
     "pool": segments.max_pool,
     "softmax": segments.softmax,
@@ -87,7 +88,7 @@ LAYERS = {
     "recurrence": recurrence,
 }
 CONTRACTIONS = "float stem deep int8 uint8 stem_uint8 far_zero scores scores_int8".split()
-_WITHOUT_WARPS = ("int16", "depthwise", "strided", "dilated", "pool", "columns", "long", "shuffle")
+_WITHOUT_WARPS = ("int16", "columns", "long", "shuffle")
 
 
 def backend_with(precision="float32", **traits):

@@ -16,7 +16,7 @@ from tflrun.backends.acl_cl.codegen.expressions import (
 )
 from tflrun.backends.acl_cl.prologues import Prefaced
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.expr import TRUE, Expr, substitute, walk
+from tflrun.ir.expr import TRUE, Expr, constant, substitute, walk
 from tflrun.ir.index import Index, coordinate, positioned
 from tflrun.ir.kernel import ACCUMULATOR, Kernel, Store
 from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, DType
@@ -204,6 +204,8 @@ class Function:
         if not expr.args:
             (name,) = expr.variables
             return {_LANE: str(i), ACCUMULATOR: f"acc[{i}]"}.get(name, name)
+        if _only_masks(expr):
+            return self._name(expr.args[1], i)
         text = emit_operation(expr, [self._name(arg, i) for arg in expr.args])
         return self._define(register_type(expr.dtype), text)
 
@@ -231,16 +233,24 @@ class Function:
         uniform = _PER_LANE.isdisjoint(load.variables)
         names = []
         for width, pointer, condition in accesses[:1] if uniform else accesses:
-            kind = _vector(load.dtype, width)
-            if load.dtype == FLOAT16:
-                text = f"vload{_half(width)}(0, {pointer})"
-            else:
-                text = f"*({self._pointers.space(load.payload)} const {kind}*)({pointer})"
-            name = self._define(kind, f"{condition} ? {text} : ({kind})0" if condition else text)
-            names += [f"{name}.s{i:x}" for i in range(width)] if width > 1 else [name]
+            names += self._read(load.payload, width, pointer, condition)
         if load.dtype == BOOL:
             names = [f"({name} != 0)" for name in names]
         self.bind(load, names)
+
+    def _read(self, buffer: Buffer, width: int, pointer: str, condition: str) -> list[str]:
+        """Emit one access, and return each of its elements."""
+        dtype, space = buffer.dtype, self._pointers.space(buffer)
+        kind, size = _vector(dtype, width), width * dtype.itemsize
+        if condition and space == "global" and size <= _WIDEST_ACCESS:
+            kind = f"ushort{_suffix(width)}" if dtype == FLOAT16 else kind
+            name = self._define(kind, f"as_{kind}(load{size}_if({condition}, {pointer}))")
+            return [f"half_of_bits({x})" if dtype == FLOAT16 else x for x in _elements(name, width)]
+        text = f"*({space} const {kind}*)({pointer})"
+        if dtype == FLOAT16:
+            text = f"vload{_half(width)}(0, {pointer})"
+        name = self._define(kind, f"{condition} ? {text} : ({kind})0" if condition else text)
+        return _elements(name, width)
 
     def _writes(self, store: Store) -> Iterator[tuple[DType, int, str, str, str]]:
         """Yield the type, width, pointer, condition and value of each write of a store."""
@@ -254,6 +264,17 @@ def _write(space: str, dtype: DType, width: int, pointer: str, value: str) -> st
     if dtype == FLOAT16:
         return f"vstore{_half(width)}_rte({value}, 0, {pointer});"
     return f"*({space} {_vector(dtype, width)}*)({pointer}) = {value};"
+
+
+def _elements(vector: str, width: int) -> list[str]:
+    return [f"{vector}.s{i:x}" for i in range(width)] if width > 1 else [vector]
+
+
+def _only_masks(expr: Expr) -> bool:
+    """Return whether an expression gives 0 just where the load that it selects already does."""
+    if expr.op != "where" or not isinstance(load := expr.args[1], Load):
+        return False
+    return load.mask is expr.args[0] and expr.args[2] is constant(0, expr.dtype)
 
 
 def _unrounded(value: Expr) -> Expr:

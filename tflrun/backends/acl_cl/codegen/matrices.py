@@ -139,7 +139,7 @@ def routine(
     iterations = ceil_div(tiles * 8 * 16 // gemm.lanes, traits.threads)
     batch, groups = _batch(kernel, iterations), group_count(problem, tiling)
     # With several work-groups for each unit, the others hide the latency, and registers are scarce.
-    early = staged == tiling["PIXEL_TILES"] and batch == iterations and groups <= 2 * traits.units
+    early = groups <= 2 * traits.units
     parameters: dict[str, int | str] = {
         "ACC": kind,
         "ACC2": f"{kind}2",

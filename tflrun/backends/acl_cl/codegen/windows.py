@@ -13,9 +13,11 @@ from tflrun.ir.index import coordinate
 from tflrun.ir.kernel import Kernel, Window
 from tflrun.ir.reduction import identity
 from tflrun.ir.sliding import Pair, Sliding
-from tflrun.ir.types import ceil_div, round_up
+from tflrun.ir.types import ceil_div
 
 _MOST_UNROLLED_LOADS = 96
+_MOST_PRELOADS = 48
+_REGISTERS = 176  # of a work-item on NVIDIA, apart from those for addresses
 
 
 def _core(kernel: Kernel) -> Window:
@@ -35,7 +37,8 @@ def _loads(sliding: Sliding, patch: Pair) -> int:
 
 
 def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
-    sliding, widest = _core(kernel).sliding, lanes_for(kernel.shape[-1])
+    core = _core(kernel)
+    sliding, widest = core.sliding, lanes_for(kernel.shape[-1])
     # A CPU's compiler takes far longer over a large patch than the patch then saves.
     patches = product((1, 2), (1, 2, 4)) if traits.is_gpu else [(1, 1), (1, 2)]
     found: list[Tiling] = [
@@ -45,7 +48,19 @@ def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
         if (y, x) == (1, 1) or _loads(sliding, (y, x)) <= _MOST_UNROLLED_LOADS
         for lanes in ([4, 2] if widest == 4 and traits.is_gpu else [widest])
     ]
+    if traits.has_warps and core.x.dtype.itemsize < 4 and kernel.shape[-1] % 8 == 0:
+        found += [{**tiling, "LANES": 8} for tiling in found if tiling["LANES"] == 4]
     return sorted(found, key=lambda tiling: _cycles(kernel, tiling, traits))
+
+
+def _preloads(core: Window, tiling: Tiling, traits: Traits) -> tuple[bool, bool]:
+    """Return whether the registers hold all of a patch's inputs, and whether its weights too."""
+    patch, lanes = (tiling["PATCH_Y"], tiling["PATCH_X"]), tiling["LANES"]
+    loads = _loads(core.sliding, patch)
+    taken = loads * ceil_div(lanes * core.x.dtype.itemsize, 4) + math.prod(patch) * lanes
+    inputs = traits.has_warps and loads <= _MOST_PRELOADS and taken <= _REGISTERS - 4 * lanes
+    is_constant = core.w is not None and core.w.buffer.data is not None
+    return inputs, inputs and is_constant and taken + core.sliding.taps * lanes <= _REGISTERS
 
 
 def _cycles(kernel: Kernel, tiling: Tiling, traits: Traits) -> float:
@@ -54,21 +69,24 @@ def _cycles(kernel: Kernel, tiling: Tiling, traits: Traits) -> float:
     loads = _loads(core.sliding, patch) + core.sliding.taps * (core.w is not None)
     arithmetic = math.prod(patch) * lanes * (core.sliding.taps + 2)
     rounds = ceil_div(_groups(kernel, tiling, traits.threads), traits.units)
-    return rounds * (6.5 * loads + arithmetic)
+    at_once, early_w = _preloads(core, tiling, traits)
+    waits = 1 if early_w or (at_once and core.w is None) else loads // (10 if at_once else 3)
+    # With several small work-groups on each unit, the others hide most of a wait.
+    latency = traits.has_warps * (150 if traits.threads >= 256 else 40)
+    return rounds * (6.5 * loads + arithmetic + latency * max(waits, 1))
 
 
 def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     core = _core(kernel)
     sliding, dtype, kind = core.sliding, core.dtype, register_type(core.dtype)
     batch, height, width, channels = kernel.shape
-    patch = (tiling["PATCH_Y"], tiling["PATCH_X"])
     lanes = tiling["LANES"]
     image = coordinate("image", batch)
     channel = coordinate("vector", channels // lanes) * lanes + lane(lanes)
 
     source = []
     for axis, name in enumerate("yx"):
-        last = (round_up(sliding.output[axis], patch[axis]) - 1) * sliding.stride[axis]
+        last = (sliding.output[axis] - 1) * sliding.stride[axis]
         reach = last + (sliding.size[axis] - 1) * sliding.dilation[axis] + 1
         source.append(coordinate(name, reach) - sliding.padding[axis])
     at = (image, *source, channel)
@@ -84,8 +102,11 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     functions = [
         Function(pointers, lanes).filling(f"load_x(BUFFERS, int image, {place}, {kind}* out)", x),
         Function(pointers, lanes).filling(f"load_w(BUFFERS, {place}, {kind}* out)", w),
-        Function(pointers, lanes).finishing(f"int image, {place}, const {kind}* acc", stores),
+        Function(pointers, lanes).finishing_in_two(
+            f"int image, {place}", f"const {kind}* acc", stores
+        ),
     ]
+    at_once, early_w = _preloads(core, tiling, traits)
     parameters: dict[str, int | str] = {
         "ACC": kind,
         "COMBINE(acc, x, w)": multiply_add(dtype, traits.has_fma)
@@ -96,7 +117,11 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
         "HEIGHT": height,
         "WIDTH": width,
         "VECTORS": channels // lanes,
-        **tiling,
+        "AT_ONCE": int(at_once),
+        "EARLY_W": int(early_w),
+        "PATCH_Y": min(tiling["PATCH_Y"], height),
+        "PATCH_X": min(tiling["PATCH_X"], width),
+        "LANES": lanes,
     }
     for name, pair in (
         ("TAPS", sliding.size),
