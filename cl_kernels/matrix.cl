@@ -30,7 +30,7 @@
 //
 // Other parameters, and generated functions:
 //
-//   LANES, SUMS           adjacent channels that the epilogue takes at once, and their type
+//   LANES, SUMS           adjacent channels that the epilogue takes at once, and a type for four of them
 //   ACC, PRODUCT          the sum's type, and one of ptx.cl's products
 //   PIXELS, CHANNELS      ptx.cl's conversions of loaded bytes to that product's operands
 //   ROWS, COLUMNS, DEPTH  one product's size, with the depth in bytes
@@ -60,6 +60,7 @@
 #define STAGED_ROWS (WARPS_DOWN * STAGED_TILES * 8)
 #define STAGED_VECTORS (STAGED_ROWS * GROUP_COLUMNS / LANES)
 #define PITCH (GROUP_COLUMNS + 4)  // keeps the lanes of a store on different banks
+#define SUMS_LANES (LANES < 4 ? LANES : 4)
 #define EACH_STAGE UNROLL for (int stage = 0; stage < STAGES; stage++)
 #define EACH_PIXEL_TILE UNROLL for (int i = 0; i < PIXEL_TILES; i++)
 #define EACH_CHANNEL_TILE UNROLL for (int j = 0; j < CHANNEL_TILES; j++)
@@ -239,10 +240,10 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
                       across * CHANNEL_TILES * 16 + g * 2;
     ROLLED for (int pass = 0; pass < PIXEL_TILES / STAGED_TILES; pass++) {
         const int top = first_row + pass * STAGED_ROWS;
-        if (pass) {
-            if (top >= ROWS) break;
-            barrier(CLK_LOCAL_MEM_FENCE);
-        }
+        if (pass && top >= ROWS) break;
+        if ((!EARLY || pass) && THREAD < STAGED_VECTORS)
+            EACH_ITEM operands[n] = GATHER(THREAD + n * THREADS, top);
+        if (pass) barrier(CLK_LOCAL_MEM_FENCE);
         EACH_PIXEL_TILE if (i / STAGED_TILES == pass) EACH_CHANNEL_TILE {
 #if BITS < 8 && !SCALE_BYTES
             const ACC4 sums = acc[i][j] >> (8 - BITS);
@@ -256,16 +257,18 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
         barrier(CLK_LOCAL_MEM_FENCE);
 
         ROLLED for (uint first = THREAD; first < STAGED_VECTORS; first += BATCH * THREADS) {
-            if (!EARLY || pass || first >= THREADS)
-                EACH_ITEM operands[n] = GATHER(first + n * THREADS, top);
+            if (first >= THREADS) EACH_ITEM operands[n] = GATHER(first + n * THREADS, top);
             Results results[BATCH];
             EACH_ITEM {
                 const uint item = first + n * THREADS;
                 const int row = ROW_OF(item, top), vector = VECTOR_OF(item);
-                local const SUMS* at = (local const SUMS*)(staged + row * PITCH) + vector;
-                union { SUMS all; ACC each[LANES]; } total = {*at};
-                UNROLL for (int part = 1; part < SLICES; part++)
-                    total.all += at[part * STAGED_ROWS * PITCH / LANES];
+                local const SUMS* at = (local const SUMS*)(staged + row * PITCH + vector * LANES);
+                union { SUMS parts[LANES / SUMS_LANES]; ACC each[LANES]; } total;
+                UNROLL for (int i = 0; i < LANES / SUMS_LANES; i++) {
+                    total.parts[i] = at[i];
+                    UNROLL for (int other = 1; other < SLICES; other++)
+                        total.parts[i] += at[i + other * STAGED_ROWS * PITCH / SUMS_LANES];
+                }
                 results[n] = finish(PASS, product, top + row, first_column / LANES + vector,
                                     total.each, operands[n]);
             }

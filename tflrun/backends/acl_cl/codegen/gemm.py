@@ -18,6 +18,7 @@ class Gemm:
     """
 
     kernel: Kernel
+    most_lanes: int = 4
 
     @property
     def core(self) -> Contract:
@@ -49,7 +50,7 @@ class Gemm:
 
     @property
     def lanes(self) -> int:
-        return lanes_for(self.columns)
+        return lanes_for(self.columns, self.most_lanes)
 
     @property
     def column(self) -> Index:

@@ -97,6 +97,13 @@ def _batch(kernel: Kernel, iterations: int) -> int:
     return ceil_div(iterations, ceil_div(iterations, most))
 
 
+def _most_lanes(kernel: Kernel, tiling: Tiling) -> int:
+    """Widen the epilogue's accesses for narrow types, if every work-item still gets a vector."""
+    is_narrow = all(buffer.dtype.itemsize < 4 for buffer in kernel.writes)
+    tiles = tiling["PIXEL_TILES"] * tiling["CHANNEL_TILES"]
+    return 8 if is_narrow and tiles >= 4 * tiling["SLICES"] else 4
+
+
 def _repeated(value: int, dtype: DType) -> str:
     return f"{int(np.full(4 // dtype.itemsize, value, dtype).view(np.uint32)[0]):#x}u"
 
@@ -104,7 +111,7 @@ def _repeated(value: int, dtype: DType) -> str:
 def routine(
     kernel: Kernel, tiling: Tiling, traits: Traits, operands: Operands | None = None
 ) -> Routine:
-    gemm, pointers = Gemm(kernel), Pointers(kernel, kernel.operands)
+    gemm, pointers = Gemm(kernel, _most_lanes(kernel, tiling)), Pointers(kernel, kernel.operands)
     operands = operands or _operands(gemm)
     x, w, depth, scales = operands.x, operands.w, operands.depth, operands.scales
     dtype, kind = x.dtype, register_type(gemm.dtype)
@@ -144,7 +151,7 @@ def routine(
         "ACC": kind,
         "ACC2": f"{kind}2",
         "ACC4": f"{kind}4",
-        "SUMS": f"{kind}{gemm.lanes if gemm.lanes > 1 else ''}",
+        "SUMS": f"{kind}{min(gemm.lanes, 4) if gemm.lanes > 1 else ''}",
         "PRODUCT": f"product_{dtype}",
         "PIXELS": "truncated" if dtype == FLOAT32 else "whole",
         "CHANNELS": "whole" if dtype != FLOAT32 else "rounded" if constant else "truncated",
