@@ -114,6 +114,8 @@ def check(backend, layers, seed=None):
 
 def main(style, seeds):
     gpu = {"is_gpu": True, "units": 4, "threads": 64, "matrix_units": style == "matrix"}
+    if "Oclgrind" in open_device(None).name:
+        os.cpu_count = lambda: 1  # its compiler may crash if two threads build programs
     gpu["emulated"] = not open_device(None).traits.matrix_units
     for seed in range(seeds):
         for name in LAYERS:
