@@ -1,6 +1,6 @@
 """Pads the channels of a convolution's narrow input to four, as a network's first layer needs.
 
-With three channels of bytes or halves no two taps are aligned alike, so the matrix units' operands
+With three channels no two taps are aligned alike, so the matrix units' operands
 would be loaded one element at a time.
 """
 
@@ -16,6 +16,7 @@ from tflrun.ir.kernel import Contract, Kernel, Segment, Store
 from tflrun.ir.view import View
 
 _CHANNELS = 4
+_MANY_TAPS = 25  # from which even float32, loaded a word at a time, repays the padding
 
 
 def pad_channels(segment: Segment, backend: OpenCL) -> Segment:
@@ -31,7 +32,7 @@ def _padded(kernel: Kernel, halves: bool) -> Iterator[Kernel]:
         isinstance(core, Contract)
         and core.x.shape[-1] == _CHANNELS - 1
         and core.sliding.taps > 1
-        and (halves or core.x.dtype.itemsize < 4)
+        and (halves or core.x.dtype.itemsize < 4 or core.sliding.taps >= _MANY_TAPS)
         and (weights := core.w.data) is not None
         and matrices.takes(core)
     ):
