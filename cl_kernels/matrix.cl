@@ -244,15 +244,20 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
         if ((!EARLY || pass) && THREAD < STAGED_VECTORS)
             EACH_ITEM operands[n] = GATHER(THREAD + n * THREADS, top);
         if (pass) barrier(CLK_LOCAL_MEM_FENCE);
-        EACH_PIXEL_TILE if (i / STAGED_TILES == pass) EACH_CHANNEL_TILE {
+        UNROLL for (int i = 0; i < STAGED_TILES; i++) EACH_CHANNEL_TILE {
 #if BITS < 8 && !SCALE_BYTES
             const ACC4 sums = acc[i][j] >> (8 - BITS);
 #else
             const ACC4 sums = W_ZERO ? acc[i][j] - excess[i] : acc[i][j];
 #endif
-            local ACC* at = mine + i % STAGED_TILES * WARPS_DOWN * 8 * PITCH + j * 16;
+            local ACC* at = mine + i * WARPS_DOWN * 8 * PITCH + j * 16;
             *(local ACC2*)at = sums.xz;
             *(local ACC2*)(at + PITCH) = sums.yw;
+        }
+        // The next tiles move up, since indexing them by `pass` would take them out of registers.
+        UNROLL for (int i = STAGED_TILES; i < PIXEL_TILES; i++) {
+            excess[i - STAGED_TILES] = excess[i];
+            EACH_CHANNEL_TILE acc[i - STAGED_TILES][j] = acc[i][j];
         }
         barrier(CLK_LOCAL_MEM_FENCE);
 
