@@ -49,36 +49,6 @@ INLINE float half_of_bits(ushort bits) { return vload_half(0, (private const hal
 #endif
 INLINE float round_to_half(float x) { return half_of_bits(bits_of_half(x)); }
 
-// `load4_if` loads 4 bytes, and so on, or gives zeros without reading. NVIDIA's compiler would put
-// a branch around each such load, and then wait for one before it starts the next.
-#if PTX
-#define MASKED_LOAD(T, size, WORDS, operands)                                              \
-    INLINE T load##size##_if(bool inside, global const void* from) {                       \
-        uint4 v = 0;                                                                       \
-        __asm__ volatile("{.reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global." operands ", [%5];}" \
-                         : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)                      \
-                         : "r"((uint)inside), "l"(from));                                  \
-        return v.WORDS;                                                                    \
-    }
-#else
-#define MASKED_LOAD(T, size, WORDS, operands)                        \
-    INLINE T load##size##_if(bool inside, global const void* from) { \
-        return inside ? *(global const T*)from : (T)0;               \
-    }
-#endif
-MASKED_LOAD(uchar, 1, x, "u8 %0")
-MASKED_LOAD(ushort, 2, x, "u16 %0")
-MASKED_LOAD(uint, 4, x, "u32 %0")
-MASKED_LOAD(uint2, 8, xy, "v2.u32 {%0, %1}")
-MASKED_LOAD(uint4, 16, xyzw, "v4.u32 {%0, %1, %2, %3}")
-
-// Keeps NVIDIA's compiler from moving the loads before it down to their uses.
-#if PTX
-#define KEEP_LOADS_ABOVE __asm__ volatile("" ::: "memory");
-#else
-#define KEEP_LOADS_ABOVE
-#endif
-
 // These are correctly rounded. Where the device's own are not, rounding.cl defines them.
 #if EXACT_DIVISION
 INLINE float divide(float a, float b) { return a / b; }

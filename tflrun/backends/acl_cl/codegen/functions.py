@@ -25,6 +25,7 @@ from tflrun.ir.view import Load, View
 _LANE = "lane"
 _PER_LANE = frozenset([_LANE, ACCUMULATOR])
 _WIDEST_ACCESS = 16  # bytes
+_HALVES_AT_ONCE = (2, 4, 8)  # the widths that accesses.cl has
 
 
 def lane(count: int) -> Index:
@@ -247,7 +248,11 @@ class Function:
             name = self._define(kind, f"as_{kind}(load{size}_if({condition}, {pointer}))")
             return [f"half_of_bits({x})" if dtype == FLOAT16 else x for x in _elements(name, width)]
         text = f"*({space} const {kind}*)({pointer})"
-        if dtype == FLOAT16:
+        if (dtype.itemsize, width) == (1, 8):
+            text = f"as_{kind}(as_words(*({space} const uint2*)({pointer})))"
+        elif dtype == FLOAT16 and space == "global" and width in _HALVES_AT_ONCE:
+            text = f"load_halves{width}({pointer})"
+        elif dtype == FLOAT16:
             text = f"vload{_half(width)}(0, {pointer})"
         name = self._define(kind, f"{condition} ? {text} : ({kind})0" if condition else text)
         return _elements(name, width)
@@ -261,8 +266,12 @@ class Function:
 
 
 def _write(space: str, dtype: DType, width: int, pointer: str, value: str) -> str:
+    if dtype == FLOAT16 and space == "global" and width in _HALVES_AT_ONCE:
+        return f"store_halves{width}({value}, {pointer});"
     if dtype == FLOAT16:
         return f"vstore{_half(width)}_rte({value}, 0, {pointer});"
+    if (dtype.itemsize, width) == (1, 8):
+        return f"*({space} uint2*)({pointer}) = as_words(as_uint2({value}));"
     return f"*({space} {_vector(dtype, width)}*)({pointer}) = {value};"
 
 

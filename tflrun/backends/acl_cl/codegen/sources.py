@@ -29,6 +29,7 @@ def program_source(launches: Sequence[Launch], traits: Traits) -> str:
         # A persistent launch does not inline its routines, so repeated layers share their code.
         f"#define ROUTINE {'static __attribute__((noinline))' if persistent else 'INLINE'}",
         template("common"),
+        template("accesses"),
     ]
     if persistent:
         parts += [f"#define PATIENCE {PATIENCE}u", template("barrier")]
