@@ -16,7 +16,7 @@ from functools import cached_property
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.levels import levels
-from tflrun.ir.reduction import reductions
+from tflrun.ir.reduction import STEP, reductions
 from tflrun.ir.types import FLOAT32, INT32
 
 FEW_ROWS = 8
@@ -101,7 +101,9 @@ def with_prologues(block: Segment, threads: int, takes: Callable[[Kernel], bool]
 
 
 def _is_small(kernel: Kernel, threads: int) -> bool:
-    loads = kernel.size * max(len(kernel.loads), 2)
+    # A row stays in registers, so its reductions and its stores share their loads.
+    reduced = sum(STEP in load.variables for load in kernel.loads)
+    loads = kernel.size * max(reduced, len(kernel.loads) - reduced, 2)
     return (
         rows_of(kernel) <= FEW_ROWS
         and loads <= _MOST_LOADS * threads
