@@ -17,6 +17,15 @@
         return c;                                                                    \
     }
 
+// These are MINIMUM and MAXIMUM in one instruction, apart from which of two zeros they give.
+#define EXTREME(name, mnemonic)                                                  \
+    INLINE float name(float a, float b) {                                        \
+        __asm__(mnemonic ".NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));             \
+        return a;                                                                \
+    }
+EXTREME(min_of_floats, "min")
+EXTREME(max_of_floats, "max")
+
 // Returns the value of the lane whose number differs in the bits of `distance`.
 INLINE uint shuffle_xor(uint value, int distance) {
     __asm__ volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(value) : "r"(distance));
@@ -42,6 +51,9 @@ INLINE uint shuffle_xor(uint value, int distance) {
         barrier(CLK_LOCAL_MEM_FENCE);                                                            \
         return c;                                                                                \
     }
+
+#define min_of_floats MINIMUM
+#define max_of_floats MAXIMUM
 
 static uint shuffle_xor(uint value, int distance, local uint* scratch) {
     scratch[THREAD] = value;

@@ -19,7 +19,7 @@ from tflrun.ir.functions import where
 from tflrun.ir.index import coordinate, positioned, unravel
 from tflrun.ir.kernel import Kernel, Store
 from tflrun.ir.reduction import STEP, Reduction, identity, reductions
-from tflrun.ir.types import BOOL, ceil_div
+from tflrun.ir.types import BOOL, FLOAT32, ceil_div
 from tflrun.ir.view import Load
 
 _MOST_OWN_ELEMENTS = 16
@@ -135,7 +135,10 @@ class _Rows:
         kind, combine = register_type(dtype), f"COMBINE{number}"
         values = [value for term in self._terms[reduction] for value in self._function.values(term)]
         start = literal(identity(reduction.combine, dtype).payload, dtype)
-        self._lines.append(f"\n#define {combine}(a, b) {combination(reduction.combine, dtype)}")
+        step = combination(reduction.combine, dtype)
+        if dtype == FLOAT32 and reduction.combine in ("min", "max"):
+            step = f"{reduction.combine}_of_floats(a, b)"
+        self._lines.append(f"\n#define {combine}(a, b) {step}")
         self._lines.append(f"{kind} {name} = {start};")
         self._lines += [f"{name} = {combine}({name}, {value});" for value in values]
         return f"{kind}, {name}, {combine}, {self._team}, {number}"
