@@ -24,6 +24,7 @@ EXACT = {
     "erf": np.vectorize(math.erf),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "sin": np.sin,
+    "cos": np.cos,
 }
 
 
@@ -44,6 +45,26 @@ def test_functions_are_accurate_everywhere(target):
         np.testing.assert_allclose(actual, expected, rtol=5e-7, atol=2e-38, err_msg=name)
         if name in ("tanh", "erf", "sigmoid"):
             np.testing.assert_array_equal(actual[abs(x) > 90], expected[abs(x) > 90].round())
+
+
+@np.errstate(all="ignore")
+def test_powers_and_remainders_match_the_c_library(target, rng):
+    special = [0, 1, 2, 3, 0.5, 2.5, 1e-45, 3e38, 2**23 + 1, 2**24 + 2, np.inf, np.nan]
+    grid = np.meshgrid(*[np.float32([special, np.negative(special)])] * 2)
+    drawn = rng.normal(size=(2, 20000)) * 10 ** rng.uniform(-2, 2, (2, 20000))
+    x, y = (np.append(a, np.float32(b)) for a, b in zip(grid, drawn, strict=True))
+    sketch = Sketch()
+    given = sketch.given(x), sketch.given(y)
+    sketch.returning(*(sketch.apply(f, *given) for f in (functions.power, functions.remainder)))
+    powers, remainders = results(target, sketch)
+    exact = np.power(x, y, dtype=np.float64).astype(np.float32)
+    np.testing.assert_allclose(powers, exact, rtol=1.2e-7, atol=2e-45)
+    np.testing.assert_array_equal(powers[: grid[0].size], exact[: grid[0].size])
+    np.testing.assert_array_equal(remainders, np.fmod(x, y))
+    for actual, expected in ((powers, exact), (remainders, np.fmod(x, y))):
+        np.testing.assert_array_equal(
+            np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0])
+        )
 
 
 def test_requantizing_is_exact_for_every_scale_and_the_largest_sums(run):

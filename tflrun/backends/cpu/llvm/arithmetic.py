@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from tflrun.backends.cpu.llvm.access import any_lane
+from tflrun.backends.cpu.llvm.native import PATCHED
 from tflrun.backends.cpu.llvm.routine import Frame, element_of
 from tflrun.backends.cpu.llvm.writer import Value, literal
 from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, DType
@@ -98,6 +100,9 @@ def _on_floats(code: Frame, op: str, args: Sequence[Value]) -> Value:
         return code.pure(x.element, x.lanes, f"fneg {x}", x)
     if op in ("min", "max"):
         return _extreme(code, op, *args)
+    if op.startswith(PATCHED):
+        usual, rare, *args = args
+        return code.select(rare, _from_libm(code, op.removeprefix(PATCHED), args, rare), usual)
     return _from_libm(code, op + "f" * (x.element == "float"), args)
 
 
@@ -126,13 +131,15 @@ def first_if_beyond(code: Frame, op: str, a: Value, b: Value) -> Value:
     return code.select(code.binary("fcmp olt" if op == "min" else "fcmp ogt", a, b), a, b)
 
 
-def _from_libm(code: Frame, name: str, args: Sequence[Value]) -> Value:
-    """Call a function of the C library once for each lane."""
+def _from_libm(code: Frame, name: str, args: Sequence[Value], needed: Value | None = None) -> Value:
+    """Call a function of the C library for each lane, unless no lane is `needed`."""
     args = code.broadcast(*args)
-    result = args[0]
-    if result.lanes == 1:
+    result, lanes = args[0], args[0].lanes
+    if lanes == 1:
         return code.call(name, result, *args)
-    with code.outside(max(arg.depth for arg in args)), code.loop(0, result.lanes, [result]) as loop:
+    count = code.select(any_lane(code, needed), literal(lanes), literal(0)) if needed else lanes
+    depth = max(value.depth for value in (*args, needed or result))
+    with code.outside(depth), code.loop(0, count, [result], may_be_empty=bool(needed)) as loop:
         lane = code.materialize(loop.index)
         picked = [code.here(a.element, 1, f"extractelement {a}, {lane}") for a in args]
         one = code.call(name, picked[0], *picked)

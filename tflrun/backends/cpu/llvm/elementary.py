@@ -5,7 +5,7 @@ has a relative error below 5e-7.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tflrun.backends.cpu.llvm.native import fma
 from tflrun.ir.expr import Expr, constant
@@ -67,20 +67,26 @@ def _exp_factors(
     n, signed_r = shifted - rounder, x
     for part in ln2:
         signed_r = fma(n, -sign * part, signed_r)
-    doubled = _polynomial([2 * c * sign**power for power, c in enumerate(_EXP)], signed_r)
+    doubled = polynomial([2 * c * sign**power for power, c in enumerate(_EXP)], signed_r)
     return doubled, (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
 
 
 def log(x: Expr) -> Expr:
     """Return n ln 2 + log(1 + f), where x = 2**n * (1 + f) and sqrt(1/2) <= 1 + f < sqrt(2)."""
+    significand, n = split_exponent(x)
+    f = significand - 1
+    result = fma(n, _LN2_HIGH, fma(polynomial(_LOG, f), f * f, n * _LN2_LOW) + f)
+    not_positive = where(equal(x, 0), constant(-math.inf, FLOAT32), math.nan)
+    return where(x > 0, where(x < math.inf, result, x), not_positive)
+
+
+def split_exponent(x: Expr) -> tuple[Expr, Expr]:
+    """Return m and n, where a positive, finite x = m * 2**n and sqrt(1/2) <= m < sqrt(2)."""
     subnormal = x < 2.0**-126
     bits = where(subnormal, x * 2.0**23, x).bitcast(INT32)
     exponent = (bits - constant(math.sqrt(0.5), FLOAT32).bitcast(INT32)) >> 23
-    f = (bits - (exponent << 23)).bitcast(FLOAT32) - 1
     n = where(subnormal, exponent - 23, exponent).cast(FLOAT32)
-    result = fma(n, _LN2_HIGH, fma(_polynomial(_LOG, f), f * f, n * _LN2_LOW) + f)
-    not_positive = where(equal(x, 0), constant(-math.inf, FLOAT32), math.nan)
-    return where(x > 0, where(x < math.inf, result, x), not_positive)
+    return (bits - (exponent << 23)).bitcast(FLOAT32), n
 
 
 def tanh(x: Expr) -> Expr:
@@ -91,19 +97,16 @@ def erf(x: Expr) -> Expr:
     return _saturating(x, *_ERF, limit=3.9)
 
 
-FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
-
-
 def _saturating(
     x: Expr, numerator: Sequence[float], denominator: Sequence[float], limit: float
 ) -> Expr:
     """Evaluate an odd rational function that exceeds 1 past `limit`, and clamp it to [-1, 1]."""
     x = clamp(x, -2 * limit, 2 * limit)
     square = x * x
-    return clamp(x * _polynomial(numerator, square) / _polynomial(denominator, square), -1, 1)
+    return clamp(x * polynomial(numerator, square) / polynomial(denominator, square), -1, 1)
 
 
-def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+def polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
     total = constant(coefficients[-1], x.dtype)
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)

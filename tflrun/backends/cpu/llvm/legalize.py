@@ -1,10 +1,10 @@
 """Rewrites the operations that LLVM lacks, or whose LLVM instruction has other semantics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tflrun.backends.cpu.llvm import elementary, integers
+from tflrun.backends.cpu.llvm import elementary, integers, widened
 from tflrun.backends.cpu.llvm.native import native, whole
 from tflrun.ir.expr import Expr, constant, operate, rewrite, walk
 from tflrun.ir.functions import clamp, equal, maximum, not_equal, where
@@ -14,7 +14,17 @@ from tflrun.ir.reduction import Reduction
 from tflrun.ir.types import FLOAT16, FLOAT32, FLOAT64, INT32, DType
 
 _ONLY_MOVE = ("bitcast", "constant", "load", "variable", "where")
-_MAY_CHANGE = ("cast", "div", "rem", "round", *elementary.FUNCTIONS)
+_ON_FLOAT32: dict[str, Callable[..., Expr]] = {
+    "exp": elementary.exp,
+    "log": elementary.log,
+    "tanh": elementary.tanh,
+    "erf": elementary.erf,
+    "sin": widened.sin,
+    "cos": widened.cos,
+    "pow": widened.power,
+    "rem": widened.remainder,
+}
+_MAY_CHANGE = ("cast", "div", "round", *_ON_FLOAT32)
 
 
 def legalize(kernel: Kernel) -> Kernel:
@@ -54,8 +64,8 @@ def _legal(expr: Expr) -> Expr:
     if expr.op == "round":
         below_half = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))
         return native("trunc", x + native("copysign", below_half, x))
-    if expr.dtype == FLOAT32 and expr.op in elementary.FUNCTIONS:
-        return elementary.FUNCTIONS[expr.op](x)
+    if expr.dtype == FLOAT32 and expr.op in _ON_FLOAT32:
+        return _ON_FLOAT32[expr.op](*expr.args)
     return expr
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from tflrun.ir.expr import Expr, Term, constant
 from tflrun.ir.types import INT32, DType
 
+PATCHED = "patched_by_"
+
 
 class Native(Expr):
     """An operation that NumPy cannot evaluate, so it is never constant-folded."""
@@ -25,6 +27,11 @@ def native(op: str, *terms: Term) -> Expr:
 def fma(a: Term, b: Term, c: Term) -> Expr:
     """Return a * b + c, rounded once where the processor can."""
     return native("fma", a, b, c)
+
+
+def patched(function: str, usual: Expr, rare: Expr, *args: Expr) -> Expr:
+    """Return `usual`, except in the `rare` lanes, which call this function of the C library."""
+    return Native.make(PATCHED + function, (usual, rare, *args), usual.dtype)
 
 
 def whole(x: Expr, dtype: DType) -> Expr:

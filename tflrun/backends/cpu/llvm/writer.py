@@ -181,8 +181,7 @@ class Writer:
     ) -> Iterator[Loop]:
         """Open a loop from `start` up to `stop`, or just inline the body if it runs once.
 
-        A loop that `may_be_empty` can carry no values. Its loads may still be hoisted out of it, so
-        they must be safe even if it does not run.
+        Loads may be hoisted out of a loop that `may_be_empty`, so they must be safe even then.
         """
         if isinstance(start, int) and isinstance(stop, int) and equals(stop, start + 1):
             yield Loop(Offset(None, start), list(carried))
@@ -205,8 +204,12 @@ class Writer:
             sources = f"[{first.name}, %{outer.label}], [{later.name}, %{inner.label}]"
             outer.lines.append(f"{phi.name} = phi {phi.type} {sources}")
         outer.lines += [*inner.lines, f"br {again}, label %{head}, label %{after}", f"{after}:"]
-        outer.label = after
+        before, outer.label = outer.label, after
         loop.carried = [Value(v.name, v.element, v.lanes, depth - 1) for v in loop.carried]
+        for number, (first, last) in enumerate(zip(carried, loop.carried, strict=True)):
+            if may_be_empty:
+                text = f"phi {last.type} [{first.name}, %{before}], [{last.name}, %{inner.label}]"
+                loop.carried[number] = self.here(last.element, last.lanes, text)
 
     @contextmanager
     def outside(self, depth: int) -> Iterator[None]:
