@@ -59,6 +59,16 @@ def test_workers_change_no_sample_and_no_message(taking, started, rng, monkeypat
     assert [process.poll() is not None for process in started] == [True, True]
 
 
+@pytest.mark.parametrize(("content", "complaint"), [(b"", "empty"), (b"<html>", "not a picture")])
+def test_a_listed_file_that_is_no_picture_is_named(content, complaint, taking):
+    Image.new("RGB", (8, 8)).save("a.png")
+    Path("b.jpg").write_bytes(content)
+    samples = tflrun.read_stream(taking((1, 8, 8, 3)), ".", std=1)
+    next(samples)
+    with pytest.raises(InputError, match=rf"b\.jpg: it is {complaint}"):
+        next(samples)
+
+
 @pytest.mark.parametrize(("free_axes", "uses_them"), [((), True), ((1, 2), False)])
 def test_workers_that_start_early_are_used_or_ended(
     free_axes, uses_them, taking, started, monkeypatch

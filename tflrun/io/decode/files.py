@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import IO, TYPE_CHECKING, TypeAlias, cast
+from typing import IO, TYPE_CHECKING, TypeAlias
 
 from tflrun.errors import InputError
 from tflrun.io.decode.arrays import Npy, Raw
@@ -58,10 +58,10 @@ def decode(path: str, closing: ExitStack) -> Mapping[str, Decoded]:
 
 def decode_picture(path: str, closing: ExitStack) -> Picture | Video:
     """Open a file that is named as a picture. A phone's motion photo may really be a video."""
-    content = _decode(path, closing).get("")
-    if type(content).__name__ not in ("Picture", "Video"):
+    file = _open(path, closing)
+    if (content := _visual(file, _head(file), closing)) is None:
         raise InputError("it is not a picture, despite its name")
-    return cast("Picture | Video", content)
+    return content
 
 
 def is_literal(argument: str) -> bool:
@@ -91,16 +91,13 @@ def _decode(path: str, closing: ExitStack) -> Mapping[str, Decoded]:
 
         return read_json(path)
     file = _open(path, closing)
-    head = file.peek(12)[:12]
-    suffix = os.path.splitext(path)[1].lower()
-    if not head:
-        raise InputError("it is empty")
+    head, suffix = _head(file), os.path.splitext(path)[1].lower()
     if head.startswith(b"\x93NUMPY"):
         return {"": Npy(file)}
     if suffix not in RAW_SUFFIXES:  # raw bytes may begin with anything
         if head.startswith((b"PK\3\4", b"PK\5\6")):
             return _members(seekable(file), closing)
-        if media := _media(file, head, suffix, closing):
+        if media := _visual(file, head, closing) or _sound(file, head, suffix):
             return {"": media}
     # nnfw numbers its files: input.0, input.1.
     if suffix in ("", *RAW_SUFFIXES) or suffix[1:].isdecimal():
@@ -118,15 +115,25 @@ def _decode(path: str, closing: ExitStack) -> Mapping[str, Decoded]:
     raise InputError(f"its kind is not known. tflrun reads {', '.join(SUFFIXES)}")
 
 
-def _media(file: IO[bytes], head: bytes, suffix: str, closing: ExitStack) -> Decoded | None:
-    if re.match(_PICTURE, head, re.DOTALL):
-        from tflrun.io.decode.pictures import Picture
+def _head(file: io.BufferedReader) -> bytes:
+    if not (head := file.peek(12)[:12]):
+        raise InputError("it is empty")
+    return head
 
-        return Picture(seekable(file))
+
+def _sound(file: IO[bytes], head: bytes, suffix: str) -> Sound | None:
     if re.match(_SOUND, head, re.DOTALL) or (suffix == ".mp3" and re.match(_MP3_FRAME, head)):
         from tflrun.io.decode.sounds import Sound
 
         return Sound(seekable(file))
+    return None
+
+
+def _visual(file: IO[bytes], head: bytes, closing: ExitStack) -> Picture | Video | None:
+    if re.match(_PICTURE, head, re.DOTALL):
+        from tflrun.io.decode.pictures import Picture
+
+        return Picture(seekable(file))
     if re.match(_PHOTO_IN_VIDEO_FORMAT, head, re.DOTALL):
         raise InputError("it is a HEIC or AVIF picture: save it as JPEG or PNG")
     for container, pattern in _VIDEOS.items():
