@@ -29,6 +29,15 @@ def test_only_a_large_model_goes_to_the_gpu():
     assert homes(tflrun.load(product_then_negation(512))) == [("acl_cl", None)] * 3
 
 
+@pytest.mark.parametrize(("operators", "home"), [(1, "acl_cl"), (90, "cpu")])
+def test_a_model_of_middling_size_goes_to_the_gpu_if_it_has_few_operators(operators, home):
+    net = Net()
+    x = net.op("FULLY_CONNECTED", net.input((8, 4096)), np.ones((200, 4096), "float32"), None)
+    for _ in range(operators):
+        x = net.op("NEG", x)
+    assert set(homes(tflrun.load(net.model(x)))) == {(home, None)}
+
+
 def test_a_large_table_does_not_make_a_lookup_large():
     net = Net()
     table = np.ones((10_000, 16), "float32")

@@ -44,6 +44,7 @@ class Interface(NamedTuple):
     metadata: dict[str, tuple[int, int]]  # by name: an offset in the file, and a size
     stored_bytes: int  # of the file, and of those that hold its weights
     multiply_adds: int  # a rough count, over all subgraphs
+    operators: int  # in all subgraphs
     warnings: tuple[str, ...]  # the loader's, which a warm start must repeat
     keeps_state: bool  # whether a run may depend on earlier runs
     carried: tuple[Carried, ...] = ()  # left out of `inputs`
@@ -82,6 +83,7 @@ def describe(module: Module, file: ModelFile, signature: str | None) -> Interfac
         },
         module.stored_bytes,
         sum(map(_multiply_adds, module.graphs)),
+        sum(len(graph.nodes) for graph in module.graphs),
         module.warnings,
         has_state_or_effects(module.graphs),
     )
@@ -101,7 +103,10 @@ def _producer(tensor: Tensor, producers: dict[Tensor, Node]) -> tuple[str, int] 
 
 
 def _multiply_adds(graph: Graph) -> int:
-    """Count each output element once for each weight that goes into it."""
+    """Count each output element once for each weight that goes into it.
+
+    int16 counts twice, since a CPU multiplies half as many of those at a time.
+    """
     total = 0
     for node in graph.nodes:
         shape = node.output.shape if node.outputs else ()
@@ -109,5 +114,6 @@ def _multiply_adds(graph: Graph) -> int:
         weights = [math.prod(extents) for extents in constants if len(extents) > 1]
         multiplies = shape and node.op not in _LOOKUPS
         depth = max(weights, default=0) // max(shape[-1], 1) if multiplies else 1
-        total += math.prod(shape) * max(depth, 1)
+        weight = 2 if multiplies and node.output.dtype == np.int16 else 1
+        total += math.prod(shape) * max(depth, 1) * weight
     return total

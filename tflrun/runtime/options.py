@@ -14,8 +14,10 @@ from tflrun.backends.table import REFERENCE, BackendTable
 from tflrun.errors import BackendError, InputError
 from tflrun.runtime.interface import Interface
 
-# Below this many multiply-adds, one CPU core finishes before a GPU has been reached.
-_LEAST_FOR_GPU = 10_000_000
+# The multiply-adds from which a GPU is faster than the CPU. Between these bounds that depends on
+# the operators, each of which costs a GPU about two microseconds however small it is.
+_LEAST_FOR_GPU, _ENOUGH_FOR_GPU = 5_000_000, 10_000_000
+_LEAST_FOR_EACH_OPERATOR = 100_000
 
 
 class Normalization(NamedTuple):
@@ -81,7 +83,7 @@ def open_table(
         automatic=named is None and options.device is None,
     )
     if table.automatic:
-        _choose_preferred(table, interface.multiply_adds)
+        _choose_preferred(table, interface)
     # To ask for OpenCL where there is none is an error, not a fallback.
     asked_for = (*table.overrides.values(), None if table.automatic else table.preferred)
     if "acl_cl" in asked_for and isinstance(opened := table.open("acl_cl"), str):
@@ -89,10 +91,11 @@ def open_table(
     return table
 
 
-def _choose_preferred(table: BackendTable, multiply_adds: int) -> None:
+def _choose_preferred(table: BackendTable, interface: Interface) -> None:
     """Prefer a GPU for a large model. If a broken driver may hide one, that is a fallback."""
     table.preferred = "cpu"
-    if multiply_adds < _LEAST_FOR_GPU:
+    needed = max(_LEAST_FOR_GPU, _LEAST_FOR_EACH_OPERATOR * interface.operators)
+    if interface.multiply_adds < min(needed, _ENOUGH_FOR_GPU):
         return
     from tflrun.backends.acl_cl import has_gpu
 
