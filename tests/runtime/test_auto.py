@@ -32,7 +32,8 @@ def test_only_a_large_model_goes_to_the_gpu():
 @pytest.mark.parametrize(("operators", "home"), [(1, "acl_cl"), (90, "cpu")])
 def test_a_model_of_middling_size_goes_to_the_gpu_if_it_has_few_operators(operators, home):
     net = Net()
-    x = net.op("FULLY_CONNECTED", net.input((8, 4096)), np.ones((200, 4096), "float32"), None)
+    weights = np.ones((200, 4096), "float32")
+    x = net.op("FULLY_CONNECTED", net.input((8, 4096)), weights, None, out=(8, 200))
     for _ in range(operators):
         x = net.op("NEG", x)
     assert set(homes(tflrun.load(net.model(x)))) == {(home, None)}
