@@ -107,7 +107,7 @@ def _cpu_passes() -> Sequence[Pass]:
 
 
 def _acl_cl_passes() -> Sequence[Pass]:
-    from tflrun.backends.acl_cl.transforms.narrow import narrow_to_float16
+    from tflrun.backends.acl_cl.transforms.narrow import narrow_inputs, narrow_to_float16
     from tflrun.backends.acl_cl.transforms.pad_channels import pad_channels
     from tflrun.backends.acl_cl.transforms.split import split_long_reductions
     from tflrun.backends.acl_cl.transforms.split_attention import split_attention
@@ -121,6 +121,7 @@ def _acl_cl_passes() -> Sequence[Pass]:
         by_block("shorten-chains", lambda block, gpu: shorten_chains(block)),
         by_block("pad-channels", pad_channels),
         by_block("narrow-to-float16", narrow_to_float16),
+        Pass("narrow-inputs", narrow_inputs),
         by_block("split-long-reductions", split_long_reductions),
     )
 

@@ -20,13 +20,15 @@ _copied_bytes = 0
 
 
 def copy(target: Array, source: Array, for_device: bool) -> None:
-    """Copy between contiguous arrays of one shape and type."""
+    """Copy between contiguous arrays of one shape, and of one type or from float32 to float16."""
     global _copied_bytes
     _copied_bytes += source.nbytes
-    if _copied_bytes > _BYTES_BEFORE_THREADS and (copier := _copier()):
+    copier = _copier() if _copied_bytes > _BYTES_BEFORE_THREADS else None
+    if copier and (copier.narrows or target.dtype == source.dtype):
         copier.copy(target, source, for_device)
     else:
-        np.copyto(target, source)
+        with np.errstate(all="ignore"):  # too large a float becomes infinite, as on the device
+            np.copyto(target, source)
 
 
 @cache

@@ -38,7 +38,10 @@ class ArenaArray(DeviceArray):
 
 
 class Transfers:
-    """Copies through a mirror of the inputs and the fetched outputs, which takes `kernels`."""
+    """Copies through a mirror of the inputs and the fetched outputs, which takes `kernels`.
+
+    A float32 input is rounded on the way if its port is float16.
+    """
 
     LEAST_FOR_THREADS = 256 << 10  # bytes in an array
 
@@ -82,6 +85,7 @@ class Transfers:
         for position, (offset, mirror) in enumerate(self._inputs):
             value = inputs[position]
             is_here = isinstance(value, ArenaArray) and value.device is self._device
+            is_here = is_here and value.dtype == mirror.dtype
             if not is_here and mirror.nbytes <= _CHUNK and position != skip:
                 if mirror.nbytes < self.LEAST_FOR_THREADS:
                     mirror[:] = on_host(value).reshape(-1)
@@ -94,7 +98,7 @@ class Transfers:
             if is_here:
                 events += self._copy(queue, cast("ArenaArray", value), offset, mirror.nbytes)
             elif position != skip:
-                events += self._send_in_chunks(queue, on_host(value), offset)
+                events += self._send_in_chunks(queue, on_host(value), mirror, offset)
         return events + self._send(queue, start, end)
 
     def upload_part(self, queue: cl.CommandQueue, flat: Array, part: InputPart) -> list[cl.Event]:
@@ -102,18 +106,19 @@ class Transfers:
 
         OpenCL forbids writing a buffer that a running kernel uses, so it lands in one of its own.
         """
-        value = flat.reshape(part.parts, -1)[part.number]
-        offset = self._inputs[part.input][0] + part.number * value.nbytes
+        offset, whole = self._inputs[part.input]
+        value, mirror = (x.reshape(part.parts, -1)[part.number] for x in (flat, whole))
+        offset += part.number * mirror.nbytes
         if not part.number:
-            return self._send_in_chunks(queue, value, offset)
+            return self._send_in_chunks(queue, value, mirror, offset)
         if part not in self._landings:
-            self._landings[part] = DeviceArena(self._device, [0], value.nbytes)
+            self._landings[part] = DeviceArena(self._device, [0], mirror.nbytes)
         landing, side_queue, events = self._landings[part], self._device.upload_queue, []
-        for start, end in self._staged(value, offset):
+        for start, end in _staged(value, mirror, offset):
             events += landing.write(side_queue, start - offset, self._mirror.content[start:end])
         side_queue.flush()
         cl.enqueue_barrier(queue, wait_for=events[-1:])
-        self._arena.copy(queue, offset, landing, 0, value.nbytes)
+        self._arena.copy(queue, offset, landing, 0, mirror.nbytes)
         return events
 
     def download(self, queue: cl.CommandQueue, wait: bool = True) -> list[cl.Event]:
@@ -157,17 +162,11 @@ class Transfers:
     def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
         return self._mirror.send(queue, start, end) if start < end else []
 
-    def _send_in_chunks(self, queue: cl.CommandQueue, value: Array, offset: int) -> list[cl.Event]:
-        return [e for chunk in self._staged(value, offset) for e in self._send(queue, *chunk)]
-
-    def _staged(self, value: Array, offset: int) -> Iterator[tuple[int, int]]:
-        """Copy an array to the mirror, and yield each chunk's range as soon as it can be sent."""
-        content, mirror = value.ravel().view(np.uint8), self._mirror.content
-        step = round_up(ceil_div(content.size, ceil_div(content.size, _CHUNK)), _PAGE)
-        for first in range(0, content.size, step):
-            chunk, start = content[first : first + step], offset + first
-            host_copies.copy(mirror[start : start + chunk.size], chunk, for_device=True)
-            yield start, start + chunk.size
+    def _send_in_chunks(
+        self, queue: cl.CommandQueue, value: Array, mirror: Array, offset: int
+    ) -> list[cl.Event]:
+        chunks = _staged(value.ravel(), mirror, offset)
+        return [event for chunk in chunks for event in self._send(queue, *chunk)]
 
     def _copied(self, array: Array) -> Array:
         if array.nbytes < self.LEAST_FOR_THREADS:
@@ -211,3 +210,12 @@ class EarlyTransfers(StreamTransfers):
 
     def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
         return self._destination.write(queue, start, self._mirror.content[start:end])
+
+
+def _staged(flat: Array, mirror: Array, offset: int) -> Iterator[tuple[int, int]]:
+    """Copy an array to the mirror at an offset. Yield each chunk's range once it can be sent."""
+    step = round_up(ceil_div(mirror.size, ceil_div(mirror.nbytes, _CHUNK)), _PAGE)
+    for first in range(0, mirror.size, step):
+        chunk, start = mirror[first : first + step], offset + first * mirror.itemsize
+        host_copies.copy(chunk, flat[first : first + step], for_device=True)
+        yield start, start + chunk.nbytes

@@ -14,6 +14,8 @@ from tflrun.ir.kernel import Kernel, Segment, Store
 from tflrun.ir.types import FLOAT16, FLOAT32
 from tflrun.ir.view import Load, View, load
 
+LEAST_ROUNDED_BYTES = 4 << 20  # a smaller input may be copied by NumPy, which rounds slowly
+
 
 def narrow_to_float16(segment: Segment, backend: OpenCL) -> Segment:
     if backend.precision != "float16":
@@ -47,6 +49,43 @@ def narrow_to_float16(segment: Segment, backend: OpenCL) -> Segment:
     for kernel in segment.kernels:
         kernels.append(_retyped(kernel.with_operands(partial(operand, reader=kernel)), retyped))
     return replace(segment, kernels=kernels)
+
+
+def narrow_inputs(segment: Segment, backend: OpenCL) -> Segment:
+    """Have the host round each large input that is only ever rounded, which halves its upload."""
+    is_plain = not (segment.jumps or segment.resident or segment.donated)
+    if backend.precision != "float16" or not backend.device.traits.is_gpu or not is_plain:
+        return segment
+    returned = {view.buffer for view in segment.outputs}
+    halves = {
+        buffer: Buffer(buffer.size, FLOAT16)
+        for buffer in segment.inputs
+        if buffer.dtype == FLOAT32 and buffer.nbytes >= LEAST_ROUNDED_BYTES
+        if buffer not in returned
+        if all(_only_rounds(kernel) for kernel in segment.kernels if buffer in kernel.reads)
+    }
+    if not halves:
+        return segment
+    inputs = [halves.get(buffer, buffer) for buffer in segment.inputs]
+    return replace(segment, inputs=inputs, kernels=[_retyped(k, halves) for k in segment.kernels])
+
+
+def _only_rounds(kernel: Kernel) -> bool:
+    """Return whether a kernel stores what it loads as halves, with nothing but padding between."""
+
+    def moves(expr: Expr) -> bool:
+        if expr.op == "where":
+            return not expr.args[0].buffers and all(map(moves, expr.args[1:]))
+        return expr.is_constant or (
+            isinstance(expr, Load) and not any(x.buffers for x in expr.args)
+        )
+
+    return not kernel.core and all(
+        (store.value.op, store.value.dtype) == ("cast", FLOAT16)
+        and moves(store.value.args[0])
+        and not (store.address.buffers or store.mask.buffers)
+        for store in kernel.stores
+    )
 
 
 def _fits(view: View) -> bool:

@@ -1,10 +1,10 @@
 ; The routines with which the pool's threads share a copy (see copying.py).
 ;
 ; The ranges are a task's number and the count of tasks. The pointers are the target, the source, and
-; the size in bytes.
+; the target's size in bytes.
 
 define void @copy_share(ptr %ranges, ptr %pointers) nounwind {
-  %share = call {ptr, ptr, i64} @share(ptr %ranges, ptr %pointers)
+  %share = call {ptr, ptr, i64} @share(ptr %ranges, ptr %pointers, i64 1)
   %to = extractvalue {ptr, ptr, i64} %share, 0
   %from = extractvalue {ptr, ptr, i64} %share, 1
   %bytes = extractvalue {ptr, ptr, i64} %share, 2
@@ -15,7 +15,7 @@ define void @copy_share(ptr %ranges, ptr %pointers) nounwind {
 ; Copies with non-temporal stores, to a target that is aligned to 64 bytes.
 define void @stream_share(ptr %ranges, ptr %pointers) nounwind {
 entry:
-  %share = call {ptr, ptr, i64} @share(ptr %ranges, ptr %pointers)
+  %share = call {ptr, ptr, i64} @share(ptr %ranges, ptr %pointers, i64 1)
   %to = extractvalue {ptr, ptr, i64} %share, 0
   %from = extractvalue {ptr, ptr, i64} %share, 1
   %bytes = extractvalue {ptr, ptr, i64} %share, 2
@@ -38,8 +38,9 @@ finish:
   ret void
 }
 
-; Returns a task's target, source and size. Shares are whole pages, apart from the last.
-define internal {ptr, ptr, i64} @share(ptr %ranges, ptr %pointers) nounwind {
+; Returns a task's target, source and size, if the source is `ratio` times as large. Shares are whole
+; pages, apart from the last.
+define internal {ptr, ptr, i64} @share(ptr %ranges, ptr %pointers, i64 %ratio) nounwind {
   %numbers = load {i64, i64}, ptr %ranges
   %task = extractvalue {i64, i64} %numbers, 0
   %tasks = extractvalue {i64, i64} %numbers, 1
@@ -54,7 +55,8 @@ define internal {ptr, ptr, i64} @share(ptr %ranges, ptr %pointers) nounwind {
   %rest = call i64 @llvm.usub.sat.i64(i64 %size, i64 %start)
   %bytes = call i64 @llvm.umin.i64(i64 %rest, i64 %most)
   %to = getelementptr i8, ptr %target, i64 %start
-  %from = getelementptr i8, ptr %source, i64 %start
+  %skipped = mul i64 %start, %ratio
+  %from = getelementptr i8, ptr %source, i64 %skipped
   %one = insertvalue {ptr, ptr, i64} poison, ptr %to, 0
   %two = insertvalue {ptr, ptr, i64} %one, ptr %from, 1
   %all = insertvalue {ptr, ptr, i64} %two, i64 %bytes, 2

@@ -1,12 +1,13 @@
 """Copies memory on the pool's threads, since one core cannot keep a GPU's bus busy.
 
 Python's own threads would not do: waking one and passing it the GIL takes as long as copying a
-picture. The routines are in copying.ll.
+picture. The routines are in copying.ll and narrowing.ll.
 """
 
 import ctypes
 
-from tflrun.backends.cpu.runtime.pool import load_dispatcher, run_phases
+from tflrun.backends.cpu.host import host_target
+from tflrun.backends.cpu.runtime.pool import load_library, read_source, run_phases
 from tflrun.cores import usable_cores
 from tflrun.ir.types import Array
 
@@ -19,12 +20,14 @@ class Copier:
     """Making one raises BackendError where the CPU backend cannot run."""
 
     def __init__(self) -> None:
-        self._routines, self._threads = (
-            load_dispatcher(),
-            min(usable_cores(), _MOST_THREADS),
-        )
+        self.narrows = host_target().family != "plain"  # float32 to float16
+        names = ["copying.ll", "narrowing.ll"] if self.narrows else ["copying.ll"]
+        library = load_library("".join(map(read_source, names)))
+        self._copy, self._stream = library.address("copy_share"), library.address("stream_share")
+        self._narrow = library.address("narrow_share") if self.narrows else 0
+        self._threads = tasks = min(usable_cores(), _MOST_THREADS)
         # One phase, with one call in each task. executable.py has the format.
-        tasks, pointers = self._threads, [word for cell in (1, 2, 3) for word in (cell, 0, 0)]
+        pointers = [word for cell in (1, 2, 3) for word in (cell, 0, 0)]
         length = 6 + len(pointers)
         words = [tasks, *(tasks + 2 + length * task for task in range(tasks + 1))]
         for task in range(tasks):
@@ -34,13 +37,16 @@ class Copier:
         self._phase = first, first + ctypes.sizeof(self._table)
 
     def copy(self, target: Array, source: Array, for_device: bool) -> None:
-        """Copy between contiguous arrays of one size.
+        """Copy between contiguous arrays of one size. Their types may differ only if it `narrows`.
 
         A target `for_device` bypasses the caches, from which a device reads more slowly.
         """
-        to, routines = _address(target), self._routines
-        routine = routines.stream_share if for_device and to % _LINE == 0 else routines.copy_share
-        cells = _Cells(routine, to, _address(source), min(target.nbytes, source.nbytes))
+        to, size = _address(target), min(target.size, source.size) * target.itemsize
+        if target.itemsize < source.itemsize:
+            routine = self._narrow
+        else:
+            routine = self._stream if for_device and to % _LINE == 0 else self._copy
+        cells = _Cells(routine, to, _address(source), size)
         run_phases(self._threads, ctypes.addressof(cells), *self._phase)
 
 

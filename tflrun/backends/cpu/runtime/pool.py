@@ -50,15 +50,12 @@ class _Pool(ctypes.Structure):
 
 
 class Dispatcher(NamedTuple):
-    """The functions that this folder's .ll files export."""
+    """The functions that pool.ll and bound_call.ll export."""
 
     run: Callable[..., int | None]
     follow: Callable[..., int | None]
-    # The others are addresses.
-    serve: int
-    bound_call: int
-    copy_share: int
-    stream_share: int
+    serve: int  # an address
+    bound_call: int  # an address
 
 
 def run_phases(threads: int, cells: int, first: int, end: int) -> int | None:
@@ -90,15 +87,28 @@ def bind_phases(threads: int, cells: int, first: int, end: int) -> Callable[[], 
 @functools.cache
 @postponing_forks()
 def load_dispatcher() -> Dispatcher:
-    """Load the .ll files, compiling them if need be."""
+    """Load pool.ll and bound_call.ll, compiling them if need be."""
     target = host_target()
     pause = ""
     if target.family == "neon":
         pause = "call void @llvm.aarch64.isb(i32 15)"
     elif target.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
-    source = _source("pool.ll").replace("  PAUSE", pause) + _source("copying.ll")
-    source += _source("bound_call.ll").replace("[HEADER", f"[{object.__basicsize__}")
+    source = read_source("pool.ll").replace("  PAUSE", pause)
+    source += read_source("bound_call.ll").replace("[HEADER", f"[{object.__basicsize__}")
+    library = load_library(source)
+    return Dispatcher(
+        ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 4)(library.address("run")),
+        ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 2)(library.address("follow")),
+        library.address("serve"),
+        library.address("bound_call"),
+    )
+
+
+@postponing_forks()
+def load_library(source: str) -> Library:
+    """Load hand-written LLVM IR for the rest of the process's life, compiling it if need be."""
+    target = host_target()
     cache, key = DiskCache("cpu"), cache_key(source, repr(target), FORMAT)
     code = cache.get(key)
     if code is None:
@@ -106,14 +116,10 @@ def load_dispatcher() -> Dispatcher:
         cache.put(key, code := jit.link([jit.assemble(source, target)], target))
     library = Library(code)
     library.keep_forever()
-    return Dispatcher(
-        ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 4)(library.address("run")),
-        ctypes.CFUNCTYPE(c_void_p, *[c_void_p] * 2)(library.address("follow")),
-        *map(library.address, Dispatcher._fields[2:]),
-    )
+    return library
 
 
-def _source(name: str) -> str:
+def read_source(name: str) -> str:
     with open(os.path.join(os.path.dirname(__file__), name), "rb") as file:
         return file.read().decode()
 
