@@ -64,15 +64,15 @@ def pixel_blocks(target: Target, paths: Sequence[str], batch: int) -> Iterator[B
     with closing(samples):
         for group in in_groups(samples, round_up(size, batch)):
             origins, pixels = zip(*group, strict=True)
-            yield Block(done, [np.stack(pixels) if uniform else pixels], origins)
+            yield Block(done, [pixels], origins)
             done += len(group)
 
 
 def normalized(target: Target, block: Block) -> Block:
     """Convert a block of pixels to the input's values."""
     (pixels,) = block.columns
-    if isinstance(pixels, np.ndarray):
-        return block._replace(columns=[from_pixels(pixels, target)])
+    if target.has_picture_size:
+        return block._replace(columns=[from_pixels(np.stack(list(pixels)), target)])
     return block._replace(columns=[[from_pixels(each, target) for each in pixels]])
 
 

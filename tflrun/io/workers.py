@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import accumulate, pairwise
 from queue import SimpleQueue
 from typing import IO, Any, Generic, TypeVar, cast
 
@@ -66,7 +67,7 @@ class _Process:
             self._requests.flush()
             self._receiving.acquire()  # before another thread sends, so each gets its own answer
         try:
-            return pickle.load(self._answers)
+            return _read_answer(self._answers)
         finally:
             self._receiving.release()
 
@@ -143,8 +144,26 @@ def serve() -> None:
         function, input_bytes, items = pickle.load(requests)
         set_limits(input_bytes=input_bytes)
         results = [_quietly(unpickled(function), item) for item in items]
-        pickle.dump(results, answers, protocol=5)  # which sends arrays without a copy
-        answers.flush()
+        _write_answer(results, answers)
+
+
+def _write_answer(answer: object, pipe: IO[bytes]) -> None:
+    """Write the ends of the pieces, a pickle, and its arrays' contents, all at once.
+
+    The caller then needs two reads, not two for each array. Each takes the GIL from the model.
+    """
+    arrays: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(answer, protocol=5, buffer_callback=arrays.append)
+    pieces = [memoryview(pickled), *(array.raw() for array in arrays)]
+    pipe.write(b"".join([pickle.dumps(list(accumulate(map(len, pieces)))), *pieces]))
+    pipe.flush()
+
+
+def _read_answer(pipe: IO[bytes]) -> Any:
+    ends = pickle.load(pipe)
+    if len(content := memoryview(pipe.read(ends[-1]))) < ends[-1]:
+        raise EOFError("its answer is cut short")
+    return pickle.loads(content[: ends[0]], buffers=[content[a:b] for a, b in pairwise(ends)])
 
 
 def _quietly(function: Callable[[T], R], item: T) -> R | None:
