@@ -49,6 +49,11 @@ def test_portable_kernels_keep_within_a_small_gpu(gpu):
     assert max(routine.scratch_bytes for routine in launch.routines) <= local_bytes
 
 
+def test_a_variance_is_split_as_its_mean_is():
+    program = check(backend_with(is_gpu=True, units=8, threads=64, persistent=False), ["variance"])
+    assert len(program.phases) == 4
+
+
 def test_the_device_own_path_on_every_contraction():
     """On NVIDIA this is the inline PTX, which the test above only emulates."""
     backend = backend_with()

@@ -35,6 +35,13 @@ def gated_layer(sketch, rows=1):
     )
 
 
+def variance(sketch):
+    """Two reductions of one long row, of which the second needs the first."""
+    x = sketch.input((1, 3500))
+    mean = reduce_axes(sketch, "add", [-1], lambda value: value / 3500, x)
+    return reduce_axes(sketch, "add", [-1], lambda a, b: (a - b) * (a - b) / 3500, x, mean)
+
+
 def computed_weights(sketch):
     """Both operands come from the product's prologue."""
     x, w = (sketch.apply(tanh, sketch.input(shape)) for shape in ((3, 4), (2, 4)))
@@ -74,6 +81,7 @@ LAYERS = {
     "softmax": segments.softmax,
     "columns": segments.column_sums,
     "long": partial(segments.column_sums, length=1001),
+    "variance": variance,
     "shuffle": segments.shuffle,
     "int4": partial(decoder_layers.product, rows=9, bits=4, blocks=0, depth=96),
     "int4_blocks": partial(decoder_layers.product, rows=1, bits=4, blocks=3, depth=96),
@@ -88,7 +96,7 @@ LAYERS = {
     "recurrence": recurrence,
 }
 CONTRACTIONS = "float stem deep int8 uint8 stem_uint8 far_zero scores scores_int8".split()
-_WITHOUT_WARPS = ("int16", "columns", "long", "shuffle")
+_WITHOUT_WARPS = ("int16", "columns", "long", "variance", "shuffle")
 
 
 def backend_with(precision="float32", **traits):

@@ -26,8 +26,8 @@ def split_long_reductions(segment: Segment, backend: OpenCL) -> Segment:
 
 def _split(kernel: Kernel, traits: Traits) -> Iterator[Kernel]:
     outer = kernel.shape[: kernel.row_rank]
-    rows = math.prod(outer)
-    for reduction in reductions(kernel.expressions):
+    rows, found = math.prod(outer), reductions(kernel.expressions)
+    for reduction in found:
         # Rows that lie side by side in memory are best read eight at a time.
         together = 1 if steps_are_adjacent(reduction) else min(rows, 8)
         busy = ceil_div(rows, together)
@@ -36,7 +36,14 @@ def _split(kernel: Kernel, traits: Traits) -> Iterator[Kernel]:
             parts = min(traits.units // busy, reduction.extent // 32)
             partial, total = _in_parts(reduction, outer, parts)
             yield replace(partial, nodes=kernel.nodes, origin=kernel.origin)
-            kernel = _with(kernel, reduction, total)
+            if any(reduction in reductions([other.body]) for other in found):
+                # A variance can be split too, once its mean is in memory.
+                totals, at = View.new(outer, total.dtype), coordinates(outer)
+                store = Store(totals.buffer, ravel(at, outer), total)
+                yield Kernel(outer, (store,), nodes=kernel.nodes, origin=kernel.origin)
+                total = totals[at]
+            yield from _split(_with(kernel, reduction, total), traits)
+            return
     yield kernel
 
 
