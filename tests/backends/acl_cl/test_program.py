@@ -74,6 +74,7 @@ def test_equal_layers_share_their_code_and_a_persistent_launch():
     segment, _, weights = layers(20).request(backend_with())
     phases = schedule(segment, traits, Selector(lambda key, tilings: tilings[0], weights), {})
     assert len({routine.name for phase in phases for routine in phase.routines}) == 1
+    assert len({tuple(phase.buffers) for phase in phases}) == 20
     assert [len(launch) for launch in group_into_launches(phases, persistent=True)] == [20]
     assert len(group_into_launches(phases, persistent=False)) == 20
 

@@ -3,17 +3,15 @@
 import functools
 import hashlib
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.expr import Expr, walk
 from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.structure import structure
 from tflrun.ir.types import Array
-from tflrun.ir.view import View
 
 _MOST_STUDIED_BYTES = 1 << 16
 _of_kernels: WeakKeyDictionary[Kernel, tuple[str, list[Buffer]]] = WeakKeyDictionary()
@@ -46,38 +44,12 @@ def fingerprint(
 
     `studied` returns what the digest takes of each constant that `may_study` accepts.
     """
-    buffers = {buffer: number for number, buffer in enumerate(segment.inputs)}
-    expressions: dict[Expr, int] = {}
-    parts: list[object] = [len(segment.inputs), len(segment.outputs)]
-
-    def described(item: object) -> object:
-        if isinstance(item, Buffer):
-            return buffers.setdefault(item, len(buffers))
-        if isinstance(item, View):
-            return described(item.buffer), item.layout
-        return item.tobytes() if isinstance(item, np.generic) else item
-
-    parts += [described(view.buffer) for view in segment.outputs]
-    for kernel in segment.kernels:
-        for expr in walk(kernel.expressions, lambda expr: expr not in expressions):
-            args = [expressions[arg] for arg in expr.args]
-            parts.append((expr.op, expr.dtype.char, described(expr.payload), args))
-            expressions[expr] = len(expressions)
-        parts.append((kernel.shape, [expressions[root] for root in kernel.expressions]))
-        parts.append([described(store.buffer) for store in kernel.stores])
-        parts += map(described, kernel.outline)
-        if core := kernel.core:
-            parts.append((kernel.kind, [described(getattr(core, f.name)) for f in fields(core)]))
-    for jump in segment.jumps:
-        watch = jump.watch and (jump.watch.operator, jump.watch.deciding is None)
-        shape = (jump.position, jump.distance, jump.repeats, len(jump.moves), watch)
-        parts.append((shape, list(map(described, jump.buffers))))
-    parts += [(buffer.size, buffer.dtype.char, buffer.data is None) for buffer in buffers]
-    digest = hashlib.sha256(repr(parts).encode())
+    text, buffers = structure(segment)
+    digest = hashlib.sha256(text.encode())
     for buffer in buffers:
         if buffer.data is not None and may_study(buffer):
             digest.update(studied(buffer.data))
-    return digest.hexdigest(), list(buffers)
+    return digest.hexdigest(), buffers
 
 
 def kernel_fingerprint(kernel: Kernel) -> tuple[str, list[Buffer]]:

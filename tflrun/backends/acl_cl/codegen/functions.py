@@ -6,7 +6,8 @@ not depend on the lane is computed once, and an access that steps with it become
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tflrun.backends.acl_cl.codegen.expressions import (
     emit_operation,
@@ -63,6 +64,16 @@ class Pointers:
             start = max(address - address % _WIDEST_ACCESS, 0)
             self.starts[buffer] = min(start, self.starts.get(buffer, start))
         self.names = {buffer: f"p{position}" for position, buffer in enumerate(self.starts)}
+
+    def moved(self, buffers: Mapping[Buffer, Buffer]) -> Pointers:
+        """Return the pointers of an equal kernel, which has these buffers in place of ours."""
+        other = copy.copy(self)
+        other.local = tuple(buffers[buffer] for buffer in self.local)
+        other.written = {buffers[buffer] for buffer in self.written}
+        other.exchanged = {buffers[buffer] for buffer in self.exchanged}
+        other.starts = {buffers[buffer]: start for buffer, start in self.starts.items()}
+        other.names = {buffers[buffer]: name for buffer, name in self.names.items()}
+        return other
 
     @property
     def declaration(self) -> str:

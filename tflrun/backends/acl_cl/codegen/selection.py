@@ -21,15 +21,16 @@ from tflrun.backends.acl_cl.codegen import (
 from tflrun.backends.acl_cl.codegen.gemm import Gemm
 from tflrun.backends.acl_cl.codegen.packing import Packing
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
-from tflrun.backends.acl_cl.prologues import FEW_ROWS
+from tflrun.backends.acl_cl.prologues import FEW_ROWS, Prefaced
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.values import placeholder
 from tflrun.backends.weights import WeightCache
 from tflrun.ir.attention import Attention
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Contract, Kernel, Window
+from tflrun.ir.kernel import Contract, Kernel, Segment, Window
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
+from tflrun.ir.structure import structure
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 
@@ -77,6 +78,7 @@ class Selector:
         self._choose, self._weights = choose, weights
         self._packed: dict[tuple[View, str], View] = {}
         self._originals: dict[Buffer, tuple[View, Packing]] = {}
+        self._routines: dict[object, tuple[Routine, list[Buffer]]] = {}
 
     def routine(self, kernel: Kernel, traits: Traits) -> Routine:
         key = _describe(kernel, traits)
@@ -90,8 +92,7 @@ class Selector:
             }
             kernel = replace(kernel, core=replace(core, **views))
         tiling = self._choose(key, template.tilings(kernel, traits))
-        routine = short_rows.with_prologue(template.routine(kernel, tiling, traits))
-        return replace(routine, key=key, tiling=tiling)
+        return replace(self._generated(template, kernel, tiling, traits), key=key, tiling=tiling)
 
     def key_of(self, constant: Buffer) -> str:
         """Return the key in the weight cache of a constant that a routine reads."""
@@ -106,6 +107,22 @@ class Selector:
         data = w.data if w else constant.data
         assert data is not None
         return packing.pack(data) if packing else data
+
+    def _generated(
+        self, template: Template, kernel: Kernel, tiling: Tiling, traits: Traits
+    ) -> Routine:
+        """Generate code only for the first of a deep model's equal layers."""
+        alone = Segment((), (), [kernel])
+        if isinstance(kernel, Prefaced):
+            alone = Segment(kernel.local, (), [*kernel.prologue, kernel])
+        text, buffers = structure(alone)
+        key = (template, text, tuple(tiling.items()), traits)
+        if key not in self._routines:
+            routine = short_rows.with_prologue(template.routine(kernel, tiling, traits))
+            self._routines[key] = routine, buffers
+        first, its_buffers = self._routines[key]
+        pointers = first.pointers.moved(dict(zip(its_buffers, buffers, strict=True)))
+        return replace(first, kernel=kernel, pointers=pointers)
 
     def _packed_view(self, w: View, packing: Packing) -> View:
         if w.buffer.data is None:
