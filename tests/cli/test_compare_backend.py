@@ -124,6 +124,18 @@ def test_a_fault_that_appears_only_when_fused(plant, compare, backend):
     assert_repro_is_true(backend, ["CONV_2D", "ABS"])
 
 
+def test_a_step_that_rounding_explains_is_no_fault(compare):
+    # The reference sums in float64, so FLOOR may land on either side of a whole number.
+    net = Net()
+    x = net.input((256, 30))
+    y = net.op("FULLY_CONNECTED", x, np.full((1, 30), 0.1, "float32"), None, out=(256, 1))
+    Path("floor.tflite").write_bytes(net.model(net.op("FLOOR", y)))
+    rows = np.random.default_rng(0).uniform(1, 2, (256, 30))
+    np.save("x.npy", np.float32(50 * rows / rows.sum(1, keepdims=True)))
+    status, report = compare("--input", "x.npy", model="floor.tflite")
+    assert (status, report["layers"][0]["error"]) == (0, 1)
+
+
 @pytest.mark.usefixtures("interpreted")
 class TestInterpreted:
     def test_a_sound_backend_passes_and_gives_no_repro(self, compare):
@@ -162,16 +174,6 @@ class TestInterpreted:
         status, report = compare(model="deep.tflite")
         assert (status, report["first_wrong"]) == (0, None)
         assert report["outputs"]
-
-    def test_a_step_that_rounding_explains_is_no_fault(self, compare):
-        # The interpreter sums in float64, so FLOOR may land on either side of a whole number.
-        net = Net()
-        x = net.input((64, 30))
-        y = net.op("FULLY_CONNECTED", x, np.full((1, 30), 0.1, "float32"), None, out=(64, 1))
-        Path("floor.tflite").write_bytes(net.model(net.op("FLOOR", y)))
-        np.save("x.npy", np.arange(64, dtype="float32").repeat(30).reshape(64, 30) / 3)
-        status, report = compare("--input", "x.npy", model="floor.tflite")
-        assert (status, report["layers"][0]["error"]) == (0, 1)
 
     def test_a_repro_carries_the_state(self, plant, compare):
         plant(lambda ops, _: "RNN" in ops)

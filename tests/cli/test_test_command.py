@@ -82,15 +82,15 @@ def test_a_stale_list_fails_the_run(run):
 
 
 def test_only_a_listed_case_may_not_fall_back(run, root):
-    shutil.copytree(min(CASES.glob("where/*")), root / "host")
+    shutil.copytree(min(CASES.glob("segment_sum/runtime_ids_*")), root / "host")
     assert run("-b", "cpu", "--only", "host")[0] == 0
     status, out, _ = run("-b", "cpu", listed="host")
     assert status == 1
-    assert "WHERE (operator 0) fell back to reference" in out
+    assert "SEGMENT_SUM (operator 0) fell back to reference" in out
 
 
 def test_a_marked_fallback_is_allowed_and_its_values_are_checked(run, root):
-    shutil.copytree(min(CASES.glob("where/*")), root / "host")
+    shutil.copytree(min(CASES.glob("segment_sum/runtime_ids_*")), root / "host")
     assert "add to the list: host  fallback: REASON" in run("-b", "cpu", listed="host")[1]
     status, _, err = run("-b", "cpu", listed="host xfail: no kernel")
     assert (status, "write `fallback:`" in err) == (0, True)

@@ -19,7 +19,9 @@ UNUSED = """typer rich PIL yaml av soundfile soxr distributed pyopencl llvmlite
     tflrun.io.decode.pictures tflrun.io.decode.sounds
     tflrun.postprocess.attachments tflrun.postprocess.labels
     tflrun.postprocess.heads tflrun.io.yolo tflrun.postprocess.masks""".split()
-BASIC_IR = {"tflrun.ir", "tflrun.ir.types", "tflrun.ir.quantization", "tflrun.ir.strings"}
+BASIC_IR = {"tflrun.ir"} | {
+    f"tflrun.ir.{name}" for name in ("types", "quantization", "strings", "size_formulas")
+}
 # Whatever NumPy imports costs tflrun nothing.
 PROGRAM = """import sys, numpy
 before = set(sys.modules)

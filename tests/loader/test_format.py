@@ -79,7 +79,7 @@ SCALES = np.array([[1, 2], [3, 4]], "float16")
 def test_blockwise_scales_have_the_rank_of_their_tensor():
     details = {"scales": 1, "zeroPoints": 2, "blockSize": 2}
     found = quantized_by("BlockwiseQuantization", details, SCALES.ravel(), [5, 6, 7, 8])
-    assert (found.block_size, found.scales.dtype) == (2, np.float32)
+    assert (found.block_size, found.scales.dtype) == (2, np.float16)  # read in place
     assert found.scales.tolist() == [[1, 2], [3, 4]]
     assert found.zero_points.tolist() == [[5, 6], [7, 8]]
 

@@ -104,6 +104,6 @@ def test_runs_that_stalled_are_repeated(on_device, caplog):
     stream = model.stream(X)
     results = firsts(next(stream) for _ in range(3))
     program._arena.write(program._device.queue, program._layout.stall_flag, np.ones(1, np.uint8))
-    program._bound.clear()  # so that the stalled runs give wrong results
+    program._order = []  # so that the stalled runs give wrong results
     assert_array_equal(results + firsts(stream), -X)
     assert caplog.text.count("one by one") == 1

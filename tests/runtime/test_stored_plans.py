@@ -89,18 +89,14 @@ def test_a_stored_plan_gains_a_new_shape_and_keeps_the_old(passes):
 
 def test_host_operators_and_fallback_notes_survive_a_warm_start(passes, caplog):
     net = Net()
-    values = net.op(
-        "UNIQUE",
-        net.op("ABS", net.input((4,))),
-        out=[tensor((4,), dynamic=True), tensor((4,), "int32")],
-        idx_out_type=2,
-    )
-    content = net.model(net.op("NEG", values[0]))
+    words = net.input((2,), "S")
+    same = net.op("EQUAL", words, np.array([b"a"]), out=tensor((2,), "bool"))
+    content = net.model(net.op("LOGICAL_NOT", same))
     for _ in range(2):
         passes.clear()
         caplog.clear()
-        assert tflrun.load(content, "cpu").run([1, -1, 2, 2])[0].tolist() == [-1, -2]
-        assert ["UNIQUE fell back" in message for message in caplog.messages] == [True]
+        assert tflrun.load(content, "cpu").run(["a", "b"])[0].tolist() == [False, True]
+        assert ["EQUAL fell back" in message for message in caplog.messages] == [True]
     assert "lower" not in passes
 
 
