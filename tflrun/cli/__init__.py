@@ -27,8 +27,6 @@ def main(argv: "Sequence[str] | None" = None) -> int:
         with quiet_interrupts():
             import gc
 
-            gc.disable()  # what imports create lives until exit, so no collection need scan it
-
             from tflrun.cli.head_start import prepare_opencl
 
             prepare_opencl(sys.argv[1:])
@@ -39,8 +37,8 @@ def main(argv: "Sequence[str] | None" = None) -> int:
 
             from tflrun.cli.dispatch import dispatch
 
+            # What imports create lives until exit, so the garbage collector need not scan it.
             gc.freeze()
-            gc.enable()
             gc.set_threshold(50_000)  # a compilation's objects would be scanned several times
             status = dispatch(sys.argv[1:])
             gc.freeze()
