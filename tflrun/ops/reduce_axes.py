@@ -31,9 +31,10 @@ def reduce_axes(
         return _reduce_in_numpy(combine, axes, apply(formula, *constants))
     reduced = sorted(range(len(shape))[axis] for axis in axes)
     kept = [axis for axis in range(len(shape)) if axis not in reduced]
-    order = shared_transposition(view.broadcast(shape) for view in operands)
+    whole = [view.broadcast(shape) for view in operands]
+    order = shared_transposition(whole)
     visited = [axis for axis in order or reduced if axis in reduced]  # as they lie in memory
-    rows = [view.broadcast(shape).transpose((*kept, *visited)) for view in operands]
+    rows = [view.transpose((*kept, *visited)) for view in whole]
     outer, inner = rows[0].shape[: len(kept)], rows[0].shape[len(kept) :]
 
     def total(at: Position) -> Expr:

@@ -88,7 +88,7 @@ class Operation:
     def updated(self, node: Node) -> tuple[int, ...]:
         return self.updates(node) if callable(self.updates) else self.updates
 
-    @np.errstate(all="ignore")  # as a decorator, it costs a third of a `with`
+    @np.errstate(all="ignore")  # a `with` would make a new object in every call
     def compute(
         self, node: Node, operands: Sequence[Array | None], runtime: Runtime | None = None
     ) -> list[Array]:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-import numpy as np
-
 from tflrun.backends.binding import Argument, FreeUse, value_pattern
+from tflrun.backends.values import placeholder
 from tflrun.ir.size_formulas import Pattern
-from tflrun.ir.types import Array
+from tflrun.ir.types import INT8, Array
 from tflrun.runtime.plan import Guards, Plan, Step
 
 
@@ -47,5 +46,5 @@ def free_use(plan: Plan, step: Step) -> FreeUse | None:
 
 def _stand_ins(guards: Guards) -> Mapping[int, Array]:
     """Return arrays that have the guarded shapes and values, and take no memory."""
-    shaped = {tensor: np.broadcast_to(np.int8(0), shape) for tensor, shape in guards.shapes}
+    shaped = {tensor: placeholder(shape, INT8) for tensor, shape in guards.shapes}
     return shaped | dict(guards.values)

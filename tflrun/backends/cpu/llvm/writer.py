@@ -206,8 +206,8 @@ class Writer:
         outer.lines += [*inner.lines, f"br {again}, label %{head}, label %{after}", f"{after}:"]
         before, outer.label = outer.label, after
         loop.carried = [Value(v.name, v.element, v.lanes, depth - 1) for v in loop.carried]
-        for number, (first, last) in enumerate(zip(carried, loop.carried, strict=True)):
-            if may_be_empty:
+        if may_be_empty:
+            for number, (first, last) in enumerate(zip(carried, loop.carried, strict=True)):
                 text = f"phi {last.type} [{first.name}, %{before}], [{last.name}, %{inner.label}]"
                 loop.carried[number] = self.here(last.element, last.lanes, text)
 

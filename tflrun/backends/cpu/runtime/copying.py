@@ -8,11 +8,11 @@ import ctypes
 
 from tflrun.backends.cpu.host import host_target
 from tflrun.backends.cpu.runtime.pool import load_library, read_source, run_phases
+from tflrun.backends.cpu.target import CACHE_LINE
 from tflrun.cores import usable_cores
 from tflrun.ir.types import Array
 
 _MOST_THREADS = 8
-_LINE = 64  # bytes in a non-temporal store
 _Cells = ctypes.c_void_p * 4  # the routine, the target, the source and the size
 
 
@@ -45,7 +45,7 @@ class Copier:
         if target.itemsize < source.itemsize:
             routine = self._narrow
         else:
-            routine = self._stream if for_device and to % _LINE == 0 else self._copy
+            routine = self._stream if for_device and to % CACHE_LINE == 0 else self._copy
         cells = _Cells(routine, to, _address(source), size)
         run_phases(self._threads, ctypes.addressof(cells), *self._phase)
 
