@@ -177,7 +177,6 @@ def _entry(launch: Launch, programs: Mapping[str, int]) -> LaunchEntry:
         phases,
         tuple(launch.donated),
         None if launch.is_persistent else launch.phases[0].loop,
-        launch.phases[0].awaits,
     )
 
 

@@ -46,12 +46,6 @@ class Loop(NamedTuple):
     repeats: int
 
 
-class InputPart(NamedTuple):
-    input: int  # its position
-    number: int
-    parts: int  # how many equal ones the input has
-
-
 class LaunchEntry(NamedTuple):
     program: int
     name: str
@@ -62,7 +56,6 @@ class LaunchEntry(NamedTuple):
     phases: tuple[tuple[str, tuple[int, ...]], ...]  # a label, and the positions of its kernels
     donated: tuple[int, ...]  # the numbers of the donated buffers that are its last arguments
     loop: Loop | None  # of launches, which ends with this one
-    awaits: InputPart | None  # no earlier launch reads it
 
 
 class Executable(NamedTuple):
@@ -74,4 +67,4 @@ class Executable(NamedTuple):
     tables: tuple[int, ...]  # the words that persistent launches interpret
 
 
-RECORD_TYPES = (Port, Arena, Loop, InputPart, LaunchEntry, Executable, BlockLayout)
+RECORD_TYPES = (Port, Arena, Loop, LaunchEntry, Executable, BlockLayout)

@@ -10,10 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tflrun.backends.acl_cl.batch_parts import split_batch
 from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.codegen.selection import Selector, takes_prologue
-from tflrun.backends.acl_cl.executable import InputPart, Loop
+from tflrun.backends.acl_cl.executable import Loop
 from tflrun.backends.acl_cl.loops import runs
 from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
 from tflrun.backends.acl_cl.traits import WARP, Traits
@@ -42,7 +41,6 @@ class Phase:
     routines: Sequence[Routine]
     large: bool = False
     loop: Loop | None = None  # of phases, which ends with this one
-    awaits: InputPart | None = None  # it is the first phase to read that
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -66,12 +64,6 @@ def schedule(
 ) -> list[Phase]:
     """`group_limits` has the largest work-group of some kernels, by their `origin`."""
     phases: list[Phase] = []
-    if traits.is_gpu and (split := split_batch(segment)):
-        for number, part in enumerate(split.parts):
-            first, *others = _phases(part, traits, selector, group_limits)
-            awaited = InputPart(split.input, number, len(split.parts))
-            phases += [replace(first, awaits=awaited), *others]
-        segment = split.rest
     for blocks, repeats in runs(segment):
         made = [each for block in blocks for each in _phases(block, traits, selector, group_limits)]
         if repeats > 1 and made:
@@ -150,7 +142,7 @@ def _indivisible_parts(
         fits = persistent and not any(p.large or p.threads != part[0].threads for p in part)
         fits &= part[0].threads >= 2 * WARP  # one arrives at a barrier, and one polls it
         if fits:
-            yield part, is_open and not part[0].awaits
+            yield part, is_open
         else:
             yield from (([phase], False) for phase in part)
         start, is_open = start + len(part), fits

@@ -57,7 +57,6 @@ class DeviceProgram(Program):
                 self._donated.add_kernel(kernel, len(arguments), launch.donated)
                 self._bound.append((kernel, (launch.groups * launch.threads,), (launch.threads,)))
         self._order = _order(self.launches)
-        self._first_part = self.launches[0].awaits if self.launches else None
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
         donated = self._donated.bind(inputs)
@@ -141,21 +140,6 @@ class DeviceProgram(Program):
     def _launch(self, queue: cl.CommandQueue) -> list[cl.Event]:
         return [cl.enqueue_nd_range_kernel(queue, *self._bound[number]) for number in self._order]
 
-    def _upload_while_launching(
-        self, queue: cl.CommandQueue, inputs: Sequence[Value], position: int
-    ) -> tuple[list[cl.Event], list[cl.Event]]:
-        """Send each part of the input at this position just before the first launch to read it."""
-        if not isinstance(batch := inputs[position], np.ndarray):
-            return self._transfers.upload(queue, inputs), self._launch(queue)
-        uploads, launched = self._transfers.upload(queue, inputs, skip=position), []
-        flat = batch.ravel()
-        for launch, bound in zip(self.launches, self._bound, strict=True):
-            if launch.awaits:
-                queue.flush()
-                uploads += self._transfers.upload_part(queue, flat, launch.awaits)
-            launched.append(cl.enqueue_nd_range_kernel(queue, *bound))
-        return uploads, launched
-
     def _write(self, offset: int, content: Array) -> None:
         for event in self._arena.write(self._device.queue, offset, content.view(np.uint8)):
             event.wait()
@@ -165,10 +149,7 @@ class DeviceProgram(Program):
     ) -> tuple[list[cl.Event], list[cl.Event], list[cl.Event]]:
         require_own_driver()
         try:
-            if (part := self._first_part) and queue is self._device.queue:
-                uploads, launched = self._upload_while_launching(queue, inputs, part.input)
-            else:
-                uploads, launched = self._transfers.upload(queue, inputs), self._launch(queue)
+            uploads, launched = self._transfers.upload(queue, inputs), self._launch(queue)
             downloads = self._transfers.download(queue)
             if self._transfers.stalled:
                 self._restore_resident_inputs(inputs)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 import pyopencl as cl
 
-from tflrun.backends.acl_cl.executable import Arena, InputPart, Port
+from tflrun.backends.acl_cl.executable import Arena, Port
 from tflrun.backends.acl_cl.runtime import host_copies
 from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
@@ -49,7 +49,7 @@ class Transfers:
         self, device: Device, arena: DeviceArena, layout: Arena, kernels: cl.Program | None
     ) -> None:
         self._device, self._arena, self._layout = device, arena, layout
-        self._destination, self._landings = arena, dict[InputPart, DeviceArena]()
+        self._destination = arena
         self._mirror = Mirror(device, arena, layout.fetched_end, kernels)
         self._inputs = [(port.offset, self._mirrored(port).reshape(-1)) for port in layout.inputs]
         self._incoming = self._mirror.content[layout.stall_flag :]
@@ -71,22 +71,16 @@ class Transfers:
         """Whether a barrier gave up in the run that was last downloaded."""
         return bool(self._incoming[0])
 
-    def upload(
-        self, queue: cl.CommandQueue, inputs: Sequence[Value], skip: int = -1
-    ) -> list[cl.Event]:
-        """Queue the inputs' transfers. Keep the returned events: dropping one may wait for it.
-
-        The input at position `skip` is left to `upload_part`.
-        """
+    def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
+        """Queue the inputs' transfers. Keep the returned events: dropping one may wait for it."""
         if self._updated:
             inputs = self._without_aliases(inputs)
         events: list[cl.Event] = []
         start = end = 0  # of the inputs that are staged and not yet sent
-        for position, (offset, mirror) in enumerate(self._inputs):
-            value = inputs[position]
+        for value, (offset, mirror) in zip(inputs, self._inputs):  # noqa: B905
             is_here = isinstance(value, ArenaArray) and value.device is self._device
             is_here = is_here and value.dtype == mirror.dtype
-            if not is_here and mirror.nbytes <= _CHUNK and position != skip:
+            if not is_here and mirror.nbytes <= _CHUNK:
                 if mirror.nbytes < self.LEAST_FOR_THREADS:
                     mirror[:] = on_host(value).reshape(-1)
                 else:
@@ -97,29 +91,9 @@ class Transfers:
             start = end = 0
             if is_here:
                 events += self._copy(queue, cast("ArenaArray", value), offset, mirror.nbytes)
-            elif position != skip:
+            else:
                 events += self._send_in_chunks(queue, on_host(value), mirror, offset)
         return events + self._send(queue, start, end)
-
-    def upload_part(self, queue: cl.CommandQueue, flat: Array, part: InputPart) -> list[cl.Event]:
-        """Send a part of an input beside the launches in `queue`, and have later ones wait for it.
-
-        OpenCL forbids writing a buffer that a running kernel uses, so it lands in one of its own.
-        """
-        offset, whole = self._inputs[part.input]
-        value, mirror = (x.reshape(part.parts, -1)[part.number] for x in (flat, whole))
-        offset += part.number * mirror.nbytes
-        if not part.number:
-            return self._send_in_chunks(queue, value, mirror, offset)
-        if part not in self._landings:
-            self._landings[part] = DeviceArena(self._device, [0], mirror.nbytes)
-        landing, side_queue, events = self._landings[part], self._device.upload_queue, []
-        for start, end in _staged(value, mirror, offset):
-            events += landing.write(side_queue, start - offset, self._mirror.content[start:end])
-        side_queue.flush()
-        cl.enqueue_barrier(queue, wait_for=events[-1:])
-        self._arena.copy(queue, offset, landing, 0, mirror.nbytes)
-        return events
 
     def download(self, queue: cl.CommandQueue, wait: bool = True) -> list[cl.Event]:
         return self._mirror.fetch(queue, self._layout.stall_flag, wait)
@@ -165,8 +139,14 @@ class Transfers:
     def _send_in_chunks(
         self, queue: cl.CommandQueue, value: Array, mirror: Array, offset: int
     ) -> list[cl.Event]:
-        chunks = _staged(value.ravel(), mirror, offset)
-        return [event for chunk in chunks for event in self._send(queue, *chunk)]
+        """Send each chunk while the next one is copied to the mirror."""
+        flat, events = value.ravel(), []
+        step = round_up(ceil_div(mirror.size, ceil_div(mirror.nbytes, _CHUNK)), _PAGE)
+        for first in range(0, mirror.size, step):
+            chunk, start = mirror[first : first + step], offset + first * mirror.itemsize
+            host_copies.copy(chunk, flat[first : first + step], for_device=True)
+            events += self._send(queue, start, start + chunk.nbytes)
+        return events
 
     def _copied(self, array: Array) -> Array:
         if array.nbytes < self.LEAST_FOR_THREADS:
@@ -199,10 +179,8 @@ class EarlyTransfers(StreamTransfers):
         super().__init__(device, arena, layout, kernels)
         self._destination = DeviceArena(device, layout.allocations, layout.stall_flag)
 
-    def upload(
-        self, queue: cl.CommandQueue, inputs: Sequence[Value], skip: int = -1
-    ) -> list[cl.Event]:
-        if sent := super().upload(self._device.upload_queue, inputs, skip):
+    def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
+        if sent := super().upload(self._device.upload_queue, inputs):
             cl.wait_for_events(sent)
             start, end = self._layout.inputs_start, self._layout.stall_flag
             self._arena.copy(queue, start, self._destination, start, end - start)
@@ -210,12 +188,3 @@ class EarlyTransfers(StreamTransfers):
 
     def _send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
         return self._destination.write(queue, start, self._mirror.content[start:end])
-
-
-def _staged(flat: Array, mirror: Array, offset: int) -> Iterator[tuple[int, int]]:
-    """Copy an array to the mirror at an offset. Yield each chunk's range once it can be sent."""
-    step = round_up(ceil_div(mirror.size, ceil_div(mirror.nbytes, _CHUNK)), _PAGE)
-    for first in range(0, mirror.size, step):
-        chunk, start = mirror[first : first + step], offset + first * mirror.itemsize
-        host_copies.copy(chunk, flat[first : first + step], for_device=True)
-        yield start, start + chunk.nbytes
