@@ -128,7 +128,7 @@ def load(
     options.check()
     file = open_model(path)
     source = os.path.abspath(path) if isinstance(path, str | os.PathLike) else bytes(path)
-    internal = ("asymmetric", "pixels")
+    internal = ("asymmetric", "pixels", "causal_masks")
     keywords = {name: value for name, value in options._asdict().items() if name not in internal}
     return load_file(file, options, partial(load, source, **keywords))
 

@@ -109,6 +109,12 @@ class Backend(ABC):
         raise `Retry`.
         """
 
+    def start_compiling(
+        self, segment: Segment, run_passes: RunPasses, weights: WeightCache
+    ) -> Callable[[], Program] | None:
+        """Start `compile` in the background if that saves time, and return what waits for it."""
+        return None
+
     def load(self, executable: bytes, weights: WeightCache) -> Program:
         """Make a program again, in any process, without its segment."""
         raise StaleExecutable

@@ -114,13 +114,13 @@ class Executor:
             while unfinished:
                 yield self.run(unfinished.popleft())
 
-    def compile(self) -> None:
+    def compile(self, wait: bool = True) -> None:
         """Build or load the forecast's programs now. A backend's failure is left to the run."""
         with self._lock, suppress(BackendError):
             self._budget.restart(())
             for steps in list(self.cache.plan(self.interface.subgraph).steps.values()):
                 if steps and steps[0] in self.cache.forecast and not steps[0].has_run:
-                    self._prepare(steps[0])
+                    self._prepare(steps[0], wait)
 
     def switch_to(self, cache: PlanCache) -> None:
         """Run other plans for the same signature from now on."""
@@ -308,10 +308,12 @@ class Executor:
             other = self.cache.for_retry(step, retry, values)
         return Executor._run_step(self, other, values)
 
-    def _prepare(self, step: Step) -> bool:
+    def _prepare(self, step: Step, wait: bool = True) -> bool:
         if step.call:  # work out of all proportion is refused before it is compiled
             self._budget.charge(step.call.work)
             self._budget.spent -= step.call.work
+        if not wait and self.cache.start_compiling(step):
+            return False
         step.has_run = self.cache.prepare(step)
         if step.has_run:
             self._first_runs.append(step)

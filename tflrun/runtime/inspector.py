@@ -80,9 +80,9 @@ class Inspector:
     def weights(self, backend: Backend) -> WeightCache:
         return self._session.weights(backend, self._executor.interface)
 
-    def compile(self) -> None:
-        """Do the building that the first run would."""
-        self._executor.compile()
+    def compile(self, wait: bool = True) -> None:
+        """Do the building that the first run would. Unless `wait`, a GPU's is only started."""
+        self._executor.compile(wait)
 
     def store_plans(self) -> None:
         """Store the plans of a model that will not run, so that its next load is quick too."""

@@ -39,6 +39,8 @@ class Options(NamedTuple):
     carry: Mapping[str, str] = {}
     asymmetric: bool = False  # quantize activations with a zero point. Only `text` sets it
     pixels: Normalization | None = None  # take a picture's bytes. Only `streaming` sets it
+    # The signature and name of each input that takes its rows' last keys. Only `text` sets them.
+    causal_masks: tuple[tuple[str, str], ...] = ()
 
     def check(self) -> None:
         if not isinstance(self.winograd, bool | np.bool_):

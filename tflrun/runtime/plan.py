@@ -6,7 +6,7 @@ start at one position, each made for other shapes; a run takes the first whose g
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -107,6 +107,7 @@ class Step:
 
     # The rest is this process's, and is not stored.
     partition: Partition | None = field(default=None, init=False)  # the IR, until it is compiled
+    compiling: Callable[[], Program] | None = field(default=None, init=False)  # waits for `program`
     program: Program | None = field(default=None, init=False)
     operator: HostOperator | None = field(default=None, init=False)
     retries: dict[str, Step] = field(default_factory=dict, init=False)  # by variant

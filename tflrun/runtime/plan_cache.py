@@ -160,6 +160,18 @@ class PlanCache:
         return False
 
     @postponing_forks()
+    def start_compiling(self, step: Step) -> bool:
+        """Return whether a step's program is being built in the background, for `prepare`."""
+        if step.call and step.partition and step.partition.segment and not step.compiling:
+            from tflrun.compiler.pipeline import backend_passes
+
+            backend = self.backend(step.call.backend)
+            weights = self.session.weights(backend, self.interface)
+            segment = step.partition.segment
+            step.compiling = backend.start_compiling(segment, backend_passes(backend), weights)
+        return step.compiling is not None
+
+    @postponing_forks()
     def prepare(self, step: Step, variant: str = "") -> bool:
         """Give a step its program or its operator.
 
@@ -177,8 +189,11 @@ class PlanCache:
             if step.partition and step.partition.segment:
                 from tflrun.compiler.pipeline import backend_passes
 
-                segment = step.partition.segment
-                step.program = backend.compile(segment, backend_passes(backend), weights, variant)
+                segment, passes = step.partition.segment, backend_passes(backend)
+                finish, step.compiling = step.compiling, None
+                step.program = (
+                    finish() if finish else backend.compile(segment, passes, weights, variant)
+                )
                 if not variant:  # whatever made a run retry may be absent from the next process
                     step.executable, self.unsaved = step.program.executable, True
                 step.partition = step.partition if self._plan_from else None

@@ -241,7 +241,7 @@ def _keep(plan: Plan, step: Step) -> None:
         exact = [step for step in variants[1:] if not step.guards.free]
         variants.remove(oldest := (exact or variants)[-1])
         # The forecast may still name it, and must not keep its memory.
-        oldest.program = oldest.partition = None
+        oldest.program = oldest.compiling = oldest.partition = None
         oldest.retries.clear()
 
 

@@ -95,6 +95,14 @@ def ports(tensors: Sequence[Tensor], named: Mapping[str, Tensor], stem: str) -> 
     return tuple(made.values())
 
 
+def mask_values(dtype: DType) -> tuple[Array, Array]:
+    """Return what an attention mask of this type holds for a visible key, and for a masked one."""
+    if dtype.kind == "b":
+        return np.array(True), np.array(False)
+    # Finite, so that a row with nothing visible gives no NaN, and so that two masks can be added.
+    return np.array(0, dtype), np.array(-0.7 * np.finfo(dtype).max, dtype)
+
+
 def position_of(name: str, among: Sequence[Port]) -> int | None:
     """Return the position of the port with this name, or else with this tensor name."""
     for names in ([port.name for port in among], [port.tensor_name for port in among]):

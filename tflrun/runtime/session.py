@@ -62,9 +62,13 @@ class Session:
                 module = read_module(self.file)
                 self._operator_types = [[node.op for node in g.nodes] for g in module.graphs]
                 if self.options.pixels:
-                    from tflrun.runtime.pixels import take_pixels
+                    from tflrun.runtime.computed_inputs import take_pixels
 
                     take_pixels(module, self.options.signature, self.options.pixels)
+                if self.options.causal_masks:
+                    from tflrun.runtime.computed_inputs import take_last_keys
+
+                    take_last_keys(module, self.options.causal_masks)
                 run_graph_passes(module, self.options.asymmetric)
                 if self.options.carry:
                     from tflrun.runtime.carry import expose_carried

@@ -71,7 +71,7 @@ class Decoder:
         self.pad = 0  # fills up a prefill. The owner of the tokenizer sets it
         self._bundle, self._metadata, self._options = bundle, metadata, options
         options = options._replace(signature=found.decode, carry=found.carry, asymmetric=True)
-        self.model = load_file(file, options)
+        self.model = load_file(file, options._replace(causal_masks=found.causal_masks))
         self._logits = [port.name for port in self.model.outputs].index(found.logits.name)
         self._embedders = {
             name: self._embedder(role, found.inputs[name])
@@ -112,6 +112,8 @@ class Decoder:
         for length in self._pending:
             if length not in self._calls:
                 self._calls[length] = self._call(self.model.signature(self._found.prefills[length]))
+        for length in {1, *self._pending}:
+            introspect(self._calls[length][0]).compile()
 
     def prefill(self, prompt: Sequence[int]) -> Array:
         """Read the rest of a prompt after `rewind_for`, and return the logits that follow it.
@@ -149,7 +151,7 @@ class Decoder:
         return cheapest_calls(len(self.tokens), end, self.capacity, lengths, overhead)
 
     def _call(self, model: Model) -> tuple[Model, list[feeds.Feed]]:
-        introspect(model).compile()
+        introspect(model).compile(wait=False)
         trim_heap()  # before the weights and the cache are paged in
         return model, [self._feed(port) for port in model.inputs]
 
@@ -161,8 +163,8 @@ class Decoder:
                 return feeds.Positions(port, marks_padding="tokens" not in self._found.inputs)
             case "span":
                 return feeds.Span(port)
-            case "mask":
-                return feeds.CausalMask(port)
+            case "mask":  # the model computes it from these
+                return feeds.Positions(port, marks_padding=False)
             case "local_mask":
                 slots = self._found.inputs["local_mask"].shape[-1]
                 return feeds.WindowMask(port, slots, self._window)

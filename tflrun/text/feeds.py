@@ -9,12 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tflrun.ir.types import Array
 from tflrun.model import Model
-from tflrun.runtime.ports import Port
-
-# Finite, so that a row with nothing visible gives no NaN, and so that two masks can be added.
-_MASKED_SHARE_OF_MAX = -0.7
+from tflrun.runtime.ports import Port, mask_values
 
 
 class Feed(ABC):
@@ -74,40 +70,7 @@ class Span(Feed):
         self._flat[:3] = start, start + len(tokens), start + len(tokens)
 
 
-class _Mask(Feed):
-    """A row for each token. A bool mask is true where a key is visible, and a float one is 0."""
-
-    def __init__(self, port: Port) -> None:
-        super().__init__(port)
-        self._rows = self.array.reshape(port.shape[-2:])
-        is_bool = port.dtype.kind == "b"
-        masked = False if is_bool else _MASKED_SHARE_OF_MAX * np.finfo(port.dtype).max
-        self._on, self._off = port.dtype.type(is_bool), port.dtype.type(masked)
-
-    def _encoded(self, visible: Array) -> Array:
-        encoded: Array = np.where(visible, self._on, self._off)
-        return encoded
-
-
-class CausalMask(_Mask):
-    def __init__(self, port: Port) -> None:
-        super().__init__(port)
-        self._rows[:] = self._off
-        self._triangle = self._encoded(np.tri(len(self._rows), dtype=bool))
-        self._start = 0
-
-    def fill(self, tokens: Sequence[int], start: int) -> None:
-        """Rewrite only the columns between the last call's tokens and these."""
-        rows, last, length = self._rows, self._start, len(self._rows)
-        if start > last:
-            rows[:, last:start] = self._on
-        else:
-            rows[:, start + length : last + length] = self._off
-        rows[:, start : start + length] = self._triangle
-        self._start = start
-
-
-class WindowMask(_Mask):
+class WindowMask(Feed):
     """The mask of layers that see the last `window` positions, in a cache of `slots`.
 
     Position p is in slot p % slots. If the mask has more columns than that, the layer attends
@@ -116,6 +79,8 @@ class WindowMask(_Mask):
 
     def __init__(self, port: Port, slots: int, window: int) -> None:
         super().__init__(port)
+        self._rows = self.array.reshape(port.shape[-2:])
+        self._on, self._off = mask_values(port.dtype)
         self._slots, self._window = np.arange(slots), window
         self._offsets = np.arange(len(self._rows))
         self._slides = self._flat.size == slots >= window
@@ -136,4 +101,5 @@ class WindowMask(_Mask):
         keys = newest - (newest - slots) % slots.size
         keys = keys if is_written else np.concatenate([keys, queries])
         ages = queries[:, None] - keys
-        self._rows[:] = self._encoded((keys >= 0) & (ages >= 0) & (ages < self._window))
+        visible = (keys >= 0) & (ages >= 0) & (ages < self._window)
+        self._rows[:] = np.where(visible, self._on, self._off)

@@ -32,6 +32,7 @@ class DecoderSignatures(NamedTuple):
     prefills: dict[int, str]  # by the number of tokens that each takes
     inputs: dict[str, Port]  # of `decode`, by meaning, without the cache
     carry: dict[str, str]
+    causal_masks: tuple[tuple[str, str], ...]  # the name of a signature, and of its input
     logits: Port
     capacity: int  # in tokens
     # Whether each position has its own place in the cache, so that later ones can be forgotten.
@@ -69,7 +70,9 @@ def find_decoder(
     can_rewind = all(_KEYS_OR_VALUES.search(p.name) and capacity in p.shape for p in cache.values())
     if window := inputs.get("local_mask"):
         can_rewind &= window.shape[-1] >= capacity
-    return DecoderSignatures(name, prefills, inputs, carry, logits, capacity, can_rewind)
+    used = {key: _by_meaning(signatures[key]) for key in (name, *prefills.values())}
+    masks = tuple((key, each["mask"].name) for key, each in used.items() if "mask" in each)
+    return DecoderSignatures(name, prefills, inputs, carry, masks, logits, capacity, can_rewind)
 
 
 def _decode_signature(signatures: Mapping[str, Ports], chosen: str | None) -> str:

@@ -14,6 +14,7 @@ from tests.models import Net
 from tflrun.backends.acl_cl import backend
 from tflrun.backends.acl_cl.runtime import binaries, early_start, parallel_build, workers
 from tflrun.cli.head_start import prepare_opencl
+from tflrun.model import introspect
 
 pytestmark = pytest.mark.opencl
 
@@ -107,6 +108,17 @@ def test_workers_start_early_for_a_large_model_without_stored_plans(
     assert (model.run(np.full(8, -2, "float32"))[0] == 2).all()
     monkeypatch.setattr(workers, "start_workers", pytest.fail)
     tflrun.load(content, "acl_cl")
+
+
+def test_workers_build_a_program_while_the_caller_does_something_else(gpu, built_here, monkeypatch):
+    monkeypatch.setattr(tflrun.backends.acl_cl, "open_backend", lambda _: backend.OpenCL(gpu))
+    net = Net()
+    model = tflrun.load(net.model(net.op("NEG", net.input((11,)))), "acl_cl")
+    workers.start_workers(gpu)
+    introspect(model).compile(wait=False)
+    assert [step.program for step in introspect(model).steps] == [None]
+    assert (model.run(np.full(11, -2, "float32"))[0] == 2).all()
+    assert (built_here, len(workers._idle[gpu])) == ([], 2)
 
 
 def test_the_early_context_is_the_one_that_the_device_uses():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tflrun import records
@@ -59,6 +60,13 @@ class OpenCL(Backend):
         self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""
     ) -> DeviceProgram:
         return self.compilation(segment, run_passes, weights, variant).program()
+
+    def start_compiling(
+        self, segment: Segment, run_passes: RunPasses, weights: WeightCache
+    ) -> Callable[[], DeviceProgram] | None:
+        if not self.device.traits.is_gpu:
+            return None
+        return self.compilation(segment, run_passes, weights).start()
 
     def load(self, executable: bytes, weights: WeightCache) -> DeviceProgram:
         decoded = records.decode(executable, RECORD_TYPES)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -19,6 +19,7 @@ from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.prologues import Prefaced
 from tflrun.backends.acl_cl.runtime.binaries import binary_key, build_programs, largest_group
 from tflrun.backends.acl_cl.runtime.devices import Device
+from tflrun.backends.acl_cl.runtime.parallel_build import build_ahead
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
 from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
 from tflrun.backends.weights import Block, BlockLayout, WeightCache
@@ -44,7 +45,23 @@ class Compilation:
         self._segment, self._device, self._weights = segment, device, weights
         self._selector, self._persistent = Selector(choose, weights), persistent
         self._group_limits: dict[int, int] = {}
+        self.sources: list[str]
         self._generate()
+
+    def start(self) -> Callable[[], DeviceProgram]:
+        """Have worker processes build the code, and return `program`, which first waits for them.
+
+        The weights are uploaded now, so that the next compilation can share them.
+        """
+        builds = build_ahead(self._device, self.sources)
+        self._uploaded = self._blocks()  # the cache of weights does not keep them alive
+
+        def finish() -> DeviceProgram:
+            for build in builds:
+                build.join()
+            return self.program()
+
+        return finish
 
     def program(self) -> DeviceProgram:
         """Build the code. It is generated again while any kernel refuses its work-group."""

@@ -27,7 +27,7 @@ _MOST_SIBLINGS = 8
 _PERSISTENT_LAUNCHES = 4
 _FEWEST_FUNCTIONS, _MOST_FUNCTIONS = 8, 16
 _MOST_RECURRING_FUNCTIONS = 32
-_OFTEN = 4
+_OFTEN, _MANY_LAYERS = 4, 16  # times that a phase occurs
 # With more work than this for each unit, a launch's cost is negligible: the kernel runs alone.
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
@@ -116,12 +116,16 @@ def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[
     share = min(max(len(distinct) // _PERSISTENT_LAUNCHES + 1, _FEWEST_FUNCTIONS), _MOST_FUNCTIONS)
     made: list[list[Phase]] = []
     functions: set[str] = set()
+    in_layers = False
     for part, may_join in _indivisible_parts(phases, persistent):
         names = {name for phase in part for name in phase.names}
         # Cutting between the equal layers of a deep model would compile them again.
         recurs = all(counts[phase.names] >= _OFTEN for phase in part)
         most = _MOST_RECURRING_FUNCTIONS if recurs else share
         has_room = names <= functions or len(functions) < most
+        if not in_layers and counts[part[0].names] >= _MANY_LAYERS:
+            # Those layers take longest to compile, so what leads up to them is built beside them.
+            in_layers, has_room = True, has_room and len(functions) < _FEWEST_FUNCTIONS // 2
         if may_join and has_room and made[-1][-1].threads == part[0].threads:
             made[-1] += part
             functions |= names

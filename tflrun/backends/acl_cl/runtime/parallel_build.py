@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
+from threading import Thread
 
 import pyopencl as cl
 
 from tflrun.backends.acl_cl.runtime.binaries import binary_key, from_binary, from_source
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
-from tflrun.backends.acl_cl.runtime.workers import Worker, borrowed_workers
+from tflrun.backends.acl_cl.runtime.workers import Worker, borrowed_workers, give_back
 from tflrun.cache import DiskCache
 
 _LEAST_FOR_NEW_WORKERS = 4  # programs; starting a worker takes as long as building a few small ones
@@ -35,6 +36,27 @@ def build_all(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             built = pool.map(lambda source: from_source(device, source), missing)
             return programs | dict(zip(missing, built, strict=True))
+
+
+def build_ahead(device: Device, sources: Sequence[str]) -> list[Thread]:
+    """Give each idle worker one source, longest first, and return the threads that wait on them.
+
+    They put the binaries in the cache, where `build_all` finds them.
+    """
+    cache = DiskCache("opencl")
+
+    def delegate(worker: Worker, source: str) -> None:
+        if binary := worker.build(source):
+            cache.put(binary_key(device, source), binary)
+        give_back(device, [worker])
+
+    missing = [source for source in sources if not cache.get(binary_key(device, source))]
+    with borrowed_workers(device, 0) as idle:
+        tasks = [(idle.pop(), each) for each in sorted(missing, key=len)[::-1][: len(idle)]]
+    threads = [Thread(target=delegate, args=task, daemon=True) for task in tasks]
+    for thread in threads:
+        thread.start()
+    return threads
 
 
 def _build_with_workers(device: Device, sources: Sequence[str]) -> dict[str, cl.Program]:

@@ -83,6 +83,10 @@ def borrowed_workers(device: Device, least: int) -> Iterator[list[Worker]]:
         for worker in workers:
             worker.process.kill()
         raise
+    give_back(device, workers)
+
+
+def give_back(device: Device, workers: list[Worker]) -> None:
     with _idle_lock:
         _idle[device] += workers
 
