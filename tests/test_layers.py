@@ -29,6 +29,7 @@ OWNERS = {
     "tflrun.backends.cpu": (
         *("backends/cpu/", "compiler/", "runtime/", "devtools/", "cli/"),
         "backends/acl_cl/runtime/host_copies.py",  # it borrows the pool's threads
+        "io/fit/resizing.py",
     ),
     "test_models": (),
     "tensorflow": (),

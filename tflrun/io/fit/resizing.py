@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from functools import cache
+from typing import TYPE_CHECKING
+
 from PIL import Image
 
+from tflrun.errors import BackendError
+from tflrun.io.fit.pixel_address import pixel_address
 from tflrun.io.fit.source import Window
+from tflrun.log import note
+
+if TYPE_CHECKING:
+    from tflrun.backends.cpu.runtime.resampling import Box, Resampler
 
 _PADDING = 114  # the grey that YOLO models are trained with
+_LEAST_NATIVE_PIXELS = 1 << 15  # Pillow is as quick on a smaller picture
 
 
 def window_of(picture: tuple[int, int], size: tuple[int, int], how: str) -> Window | None:
@@ -27,7 +37,7 @@ def window_of(picture: tuple[int, int], size: tuple[int, int], how: str) -> Wind
 def resized(image: Image.Image, size: tuple[int, int], window: Window | None) -> Image.Image:
     """Resample a window of the image bilinearly. What lies outside the image becomes grey."""
     if window is None:
-        return image if image.size == size else image.resize(size, Image.Resampling.BILINEAR)
+        return image if image.size == size else _bilinear(image, size, (0, 0, *image.size))
     seen = window.clipped()
     box = (
         seen.left * image.width,
@@ -36,7 +46,39 @@ def resized(image: Image.Image, size: tuple[int, int], window: Window | None) ->
         seen.bottom * image.height,
     )
     left, top, right, bottom = window.picture_in(size)
-    inner = image.resize((right - left, bottom - top), Image.Resampling.BILINEAR, box)
+    inner = _bilinear(image, (right - left, bottom - top), box)
     canvas = Image.new(image.mode, size, (_PADDING,) * len(image.mode))
     canvas.paste(inner, (left, top))
     return canvas
+
+
+def _bilinear(image: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
+    if _suits_resampler(image, size) and (resampler := _resampler()):
+        with pixel_address(image) as address:
+            pixels = resampler.resized(address, image.size, box, size) if address else None
+        if pixels is not None:
+            return Image.frombytes("RGB", size, pixels.data)
+    return image.resize(size, Image.Resampling.BILINEAR, box)
+
+
+def _suits_resampler(image: Image.Image, size: tuple[int, int]) -> bool:
+    """Return whether the native resampler is faster than Pillow, and gives the same bytes.
+
+    It filters along the rows first. Some versions of Pillow start with the columns where the height
+    shrinks far more than the width, and that rounds differently.
+    """
+    width, height = image.size
+    rows_first = height - size[1] <= 2 * max(width - size[0], 0) and height <= 100 * width
+    is_large = width * height >= max(size[0] * size[1], _LEAST_NATIVE_PIXELS)
+    return image.mode == "RGB" and rows_first and is_large
+
+
+@cache
+def _resampler() -> Resampler | None:
+    from tflrun.backends.cpu.runtime.resampling import Resampler
+
+    try:
+        return Resampler()
+    except BackendError as error:
+        note(f"pictures are resized more slowly, since {error}")
+        return None
