@@ -4,6 +4,9 @@ import pytest
 import tflrun
 from tests.models import Net
 from tflrun.backends import acl_cl
+from tflrun.backends.cpu import host
+from tflrun.backends.cpu.target import Target
+from tflrun.runtime.workload import Workload
 
 pytestmark = pytest.mark.opencl
 
@@ -29,7 +32,7 @@ def test_only_a_large_model_goes_to_the_gpu():
     assert homes(tflrun.load(product_then_negation(512))) == [("acl_cl", None)] * 3
 
 
-@pytest.mark.parametrize(("operators", "home"), [(1, "acl_cl"), (90, "cpu")])
+@pytest.mark.parametrize(("operators", "home"), [(1, "acl_cl"), (400, "cpu")])
 def test_a_model_of_middling_size_goes_to_the_gpu_if_it_has_few_operators(operators, home):
     net = Net()
     weights = np.ones((200, 4096), "float32")
@@ -37,6 +40,14 @@ def test_a_model_of_middling_size_goes_to_the_gpu_if_it_has_few_operators(operat
     for _ in range(operators):
         x = net.op("NEG", x)
     assert set(homes(tflrun.load(net.model(x)))) == {(home, None)}
+
+
+@pytest.mark.parametrize(("amx", "home"), [(True, "cpu"), (False, "acl_cl")])
+def test_a_processor_that_is_quick_with_bytes_keeps_a_larger_int8_model(amx, home, monkeypatch):
+    target = Target("x86_64", "", (), "avx512", byte_dot=True, amx=amx)
+    monkeypatch.setattr(host, "host_target", lambda: target)
+    workload = Workload(multiply_adds=0, byte_products=12_000_000, results=0, layers=5, operators=5)
+    assert workload.suits_gpu() == (home == "acl_cl")
 
 
 def test_a_large_table_does_not_make_a_lookup_large():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -10,15 +9,15 @@ import numpy as np
 
 from tflrun.errors import InputError
 from tflrun.runtime.ports import Port, ports
+from tflrun.runtime.workload import Workload
 
 if TYPE_CHECKING:
-    from tflrun.ir.graph import Graph, Module, Node, Tensor
+    from tflrun.ir.graph import Module, Node, Tensor
     from tflrun.model_file import ModelFile
 
 T = TypeVar("T")
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE", "RESHAPE", "SQUEEZE", "CAST")
-_LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "EMBEDDING_LOOKUP_SPARSE")
 
 
 class Carried(NamedTuple):
@@ -43,8 +42,7 @@ class Interface(NamedTuple):
     signatures: tuple[str, ...]
     metadata: dict[str, tuple[int, int]]  # by name: an offset in the file, and a size
     stored_bytes: int  # of the file, and of those that hold its weights
-    multiply_adds: int  # a rough count, over all subgraphs
-    operators: int  # in all subgraphs
+    workload: Workload  # of all subgraphs
     warnings: tuple[str, ...]  # the loader's, which a warm start must repeat
     keeps_state: bool  # whether a run may depend on earlier runs
     carried: tuple[Carried, ...] = ()  # left out of `inputs`
@@ -82,8 +80,7 @@ def describe(module: Module, file: ModelFile, signature: str | None) -> Interfac
             for name, content in module.metadata.items()
         },
         module.stored_bytes,
-        sum(map(_multiply_adds, module.graphs)),
-        sum(len(graph.nodes) for graph in module.graphs),
+        Workload.of(node for graph in module.graphs for node in graph.nodes),
         module.warnings,
         has_state_or_effects(module.graphs),
     )
@@ -100,20 +97,3 @@ def _producer(tensor: Tensor, producers: dict[Tensor, Node]) -> tuple[str, int] 
             return None
         tensor = source
     return (node.op, node.outputs.index(tensor)) if node else None
-
-
-def _multiply_adds(graph: Graph) -> int:
-    """Count each output element once for each weight that goes into it.
-
-    int16 counts twice, since a CPU multiplies half as many of those at a time.
-    """
-    total = 0
-    for node in graph.nodes:
-        shape = node.output.shape if node.outputs else ()
-        constants = (t.shape for t in node.inputs if t and t.data is not None)
-        weights = [math.prod(extents) for extents in constants if len(extents) > 1]
-        multiplies = shape and node.op not in _LOOKUPS
-        depth = max(weights, default=0) // max(shape[-1], 1) if multiplies else 1
-        weight = 2 if multiplies and node.output.dtype == np.int16 else 1
-        total += math.prod(shape) * max(depth, 1) * weight
-    return total

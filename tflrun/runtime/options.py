@@ -14,11 +14,6 @@ from tflrun.backends.table import REFERENCE, BackendTable
 from tflrun.errors import BackendError, InputError
 from tflrun.runtime.interface import Interface
 
-# The multiply-adds from which a GPU is faster than the CPU. Between these bounds that depends on
-# the operators, each of which costs a GPU about two microseconds however small it is.
-_LEAST_FOR_GPU, _ENOUGH_FOR_GPU = 5_000_000, 10_000_000
-_LEAST_FOR_EACH_OPERATOR = 100_000
-
 
 class Normalization(NamedTuple):
     """An input is (pixel - mean) / std. Each is a number or nested lists, and is broadcast."""
@@ -96,8 +91,7 @@ def open_table(
 def _choose_preferred(table: BackendTable, interface: Interface) -> None:
     """Prefer a GPU for a large model. If a broken driver may hide one, that is a fallback."""
     table.preferred = "cpu"
-    needed = max(_LEAST_FOR_GPU, _LEAST_FOR_EACH_OPERATOR * interface.operators)
-    if interface.multiply_adds < min(needed, _ENOUGH_FOR_GPU):
+    if not interface.workload.suits_gpu():
         return
     from tflrun.backends.acl_cl import has_gpu
 

@@ -24,6 +24,7 @@ from tflrun.runtime.interface import Carried, Interface
 from tflrun.runtime.options import Options, nnfw_variables
 from tflrun.runtime.plan import RECORD_TYPES, Plan, Step
 from tflrun.runtime.ports import Port
+from tflrun.runtime.workload import Workload
 
 
 class StoredPlans(NamedTuple):
@@ -63,7 +64,7 @@ class PlanStore:
     def read(self) -> StoredPlans | None:
         if (content := self._disk.get(self._key)) is None:
             return None
-        types = (StoredPlans, Interface, Carried, Port, Quantization, *RECORD_TYPES)
+        types = (StoredPlans, Interface, Carried, Workload, Port, Quantization, *RECORD_TYPES)
         stored: StoredPlans = records.decode(content, types)
         return stored
 
