@@ -2,7 +2,7 @@
 
 A weight's key says which constant it comes from, and how it is packed. A compilation looks up
 each of its weights, and packs those that are missing into one new block. A block is freed with
-the last program that uses it, and is kept on disk for the next process.
+the last program that uses it, and may be kept on disk for the next process.
 """
 
 from __future__ import annotations
@@ -53,15 +53,15 @@ _blocks: WeakValueDictionary[tuple[Hashable, str, str], Block] = WeakValueDictio
 _prefaulted: WeakKeyDictionary[ModelFile, Prefaulted] = WeakKeyDictionary()
 
 
-def prefault_first_block(file: ModelFile) -> None:
-    """Start faulting in the memory for a file's first block, which is about as large as it."""
+def prefault_main_block(file: ModelFile) -> None:
+    """Start faulting in the memory for a file's main block, which is about as large as it."""
     expected = min(len(file.content), _MOST_PREFAULTED_BYTES)
     if memory := Prefaulted.start(expected, _MOST_GROWTH * expected + (1 << 24)):
         _prefaulted[file] = memory
 
 
 def cancel_prefault(file: ModelFile) -> None:
-    """Free the memory of `prefault_first_block`, unless a block has taken it."""
+    """Free the memory of `prefault_main_block`, unless a block has taken it."""
     if memory := _prefaulted.pop(file, None):
         memory.stop()
 
@@ -98,18 +98,21 @@ class WeightCache:
         layout: BlockLayout,
         pack: Callable[[Array], None] | None = None,
         upload: Callable[[Array], Any] = lambda content: content,
+        stored: bool = True,
     ) -> Block:
-        """Return a block from memory, from disk, or else by having `pack` fill its bytes."""
+        """Return a block from memory, from disk if it is `stored`, or by having `pack` fill it."""
         key = cache_key(self.file.identity, installation_key(), repr(layout))
         if block := self.find(key):
             return block
-        memory = _prefaulted.pop(self.file, None)
+        is_main = layout.size >= len(self.file.content) // 2
+        memory = _prefaulted.pop(self.file, None) if is_main else None
         content = memory.allocate(layout.size) if memory else allocate(layout.size)
-        if not self._disk.get_array(key, content):
+        if not (stored and self._disk.get_array(key, content)):
             if pack is None:
                 raise StaleExecutable
             pack(content)
-            self._disk.put_array(key, content)
+            if stored:
+                self._disk.put_array(key, content)
         block = Block(layout, upload(content))
         self._register(block, [key, *layout.offsets, *layout.packings])
         return block

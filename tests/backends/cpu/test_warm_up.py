@@ -61,12 +61,14 @@ def test_prefaulting_is_skipped_without_threads(monkeypatch):
 
 
 @needs_huge_pages
-def test_only_the_first_block_takes_the_prefaulted_memory():
+def test_only_the_first_large_block_takes_the_prefaulted_memory():
     file = ModelFile(np.random.default_rng().bytes(4 * MEGABYTE))
-    weights.prefault_first_block(file)
+    weights.prefault_main_block(file)
     cache = weights.WeightCache(file, "host")
+    cache.block(weights.BlockLayout.of({"small": 64}), lambda _: None)
+    assert file in weights._prefaulted
     blocks = [
-        cache.block(weights.BlockLayout.of({str(n): 2 * MEGABYTE}), lambda b, n=n: b.fill(n))
+        cache.block(weights.BlockLayout.of({str(n): 3 * MEGABYTE}), lambda b, n=n: b.fill(n))
         for n in (1, 2)
     ]
     assert [set(np.unique(block.storage)) for block in blocks] == [{1}, {2}]

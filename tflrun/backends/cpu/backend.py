@@ -10,7 +10,8 @@ from tflrun.backends.cpu.executable import RECORD_TYPES, Executable, Variant
 from tflrun.backends.cpu.runtime.free_program import FreeProgram
 from tflrun.backends.cpu.runtime.program import CpuProgram, Scratch
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.weights import Block, WeightCache
+from tflrun.backends.cpu.weights import WeightBinder
+from tflrun.backends.weights import Block, WeightCache, cancel_prefault
 from tflrun.ir.types import FLOAT16
 from tflrun.process_settings import collector_paused
 
@@ -68,8 +69,11 @@ class CpuBackend(Backend):
     def _program(
         self, executable: Executable, blocks: list[Block], weights: WeightCache
     ) -> Program:
+        binder = WeightBinder(executable.binary, weights, self.threads, blocks)
+        executable = binder.repack(executable)
+        cancel_prefault(weights.file)
         kind = FreeProgram if executable.binary.free else CpuProgram
-        return kind(executable, blocks, weights.file, self.threads, self._scratch)
+        return kind(executable, binder.blocks, weights.file, self.threads, self._scratch)
 
     def _variant_for(self, segment: Segment) -> Variant:
         # A retry needs the inputs unchanged, and is planned for one shape.

@@ -3,36 +3,35 @@ that to packed weights, packing only those that no other program has."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
-
-import numpy as np
+from collections import Counter
+from collections.abc import Sequence
 
 from tflrun import records
-from tflrun.backends import pages
 from tflrun.backends.base import RunPasses
 from tflrun.backends.cpu.executable import (
-    ARENA,
     FIRST_BUFFER,
     IN_FILE,
     RECORD_TYPES,
     Binary,
     Executable,
+    PackedWeight,
     Packing,
     Port,
     Variant,
+    WeightGroup,
 )
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
-from tflrun.backends.cpu.runtime.program import LoadedBinary
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.weights import Block, BlockLayout, WeightCache, cancel_prefault
+from tflrun.backends.cpu.weights import WeightBinder
+from tflrun.backends.weights import Block, WeightCache
 from tflrun.cache import DiskCache, cache_key
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment
 from tflrun.ir.sizes import hint, is_free
-from tflrun.ir.types import Array, Shape
+from tflrun.ir.types import Shape
 
-_MOST_REALIGNED_BYTES = 1 << 17  # a larger constant that needs no packing is read from the file
+_LARGE_BYTES = 1 << 17  # a larger weight comes from the file, and a smaller one from the cache
+_LEAST_REPACKED_FILE = 8 << 20  # a smaller file's weights are stored in a few milliseconds
 
 
 class Compilation:
@@ -45,6 +44,8 @@ class Compilation:
         self._cells = {buffer: FIRST_BUFFER + number for number, buffer in enumerate(buffers)}
         self._constants = {c: b.data for b, c in self._cells.items() if b.data is not None}
         self._keys = {cell: weights.key_of(data) for cell, data in self._constants.items()}
+        offsets = {cell: weights.file.offset_of(data) for cell, data in self._constants.items()}
+        self._offsets = {cell: offset for cell, offset in offsets.items() if offset is not None}
         self._known_packings: dict[int, dict[str, Packing]] = {
             cell: block.layout.packings[key]
             for cell in self._constants
@@ -52,27 +53,27 @@ class Compilation:
         }
 
     def executable(self, run_passes: RunPasses) -> tuple[Executable, list[Block]]:
-        """Return the executable, and its blocks of weights, which last only while they are held."""
-        binary = self._binary(run_passes)
-        blocks: dict[Block, int] = {}
-        bindings = []
-        for cell, block, offset in self._bind_weights(binary):
-            bindings.append(
-                (cell, blocks.setdefault(block, len(blocks)) if block else IN_FILE, offset)
-            )
-        cancel_prefault(self._weights.file)
-        segment = self._segment
+        """Return the executable, and its stored blocks, which last only while they are held."""
+        binary, segment = self._binary(run_passes), self._segment
+        repacked, (in_file, copied) = self._repacked(binary), self._plain_constants(binary)
+        stored = self._group(binary, [w for w in binary.packed if w not in repacked], copied)
+        binder = WeightBinder(binary, self._weights, self._threads)
+        bindings = binder.bind(stored, self._constants, stored=True)
+        bindings += [(cell, IN_FILE, self._offsets[cell]) for cell in in_file]
+        sources = dict.fromkeys(cell for weight in repacked for cell in weight.constants)
         executable = Executable(
             binary,
             tuple(self._port(buffer, (buffer.size,)) for buffer in segment.inputs),
             tuple(
                 self._port(v.buffer, v.shape, v.buffer in segment.resident) for v in segment.outputs
             ),
-            tuple(block.layout for block in blocks),
+            tuple(block.layout for block in binder.blocks),
             tuple(bindings),
+            self._group(binary, repacked),
+            tuple((cell, self._offsets[cell], self._constants[cell].nbytes) for cell in sources),
             len(segment.donated),
         )
-        return executable, list(blocks)
+        return executable, binder.blocks
 
     def source(self, run_passes: RunPasses) -> str:
         return self._generate(run_passes)[1]
@@ -105,65 +106,45 @@ class Compilation:
         context = Context(self._target, self._variant, self._threads, several, packings)
         return generate(self._segment, run_passes, context, self._cells)
 
-    def _bind_weights(self, binary: Binary) -> Iterator[tuple[int, Block | None, int]]:
-        """Yield the cell of each weight that runs read, its block or None, and its offset."""
-        keys: dict[int, str] = {}
-        sizes: dict[str, int] = {}
-        for weight in binary.packed:
-            key = cache_key(weight.recipe, *(self._keys[cell] for cell in weight.constants))[:32]
-            keys[weight.cell], sizes[key] = key, weight.size
-        for cell in dict.fromkeys(cell for phase in binary.phases for cell in phase.constants):
-            data = self._constants[cell]
-            offset = self._weights.file.offset_of(data)
-            in_place = cell in binary.streamed or data.nbytes > _MOST_REALIGNED_BYTES
-            if offset is not None and in_place:
-                yield cell, None, offset
-            else:
-                keys[cell], sizes[self._keys[cell]] = self._keys[cell], data.nbytes
-        homes = {key: block for key in sizes if (block := self._weights.find(key))}
-        if missing := {key: size for key, size in sizes.items() if key not in homes}:
-            packings = {self._packing_key(cell): chosen for cell, chosen in binary.packings.items()}
-            layout = BlockLayout.of(missing, packings)
-            new = self._weights.block(layout, partial(self._pack, binary, keys, homes, layout))
-            homes |= dict.fromkeys(missing, new)
-        for cell, key in keys.items():
-            yield cell, homes[key], homes[key].layout.offsets[key]
+    def _repacked(self, binary: Binary) -> list[PackedWeight]:
+        """Choose the weights that each process packs again, and that are therefore not stored.
 
-    def _pack(
-        self,
-        binary: Binary,
-        keys: dict[int, str],
-        homes: dict[str, Block],
-        layout: BlockLayout,
-        content: Array,
-    ) -> None:
-        """Fill a new block: copy the plain constants, and run the setup phases that it needs."""
-        loaded, arena = (
-            LoadedBinary(binary, self._threads),
-            pages.allocate(binary.setup_arena_bytes),
-        )
-        loaded.cells[ARENA] = arena.ctypes.data
-        for cell, key in keys.items():
-            block = homes.get(key)
-            place = (
-                block.storage[block.layout.offsets[key] :]
-                if block
-                else content[layout.offsets[key] :]
-            )
-            loaded.cells[cell] = place.ctypes.data
-            if cell in self._constants and not block:
-                data = np.ascontiguousarray(self._constants[cell]).view(np.uint8)
-                place[: data.size] = data
-        needed = {n for w in binary.packed if keys[w.cell] not in homes for n in w.phases}
-        for number in sorted(needed):
-            originals = {
-                c: np.ascontiguousarray(self._constants[c]) for c in binary.setup[number].constants
-            }
-            for cell, original in originals.items():
-                loaded.cells[cell] = original.ctypes.data
-            loaded.run_phase(number)
-            for original in originals.values():  # so that both forms are never resident in full
-                pages.release(original)
+        Packing a large weight from the file takes about as long as reading it from the cache.
+        """
+        if len(self._weights.file.content) < _LEAST_REPACKED_FILE:
+            return []
+        # A phase that two weights need must find both in memory, so it cannot serve both kinds.
+        uses = Counter(phase for weight in binary.packed for phase in weight.phases)
+        return [
+            weight
+            for weight in binary.packed
+            if weight.size > _LARGE_BYTES
+            and all(cell in self._offsets for cell in weight.constants)
+            and all(uses[phase] == 1 for phase in weight.phases)
+        ]
+
+    def _plain_constants(self, binary: Binary) -> tuple[list[int], list[int]]:
+        """Return the cells of the constants that runs read: from the file, and from a block."""
+        in_file: list[int] = []
+        copied: list[int] = []
+        for cell in dict.fromkeys(cell for phase in binary.phases for cell in phase.constants):
+            in_place = cell in binary.streamed or self._constants[cell].nbytes > _LARGE_BYTES
+            (in_file if in_place and cell in self._offsets else copied).append(cell)
+        return in_file, copied
+
+    def _group(
+        self, binary: Binary, packed: Sequence[PackedWeight], copied: Sequence[int] = ()
+    ) -> WeightGroup:
+        keys = {
+            w.cell: cache_key(w.recipe, *(self._keys[cell] for cell in w.constants))[:32]
+            for w in packed
+        } | {cell: self._keys[cell] for cell in copied}
+        sizes = [*(w.size for w in packed), *(self._constants[cell].nbytes for cell in copied)]
+        sources = [*(cell for weight in packed for cell in weight.constants), *copied]
+        packings = {
+            self._packing_key(c): binary.packings[c] for c in sources if c in binary.packings
+        }
+        return WeightGroup(keys, dict(zip(keys.values(), sizes, strict=True)), packings)
 
     def _packing_key(self, cell: int) -> str:
         return f"packing of {self._keys[cell]}"

@@ -123,14 +123,24 @@ class Port(NamedTuple):
     free: bool = False  # if so, `shape` is only the hint
 
 
+class WeightGroup(NamedTuple):
+    """Weights that are looked up together. Those that no program has yet make up one new block."""
+
+    keys: dict[int, str]  # by cell
+    sizes: dict[str, int]  # by key, in bytes
+    packings: dict[str, dict[str, Packing]]  # as a `BlockLayout` has them
+
+
 class Executable(NamedTuple):
     """A binary, bound to the weights of one file."""
 
     binary: Binary
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]  # one that shares an input's cell is updated in place
-    blocks: tuple[BlockLayout, ...]
+    blocks: tuple[BlockLayout, ...]  # those that the cache on disk holds
     weights: tuple[tuple[int, int, int], ...]  # a cell, a block's number or IN_FILE, an offset
+    repacked: WeightGroup  # the other weights, which are packed from the file when it is loaded
+    sources: tuple[tuple[int, int, int], ...]  # their constants: a cell, an offset and a size
     donated: int = 0  # how many of the first inputs and outputs are
 
 
@@ -144,6 +154,7 @@ RECORD_TYPES = (
     PackedWeight,
     Binary,
     Port,
+    WeightGroup,
     Executable,
     BlockLayout,
 )

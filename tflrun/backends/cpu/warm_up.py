@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from tflrun.backends.cpu.host import import_jit
 from tflrun.backends.cpu.runtime.pool import load_dispatcher
-from tflrun.backends.weights import prefault_first_block
+from tflrun.backends.weights import prefault_main_block
 from tflrun.cores import usable_cores
 from tflrun.forking import postponing_forks
 from tflrun.model_file import ModelFile
@@ -18,7 +18,7 @@ def warm_up(file: ModelFile, threads: int | None) -> Callable[[], None]:
     Compiling changes settings of the whole process, so wait before returning to the user's code.
     """
     if min(threads or 2, usable_cores()) > 1:
-        prefault_first_block(file)
+        prefault_main_block(file)
         if not load_dispatcher.cache_info().currsize:
             thread = threading.Thread(target=_load_llvm, name="tflrun-warm-up")
             with suppress(RuntimeError):  # no thread can start
