@@ -117,7 +117,7 @@ def load(
     The file may also be a .litertlm or .task bundle; `FILE.task:MEMBER` names one of its models.
     `backend` is the preferred backend. `op_backends` overrides it by operator type or index, and an
     index wins. With `strict`, any fallback is an error. `winograd=False` makes the CPU compute
-    every convolution directly.
+    every convolution and matrix product directly.
 
     `carry` maps outputs to the inputs that they feed in the next run, by name. Both leave the
     model's ports. Such an input starts as zeros, and a run may still be given it.

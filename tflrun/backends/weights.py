@@ -73,13 +73,18 @@ def content_key(constant: Array) -> str:
 class WeightCache:
     """The weights of one file in one address space.
 
-    `several_signatures` says that very different shapes are likely to share them.
+    `several_signatures` says that very different shapes are likely to share them, and `free_axes`
+    that the model declares some extent to be free.
     """
 
     def __init__(
-        self, file: ModelFile, address_space: Hashable, several_signatures: bool = False
+        self,
+        file: ModelFile,
+        address_space: Hashable,
+        several_signatures: bool = False,
+        free_axes: bool = False,
     ) -> None:
-        self.file, self.several_signatures = file, several_signatures
+        self.file, self.several_signatures, self.free_axes = file, several_signatures, free_axes
         self._scope = (address_space, file.identity)
         self._disk = DiskCache("weights")
 

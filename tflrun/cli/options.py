@@ -70,7 +70,7 @@ class ModelOptions(NamedTuple):
         str, Option(help="The precision of float tensors.", **_one_of("float32", "float16"))
     ] = "float32"
     no_winograd: Annotated[
-        bool, Option("--no-winograd", help="Use only direct convolution on the cpu backend.")
+        bool, Option("--no-winograd", help="Use only direct products on the cpu backend.")
     ] = False
     signature: Annotated[
         str | None, Option(metavar="NAME", help="Run this signature instead of the default one.")

@@ -24,7 +24,7 @@ from tflrun.compiler.graph.packed_constants import unpack_constants
 from tflrun.compiler.graph.refusals import check_operators, each_graph
 from tflrun.compiler.graph.regions import attach_regions
 from tflrun.compiler.graph.sensitivity import mark_noise_sensitive
-from tflrun.compiler.graph.sparsity import mark_sparse_inputs
+from tflrun.compiler.graph.sparsity import mark_dense_weights, mark_sparse_inputs
 from tflrun.compiler.graph.state import expose_state
 from tflrun.compiler.graph.tensor_lists import rewrite_tensor_lists
 from tflrun.compiler.graph.variables import expose_variables
@@ -55,6 +55,7 @@ GRAPH_PASSES = (
     Pass("hoist-counters", hoist_counters),
     Pass("mark-noise-sensitive", mark_noise_sensitive),
     Pass("mark-sparse-inputs", each_graph(mark_sparse_inputs)),
+    Pass("mark-dense-weights", each_graph(mark_dense_weights)),
     Pass("rewrite-tensor-lists", each_graph(rewrite_tensor_lists)),
     Pass("number-tensors", number_tensors),
 )
@@ -86,6 +87,7 @@ def _cpu_passes() -> Sequence[Pass]:
     from tflrun.backends.cpu.transforms.few_rows import reduce_few_rows
     from tflrun.backends.cpu.transforms.operands import pack_operands
     from tflrun.backends.cpu.transforms.packed_operands import read_weights_in_place
+    from tflrun.backends.cpu.transforms.paired import pair_channels
     from tflrun.backends.cpu.transforms.repeated_terms import cache_repeated_terms
     from tflrun.backends.cpu.transforms.split_depth import split_depth
     from tflrun.backends.cpu.transforms.transposed_epilogues import split_transposed_epilogues
@@ -101,6 +103,7 @@ def _cpu_passes() -> Sequence[Pass]:
         Pass("winograd", use_winograd),
         Pass("split-depth", split_depth),
         Pass("convert-window-operands", convert_window_operands),
+        Pass("pair-channels", pair_channels),
         Pass("pack-operands", pack_operands),
         Pass("drop-duplicate-stores", drop_duplicate_stores),
     )

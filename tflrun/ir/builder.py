@@ -191,7 +191,7 @@ class Builder:
         if (border := self.borders.get(x)) and border.fill == x_zero:
             x, sliding = border.inner, _widened(sliding, border)
         shape = (*x.shape[:-3], *sliding.output, w.shape[-4])
-        marks = self.node.noise_sensitive, self.node.sparse_input
+        marks = self.node.noise_sensitive, self.node.sparse_input, self.node.dense_weights
         return self._accumulate(shape, Contract(x, w, sliding, dtype, x_zero, w_zero, *marks))
 
     def matmul(

@@ -51,6 +51,7 @@ class Contract:
     w_zero: int = 0
     noise_sensitive: bool = False  # if so, a float result may depend only on its own window
     sparse_input: bool = False  # if so, the zeros in x are probably many, and may be skipped
+    dense_weights: bool = False  # if so, every result depends on all channels of x about equally
 
     kind: ClassVar[Literal["contract"]] = "contract"
     operand_names: ClassVar[tuple[str, ...]] = ("x", "w")

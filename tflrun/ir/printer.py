@@ -76,6 +76,7 @@ class _GraphPrinter:
             results = ", ".join(map(self._declared, node.outputs))
             operands = [*map(self._operand, node.inputs), *_options(node)]
             note = ", noise-sensitive" * node.noise_sensitive + ", sparse input" * node.sparse_input
+            note += ", dense weights" * node.dense_weights
             call = f"{ascii(node.op)[1:-1]}({', '.join(operands)})  # {node.index}{note}"
             yield f"  {results} = {call}" if results else f"  {call}"
         for slot in graph.state:

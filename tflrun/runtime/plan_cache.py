@@ -208,8 +208,12 @@ class PlanCache:
     @postponing_forks()
     def for_retry(self, step: Step, retry: Retry, values: Values) -> Step:
         """Return the step that repeats this one's work with the variant that it asked for."""
-        if retry.variant not in step.retries:
-            if step.partition:
+        known = step.retries.get(retry.variant)
+        # A step with free sizes is repeated by an exact one, which serves only one shape.
+        if known is None or (step.guards.free and not known.guards.hold(values)):
+            if step.guards.free:
+                other = self.planner.new_step(step.subgraph, step.start, values, stop=step.end)
+            elif step.partition:
                 other = replace(step, executable=None)
                 other.partition = step.partition
             else:

@@ -104,7 +104,9 @@ class Session:
             self.table = open_table(self.options, interface, operator_types)
 
     def weights(self, backend: Backend, interface: Interface) -> WeightCache:
-        return WeightCache(self.file, backend.address_space, len(interface.signatures) > 1)
+        free_axes = any(-1 in port.shape_signature for port in interface.inputs)
+        several = len(interface.signatures) > 1
+        return WeightCache(self.file, backend.address_space, several, free_axes)
 
     def reset(self) -> None:
         with self.lock:

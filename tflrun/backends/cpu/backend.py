@@ -76,6 +76,8 @@ class CpuBackend(Backend):
         return kind(executable, binder.blocks, weights.file, self.threads, self._scratch)
 
     def _variant_for(self, segment: Segment) -> Variant:
-        # A retry needs the inputs unchanged, and is planned for one shape.
-        once = segment.updates_in_place or segment.donated or segment.sizes
-        return Variant.DIRECT if once else self._first_variant
+        if segment.updates_in_place or segment.donated:  # a retry needs the inputs unchanged
+            return Variant.DIRECT
+        if segment.sizes:
+            return Variant.FREE_SIZES if self._first_variant is Variant.FAST else Variant.DIRECT
+        return self._first_variant

@@ -85,7 +85,8 @@ class Compilation:
     def _binary(self, run_passes: RunPasses) -> Binary:
         if self._segment.sizes:  # only generating its code finds all the conditions on them
             return self._generate(run_passes)[0]
-        options = (self._target, self._threads, self._variant, self._weights.several_signatures)
+        sharing = (self._weights.several_signatures, self._weights.free_axes)
+        options = (self._target, self._threads, self._variant, sharing)
         key = cache_key(self._digest, repr((options, self._known_packings)), compiler_digest())
         cache = DiskCache("cpu")
         if (stored := cache.get(key)) is not None:
@@ -102,8 +103,8 @@ class Compilation:
 
         known = self._known_packings
         packings = {buffer: dict(known[c]) for buffer, c in self._cells.items() if c in known}
-        several = self._weights.several_signatures
-        context = Context(self._target, self._variant, self._threads, several, packings)
+        sharing = (self._weights.several_signatures, self._weights.free_axes)
+        context = Context(self._target, self._variant, self._threads, *sharing, packings)
         return generate(self._segment, run_passes, context, self._cells)
 
     def _repacked(self, binary: Binary) -> list[PackedWeight]:

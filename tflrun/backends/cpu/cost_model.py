@@ -16,6 +16,8 @@ LEAST_SPARSE_PIXELS = 36  # that share a chunk; fewer do not repay bringing its 
 _MOST_SPARSE_VECTORS, _LONGEST_CHUNK = 12, 64  # a chunk's channels are the bits of one word
 _DENSITY = 0.6  # the share of a ReLU's results that are taken to be nonzero
 _MISPREDICTION_CYCLES = 16
+TRIPLE = 3  # the channels in one step of a paired product
+BALANCING_CYCLES = 7  # for each vector of a paired product's x
 
 
 class Tile(NamedTuple):
@@ -26,14 +28,17 @@ class Tile(NamedTuple):
     vectors: int
     cycles: float  # an estimate for the whole contraction, without its stores
     strip: int = 0  # on AMX, the pixels in one register
-    depth: int = 1  # the dots that one instruction adds to a total
+    depth: int = 1  # the dots that one step adds to a total
     chunk: int = 0  # if zeros are skipped, the channels whose weights are in L1 together
+    paired: bool = False
 
     def __str__(self) -> str:
         vectors = f"{self.vectors} vector{'s' * (self.vectors > 1)}"
         amx = f" in strips of {self.strip}" if self.strip else ""
         sparse = f" in sparse chunks of {self.chunk}" if self.chunk else ""
-        return f"{self.height}x{self.width} pixels by {vectors}{amx}{sparse}"
+        return (
+            f"{self.height}x{self.width} pixels by {vectors}{amx}{sparse}{', paired' * self.paired}"
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,6 +86,30 @@ def _tile_cycles(pixels: int, vectors: int, steps: int, dot: Dot, target: Target
     # The tightest limit is never quite reached, since the loads interfere with it.
     step = max(limits) + 0.1 * (loads / 2 + streaming)
     return steps * step + pixels * vectors * 2 + 20
+
+
+@functools.lru_cache(maxsize=1024)
+def choose_paired_tile(pixels: int, outputs: int, triples: int, target: Target) -> Tile:
+    """Choose a tile for Winograd's inner product, in which each total takes a cycle for a triple.
+
+    Its vectors do not depend on `pixels`, so that all batch sizes share the packed weights.
+    """
+    needed = ceil_div(outputs * FLOAT32.itemsize, target.vector_bytes)
+
+    def room(vectors: int) -> int:
+        """A pair takes two registers for each vector, two for x, and three for their sums."""
+        return min((target.registers - 2 * vectors - 5) // vectors, MOST_PIXELS)
+
+    def tile(pixels: int, width: int, vectors: int) -> Tile:
+        others = TRIPLE * (width + vectors) + 6  # the loads, and the loop's own instructions
+        step = max(width * vectors, 10) + 0.12 * others
+        each = triples * step + width * vectors * 4 + 20
+        cycles = ceil_div(pixels, width) * ceil_div(needed, vectors) * each
+        return Tile(1, width, vectors, cycles, depth=TRIPLE, paired=True)
+
+    vectors = min((2, 3), key=lambda n: tile(1, room(n), n).cycles / room(n))
+    tiles = (tile(pixels, width + 1, vectors) for width in range(min(room(vectors), pixels)))
+    return min(tiles, key=lambda tile: tile.cycles)
 
 
 def choose_sparse_tile(

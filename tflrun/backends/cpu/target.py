@@ -51,6 +51,11 @@ class Target(NamedTuple):
         return 32 if self.family in ("avx512", "neon") else 16
 
     @property
+    def has_adders(self) -> bool:
+        """Whether it is known to add two vectors in a cycle while it multiplies two others."""
+        return self.family == "avx512" and self.processor == "znver5"
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

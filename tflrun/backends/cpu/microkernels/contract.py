@@ -8,8 +8,9 @@ for each column of the grid, for each row:
 from collections.abc import Sequence
 from itertools import product
 
+from tflrun.backends.cpu.cost_model import TRIPLE
 from tflrun.backends.cpu.llvm.routine import Frame, Routine, element_of
-from tflrun.backends.cpu.llvm.writer import Offset, Value
+from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.microkernels.grid import Grid
 from tflrun.backends.cpu.microkernels.prefetch import Prefetch, next_panel
@@ -28,8 +29,9 @@ def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
         x, w, vectors = grid.place(code, column, row, across.index)
         totals = grid.epilogue.initial(code, vectors, grid.lanes)
         prefetch = next_panel(code, grid, w, row, across.index)
-        grid.epilogue.finish(code, vectors, _sum_tile(code, grid.core, x, w, totals, prefetch))
-    return grid.routine(code, label)
+        summed = _sum_pairs if grid.core.tile.paired else _sum_tile
+        grid.epilogue.finish(code, vectors, summed(code, grid.core, x, w, totals, prefetch))
+    return grid.routine(code, label + " paired" * grid.core.tile.paired)
 
 
 def _sum_tile(
@@ -77,3 +79,49 @@ def _sum_tile(
             columns.carried = run((rows.index, columns.index), columns.carried)
         rows.carried = columns.carried
     return rows.carried
+
+
+def _sum_pairs(
+    code: Frame, core: Product, x: Value, w: Value, biases: list[Value], prefetch: Prefetch | None
+) -> list[Value]:
+    """Do as `_sum_tile`, by Winograd's inner product. `transforms/paired.py` explains it."""
+    tile, lanes, triples = core.tile, biases[0].lanes, core.runs.steps // TRIPLE - 1
+
+    def operands(x: Value, w: Value, channel: int) -> list[tuple[Value, Value]]:
+        """Load one channel's x and w for each total."""
+        pixels = (channel + pixel * core.pixel_strides[1] for pixel in range(tile.width))
+        vectors = (lanes * (channel * tile.vectors + vector) for vector in range(tile.vectors))
+        weights = [code.load(code.advanced(w, "float", at), "float", lanes) for at in vectors]
+        values = [code.load(code.advanced(x, "float", at), "float") for at in pixels]
+        return list(product(values, weights))
+
+    zeros = [code.splat(literal(0, "float"), lanes)] * len(biases)
+    end = code.advanced(x, "float", TRIPLE * triples)
+    with code.loop(0, triples, [x, w, prefetch.start if prefetch else w, *zeros]) as loop:
+        x, w, prefetch_at, *totals = loop.carried
+        pairs = zip(totals, operands(x, w, 0), operands(x, w, 1), strict=True)
+        totals = [
+            code.intrinsic(
+                "fmuladd", code.binary("fadd", x0, w1), code.binary("fadd", x1, w0), total
+            )
+            for total, (x0, w0), (x1, w1) in pairs
+        ]
+        thirds = zip(operands(x, w, 2), totals, strict=True)
+        loop.carried = [
+            code.advanced(x, "float", TRIPLE),
+            code.advanced(w, "float", TRIPLE * tile.vectors * lanes),
+            prefetch.fetch(code, prefetch_at) if prefetch else prefetch_at,
+            *(code.intrinsic("fmuladd", *third, total) for third, total in thirds),
+        ]
+        loop.again = code.binary("icmp ne", loop.carried[0], end)
+    x, w, _, *totals = loop.carried
+    results = []
+    for total, bias, norms, corrections in zip(
+        totals, biases, operands(x, w, 0), operands(x, w, 1), strict=True
+    ):
+        for correction in corrections:
+            total = code.binary("fsub", total, correction)
+        results.append(
+            code.intrinsic("fmuladd", code.binary("fmul", total, norms[0]), norms[1], bias)
+        )
+    return results

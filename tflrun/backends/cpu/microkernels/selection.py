@@ -8,6 +8,7 @@ from tflrun.backends.cpu.fingerprint import kernel_fingerprint
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.microkernels.amx import write_amx
+from tflrun.backends.cpu.microkernels.balance import write_balance, write_measure
 from tflrun.backends.cpu.microkernels.contract import write_contract
 from tflrun.backends.cpu.microkernels.maps import write_map
 from tflrun.backends.cpu.microkernels.pack import is_plain_packing, write_packing
@@ -15,6 +16,7 @@ from tflrun.backends.cpu.microkernels.sparse import write_sparse
 from tflrun.backends.cpu.microkernels.window import write_window
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
+from tflrun.backends.cpu.transforms.paired import Balance, Measure
 from tflrun.ir.kernel import Kernel
 
 
@@ -28,6 +30,9 @@ def routines_for(
         # Packing that happens in every run gets a routine of its own, which can join a cascade.
         if is_setup and is_plain_packing(kernel):
             routine = write_packing(kernel, target, kernel.label)
+        elif isinstance(kernel.core, Balance | Measure):
+            write = write_balance if isinstance(kernel.core, Balance) else write_measure
+            routine = write(kernel, target, kernel.label)
         elif reused := _reuse(similar, kernel):
             routine = reused
         else:

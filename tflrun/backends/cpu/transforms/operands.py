@@ -14,6 +14,7 @@ import numpy as np
 from tflrun.backends.cpu.cost_model import Tile
 from tflrun.backends.cpu.llvm.native import whole
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
+from tflrun.backends.cpu.target import CACHE_LINE
 from tflrun.backends.cpu.transforms.packing import Problem, choose_packing
 from tflrun.backends.cpu.transforms.recode import Recode
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
@@ -126,6 +127,18 @@ def has_dense_channels(x: View) -> bool:
     return x.shape[-1] == 1 or x.layout.strides[-1] == 1
 
 
+def read_pixels(x: View, sliding: Sliding) -> View:
+    """Return the pixels that a pointwise layer without padding reads."""
+    steps = zip(sliding.output, sliding.stride, strict=True)
+    return _cut_pixels(x, *(slice(0, count * step, step) for count, step in steps))
+
+
+def odd_pitch(length: int, dtype: DType) -> int:
+    """Round a row up to an odd number of cache lines, so that rows spread over the cache's sets."""
+    line = CACHE_LINE // dtype.itemsize
+    return (ceil_div(length, line) | 1) * line
+
+
 def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
     """Return how to convert an operand to `dtype`, and the zero point that it then has.
 
@@ -190,8 +203,7 @@ def _with_merged_pixels(kernel: Kernel, x: View, sliding: Sliding) -> tuple[Kern
     """Merge a pointwise layer's batch, rows and columns into one axis, if its strides allow."""
     if sliding.taps > 1:
         return kernel, x, sliding
-    steps = zip(sliding.output, sliding.stride, strict=True)
-    x = _cut_pixels(x, *(slice(0, count * step, step) for count, step in steps))
+    x = read_pixels(x, sliding)
     groups, pixels, count = x.shape[:-4], x.shape[-4:-1], math.prod(x.shape[-4:-1])
     layout = x.layout.reshaped((*groups, 1, 1, count, x.shape[-1]))
     if layout is None:

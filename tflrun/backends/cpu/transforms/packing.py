@@ -6,29 +6,37 @@ order of a sum, so results do not depend on which shape came first.
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tflrun.backends.cpu.cost_model import (
     LEAST_SPARSE_PIXELS,
     MOST_PIXELS,
+    TRIPLE,
     Tile,
     choose_amx_tile,
+    choose_paired_tile,
     choose_sparse_tile,
     choose_tile,
 )
 from tflrun.backends.cpu.executable import Packing
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
-from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.ir.kernel import Contract
 from tflrun.ir.sizes import fitted, hint, is_free
 from tflrun.ir.types import FLOAT32, ceil_div, round_up
+from tflrun.ir.view import View
 
 _LEAST_SHARED_BYTES = 1 << 20
 # With this few pixels any tile is memory-bound, so the weights are packed for more pixels.
-_FEW_PIXELS, _MANY_PIXELS = 8, (1, 192)
+_FEW_PIXELS, MANY_PIXELS = 8, 192
 _LEAST_SPARSE_PRODUCTS = 4_000_000  # in trained networks, smaller layers meet fewer zeros
+
+
+@dataclass(frozen=True, slots=True)
+class Paired(Contract):
+    """A pointwise contraction whose operands `paired.py` has balanced."""
 
 
 class Problem(NamedTuple):
@@ -43,10 +51,13 @@ def choose_packing(
     core: Contract, problem: Problem, dot: Dot, context: Context
 ) -> tuple[Tile, Packing]:
     w, target = core.w, context.target
-    if tile := _sparse_tile(core, problem, context):
+    if isinstance(core, Paired):
+        triples = problem.steps // TRIPLE - 1  # the last holds no channels
+        paired = choose_paired_tile(_planned(problem.pixels[1]), problem.outputs, triples, target)
+        return paired, Packing(dot.w, paired.vectors, problem.steps)
+    if (tile := _sparse_tile(core, problem, target)) and _feeds_threads(core, tile, context):
         return tile, Packing(dot.w, tile.vectors, problem.steps)
-    large = hint(w.buffer.nbytes) >= _LEAST_SHARED_BYTES
-    if w.data is None or not (large or context.several_signatures):
+    if w.data is None or not is_shared(w, context):
         return _best(problem, dot, target)
     known = context.packings.setdefault(w.buffer, {})
     use = repr((w.layout, dot.x.name, dot.group, core.w_zero, problem.runs, problem.steps))
@@ -54,37 +65,49 @@ def choose_packing(
         if context.several_signatures:  # a decoder's speed depends on keeping its weights small
             dot = choose_dot(core, target, few_pixels=True)
         few = hint(math.prod(problem.pixels)) < _FEW_PIXELS
-        typical = problem._replace(pixels=_MANY_PIXELS) if few else problem
+        typical = problem._replace(pixels=(1, MANY_PIXELS)) if few else problem
         _, known[use] = _best(typical, dot, target)
     return _best(problem, replace(dot, w=known[use].dtype), target, known[use])
 
 
-def _sparse_tile(core: Contract, problem: Problem, context: Context) -> Tile | None:
+def is_shared(w: View, context: Context) -> bool:
+    """Return whether all shapes should read one packed copy of these weights."""
+    return context.several_signatures or hint(w.buffer.nbytes) >= _LEAST_SHARED_BYTES
+
+
+def direct_cycles(core: Contract, pixels: int, target: Target) -> float:
+    """Estimate a pointwise contraction on one thread, if it is not paired."""
+    problem = Problem((1, pixels), core.w.shape[-4], 1, core.depth, CACHE_LINE)
+    tile = (
+        _sparse_tile(core, problem, target) or _best(problem, choose_dot(core, target), target)[0]
+    )
+    return tile.cycles
+
+
+def _sparse_tile(core: Contract, problem: Problem, target: Target) -> Tile | None:
     """Return a tile that skips the zeros in x, if it has many and the layer is large enough."""
-    (pixels, outputs, runs, steps, _), target = problem, context.target
+    pixels, outputs, runs, steps, _ = problem
     grouped = core.x.ndim > 4  # its panels would not all read the same x
     if grouped or not (core.sparse_input and core.dtype == FLOAT32 and target.is_avx):
         return None
-    image = hint(math.prod(core.sliding.output))
-    if image * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
+    if hint(math.prod(core.sliding.output)) * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
         return None
-    tile = choose_sparse_tile(hint(math.prod(pixels)), outputs, runs, steps, target)
-    if tile is None:
-        return None
-    # Its panels are wide and few, and each thread needs one, with enough pixels for it.
-    panels = ceil_div(outputs * FLOAT32.itemsize, tile.vectors * target.vector_bytes)
-    return tile if image // LEAST_SPARSE_PIXELS * panels >= context.threads else None
+    return choose_sparse_tile(hint(math.prod(pixels)), outputs, runs, steps, target)
+
+
+def _feeds_threads(core: Contract, tile: Tile, context: Context) -> bool:
+    """Sparse panels are wide and few, and each thread needs one, with enough pixels for it."""
+    image, outputs = hint(math.prod(core.sliding.output)), core.w.shape[-4]
+    panels = ceil_div(outputs * FLOAT32.itemsize, tile.vectors * context.target.vector_bytes)
+    return image // LEAST_SPARSE_PIXELS * panels >= context.threads
 
 
 def _best(
     problem: Problem, dot: Dot, target: Target, fixed: Packing | None = None
 ) -> tuple[Tile, Packing]:
     _, outputs, runs, steps, _ = problem
-    # A tile as long as a short free axis would need compiling again for each shorter length.
-    height, width = (
-        fitted(MOST_PIXELS, n) if hint(n) < MOST_PIXELS else hint(n) for n in problem.pixels
-    )
-    pixels, pixel_bytes = (height, width), hint(problem.pixel_bytes)
+    pixels = _planned(problem.pixels[0]), _planned(problem.pixels[1])
+    pixel_bytes = hint(problem.pixel_bytes)
     panel, padded = (fixed.vectors, fixed.steps) if fixed else (0, steps)
     tile = choose_tile(pixels, hint(outputs), hint(runs * padded), pixel_bytes, dot, target, panel)
     best = tile, Packing(dot.w, tile.vectors, padded)
@@ -94,3 +117,8 @@ def _best(
         if amx.cycles < tile.cycles and fixed in (None, packing):
             best = amx, packing
     return best
+
+
+def _planned(extent: int) -> int:
+    """A tile as long as a short free axis would need compiling again for each shorter length."""
+    return fitted(MOST_PIXELS, extent) if hint(extent) < MOST_PIXELS else hint(extent)

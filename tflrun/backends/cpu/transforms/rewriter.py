@@ -27,6 +27,7 @@ class Context:
     variant: Variant
     threads: int
     several_signatures: bool = False  # if so, shapes as unlike as prefill and decode share weights
+    free_axes: bool = False  # if so, other shapes are likely to share the large weights
     # How each shared constant is packed, by its use: as earlier programs did, or as chosen here.
     packings: dict[Buffer, dict[str, Packing]] = field(default_factory=dict)
     recoded: dict[tuple[Buffer, Recode], Buffer] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from tflrun.backends.cpu.llvm.native import fma
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
 from tflrun.backends.cpu.target import CACHE_LINE, Target
-from tflrun.backends.cpu.transforms.operands import element_or, stores_at
+from tflrun.backends.cpu.transforms.operands import element_or, odd_pitch, stores_at
 from tflrun.backends.cpu.transforms.recode import Recode
 from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
@@ -216,9 +216,8 @@ def _combined(
 
 
 def _by_tile(points: int, tiles: int, channels: int, dtype: DType) -> View:
-    """Return a new [point, tile, channel], stored by tile, an odd number of cache lines apart."""
-    line = CACHE_LINE // dtype.itemsize
-    pitch = (ceil_div(points * channels, line) | 1) * line
+    """Return a new [point, tile, channel], stored by tile."""
+    pitch = odd_pitch(points * channels, dtype)
     layout = Layout((points, tiles, channels), (channels, pitch, 1))
     return View(Buffer(tiles * pitch, dtype), layout)
 
