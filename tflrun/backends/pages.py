@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 import sys
 import threading
 from contextlib import suppress
@@ -96,6 +97,18 @@ def release(array: Array) -> None:
     """If the array is part of a mapped file, drop its pages. They come back when it is read."""
     if hasattr(mmap, "MADV_DONTNEED"):
         _advise_file(array, mmap.MADV_DONTNEED, mmap.PAGESIZE)
+
+
+def release_library(name: str) -> None:
+    """On Linux, drop the pages of a shared library's code and constants. They come back on use."""
+    # A mapping that the loader has relocated is read-only too, but has anonymous pages.
+    unchanged = rf"^(\w+)-(\w+) r-.p .*/{re.escape(name)}\n(?:[A-Z].*\n)*?Anonymous: +0 kB"
+    if sys.platform == "linux":
+        with suppress(OSError), open("/proc/self/smaps", errors="replace") as file:
+            for span in re.findall(unchanged, file.read(), re.MULTILINE):
+                start, end = (int(address, 16) for address in span)
+                size = ctypes.c_size_t(end - start)
+                ctypes.CDLL(None).madvise(ctypes.c_void_p(start), size, mmap.MADV_DONTNEED)
 
 
 def collapse(array: Array) -> None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from tflrun.backends.base import Backend
 from tflrun.backends.memory import assign_offsets, lifetimes
+from tflrun.backends.pages import release
 from tflrun.backends.placement import Placement, placed
 from tflrun.backends.table import REFERENCE
 from tflrun.backends.values import Order, Value, placeholder
@@ -33,6 +34,7 @@ from tflrun.ops import operation_of
 
 _LARGEST_BUFFER = 2**31 - 1  # elements: addresses are int32
 _LEAST_GPU_FLOPS = 2_000_000  # under `auto`, a smaller part does not repay its transfers
+_LEAST_RELEASED_BYTES = 1 << 16
 
 
 def partition(
@@ -365,6 +367,9 @@ def _lower(build: Builder, operands: Iterable[View | None]) -> list[View]:
         if tensor.dtype.kind not in "biuf" and not is_moved:
             raise Refused(f"{tensor.stored_as.lower()} tensors have no kernels")
     results = operation.lower(build, list(operands))
+    for tensor in filter(None, node.inputs):
+        if tensor.data is not None and tensor.data.nbytes >= _LEAST_RELEASED_BYTES:
+            release(tensor.data)  # a lowering that sums its weights has paged them in
     sizes = [b.size for kernel in build.kernels for b in (*kernel.reads, *kernel.writes)]
     if any(size > _LARGEST_BUFFER for size in (*sizes, *(view.size for view in results))):
         raise Refused("a tensor has over 2^31 elements")

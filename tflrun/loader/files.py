@@ -1,7 +1,6 @@
 """Opens the files of weights that a model names."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from tflrun.errors import ModelError
 from tflrun.loader.flatbuffer import Table
@@ -20,12 +19,12 @@ class ExternalBuffers:
         self,
         groups: Sequence[Table],
         buffers: Sequence[Table],
-        folder: Path | None,
+        folder: str | None,
         section: memoryview | None,
     ) -> None:
         self._groups, self._folder, self._section = groups, folder, section
         self._buffers = {buffer.integer(0, "I"): buffer for buffer in buffers}
-        self._opened: dict[Path, memoryview] = {}
+        self._opened: dict[object, memoryview] = {}
 
     @property
     def opened_bytes(self) -> int:
@@ -52,8 +51,10 @@ class ExternalBuffers:
         if self._folder is None:
             remedy = "the model must be loaded by its path, or from a bundle with those weights"
             raise ModelError(f"it is stored in {name!r}, so {remedy}")
+        from pathlib import Path
+
         try:
-            folder = self._folder.resolve()
+            folder = Path(self._folder).resolve()
             path = (folder / name).resolve()
             if not path.is_relative_to(folder):
                 raise ModelError(f"it is stored in {name!r}, which is outside the model's folder")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Module, Node, Signature, Tensor
@@ -18,6 +18,7 @@ from tflrun.loader.versions import version_warnings
 from tflrun.model_file import ModelFile, Source, check_crc
 
 _SCHEMA_VERSION = 3
+_peeked: WeakKeyDictionary[ModelFile, Module] = WeakKeyDictionary()
 
 
 class _Model(IntEnum):
@@ -58,7 +59,17 @@ class _Operator(IntEnum):
 
 def read_module(source: ModelFile | Source) -> Module:
     file = source if isinstance(source, ModelFile) else ModelFile(source)
-    content, folder = file.flatbuffer, Path(file.folder) if file.folder else None
+    return _peeked.pop(file, None) or _read_module(file)
+
+
+def peek_at_module(file: ModelFile) -> Module:
+    """Return a module that the caller must not change, since the next `read_module` takes it."""
+    _peeked[file] = module = read_module(file)
+    return module
+
+
+def _read_module(file: ModelFile) -> Module:
+    content = file.flatbuffer
     check_crc(content, file.checksum)
     check_identity(content)
     model = Table.root(content)
@@ -73,7 +84,7 @@ def read_module(source: ModelFile | Source) -> Module:
     count = sum(table.length(_Subgraph.OPERATORS) for table in subgraphs)
     check_limit("operators", count, "the model has {} operators")
     groups, external = model.tables(_Model.EXTERNAL_GROUPS), model.tables(_Model.EXTERNAL_BUFFERS)
-    reader = TensorReader(buffers, ExternalBuffers(groups, external, folder, file.weights))
+    reader = TensorReader(buffers, ExternalBuffers(groups, external, file.folder, file.weights))
     graphs = [_read_graph(index, table, codes, reader) for index, table in enumerate(subgraphs)]
     if not graphs:
         raise ModelError("the model has no subgraph")

@@ -15,7 +15,6 @@ from tflrun.backends.base import Backend, Retry
 from tflrun.backends.binding import WorkMeter
 from tflrun.backends.table import REFERENCE
 from tflrun.backends.values import Values
-from tflrun.backends.weights import cancel_prefault
 from tflrun.cache import StaleExecutable
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
@@ -93,8 +92,6 @@ class PlanCache:
         """Let a backend's compiler start while the model is lowered."""
         table = self.session.table
         self.session.warm_up(table.preferred)
-        if len(self.interface.signatures) > 1:  # their integer weights will be read from the file
-            cancel_prefault(self.session.file)
         if self._store and table.preferred == "acl_cl":
             backend = table.open(table.preferred)
             if isinstance(backend, Backend):

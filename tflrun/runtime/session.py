@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tflrun.backends.base import Backend
 from tflrun.backends.table import BackendTable
 from tflrun.backends.values import Value
-from tflrun.backends.weights import WeightCache
+from tflrun.backends.weights import WeightCache, cancel_prefault
 from tflrun.errors import InputError
 from tflrun.forking import postponing_forks, run_lock
 from tflrun.log import warn
@@ -60,6 +60,8 @@ class Session:
                 from tflrun.loader.module import read_module
 
                 module = read_module(self.file)
+                if len(module.signatures) > 1:  # their integer weights will be read from the file
+                    cancel_prefault(self.file)
                 self._operator_types = [[node.op for node in g.nodes] for g in module.graphs]
                 if self.options.pixels:
                     from tflrun.runtime.computed_inputs import take_pixels

@@ -22,9 +22,9 @@ def read_signatures(file: ModelFile) -> dict[str, Ports]:
     """Return each signature's ports. They are stored with the plans, so a warm start is quick."""
     disk, key = DiskCache("plans"), cache_key(file.identity, installation_key(), "signatures")
     if (stored := disk.get(key)) is None:
-        from tflrun.loader.module import read_module
+        from tflrun.loader.module import peek_at_module
 
-        module, found = read_module(file), {}
+        module, found = peek_at_module(file), {}
         for name, signature in module.signatures.items():
             graph = module.graphs[signature.subgraph]
             inputs = ports(graph.inputs, signature.inputs, "input")

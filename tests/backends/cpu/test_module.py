@@ -1,14 +1,16 @@
 """Compiling on background threads: the same code, and nothing left behind."""
 
 import gc
+import re
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from tflrun.backends.cpu.executable import routine_name
 from tflrun.backends.cpu.host import host_target
-from tflrun.backends.cpu.llvm import module
+from tflrun.backends.cpu.llvm import jit, module
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.errors import BackendError
@@ -62,3 +64,15 @@ def test_an_interrupt_ends_the_threads():
 
     with pytest.raises(KeyboardInterrupt):
         build(interrupted(), 4)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Linux only")
+def test_llvm_leaves_memory_and_still_compiles_the_same_code():
+    def resident_file_kb():
+        return int(re.search(r"RssFile:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    source = "define i32 @f(i32 %x) { %y = mul i32 %x, 7 ret i32 %y }"
+    code, before = jit.assemble(source, host_target()), resident_file_kb()
+    jit.release_pages()
+    assert resident_file_kb() < before - 10_000
+    assert jit.assemble(source, host_target()) == code

@@ -4,9 +4,11 @@ that to packed weights, packing only those that no other program has."""
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tflrun import records
+from tflrun.backends import pages
 from tflrun.backends.base import RunPasses
 from tflrun.backends.cpu.executable import (
     FIRST_BUFFER,
@@ -21,6 +23,7 @@ from tflrun.backends.cpu.executable import (
     WeightGroup,
 )
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
+from tflrun.backends.cpu.host import import_jit
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.weights import WeightBinder
 from tflrun.backends.weights import Block, WeightCache
@@ -32,6 +35,7 @@ from tflrun.ir.types import Shape
 
 _LARGE_BYTES = 1 << 17  # a larger weight comes from the file, and a smaller one from the cache
 _LEAST_REPACKED_FILE = 8 << 20  # a smaller file's weights are stored in a few milliseconds
+_HEAVY_BYTES = 32 << 20  # of weights; with fewer, paging LLVM out saves little and slows a rebuild
 
 
 class Compilation:
@@ -105,7 +109,18 @@ class Compilation:
         packings = {buffer: dict(known[c]) for buffer, c in self._cells.items() if c in known}
         sharing = (self._weights.several_signatures, self._weights.free_axes)
         context = Context(self._target, self._variant, self._threads, *sharing, packings)
-        return generate(self._segment, run_passes, context, self._cells)
+        with self._weights_paged_out():
+            return generate(self._segment, run_passes, context, self._cells)
+
+    @contextmanager
+    def _weights_paged_out(self) -> Iterator[None]:
+        """Keep LLVM and a large model's weights from being resident together."""
+        is_heavy = sum(data.nbytes for data in self._constants.values()) >= _HEAVY_BYTES
+        if is_heavy:
+            pages.release(self._weights.file.bytes)
+        yield
+        if is_heavy:
+            import_jit().release_pages()
 
     def _repacked(self, binary: Binary) -> list[PackedWeight]:
         """Choose the weights that each process packs again, and that are therefore not stored.

@@ -7,10 +7,12 @@ from contextlib import ExitStack
 from typing import Any
 
 import llvmlite
+from llvmlite.utils import get_library_name
 
 from tflrun.backends.cpu.llvm.elf import link_image
 from tflrun.backends.cpu.runtime.library import pack_objects
 from tflrun.backends.cpu.target import Target
+from tflrun.backends.pages import release_library
 from tflrun.errors import BackendError
 from tflrun.process_settings import SharedSettings, collector_paused
 
@@ -68,6 +70,11 @@ def assemble(source: str, target: Target) -> bytes:
         raise BackendError(f"LLVM could not compile a kernel: {error}") from error
     idle.append(compiler)
     return code
+
+
+def release_pages() -> None:
+    """Drop the 60 MB of LLVM that compiling has paged in. The next compilation takes 10 ms more."""
+    release_library(get_library_name())
 
 
 def link(objects: Sequence[bytes], target: Target) -> bytes:
