@@ -25,7 +25,7 @@ def both_ways(monkeypatch, pixels, size, how):
     image = Image.fromarray(pixels)
     for threshold in (0, 1 << 60):
         monkeypatch.setattr(resizing, "_LEAST_NATIVE_PIXELS", threshold)
-        yield np.asarray(resizing.resized(image, size, resizing.window_of(image.size, size, how)))
+        yield resizing.resized(image, size, resizing.window_of(image.size, size, how))
 
 
 @pytest.mark.parametrize("how", ["stretch", "letterbox", "crop"])

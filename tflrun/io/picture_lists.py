@@ -38,7 +38,7 @@ _MOST_WORKERS = 32
 # A process takes as long to start as that many photos, or thumbnails, take to decode.
 _PHOTOS_PER_WORKER, _THUMBNAILS_PER_WORKER = 64, 640
 _THUMBNAIL_BYTES = 16 << 10  # in the file and in the input together
-_TASK_BYTES, _MOST_TASK_FILES = 1 << 20, 64  # a task's pixels fit in a worker's pipe
+_TASK_BYTES, _MOST_TASK_FILES = 2 << 20, 64  # each task wakes three threads in turn
 
 
 def spare_workers(paths: Sequence[str]) -> AbstractContextManager[None]:

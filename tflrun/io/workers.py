@@ -32,6 +32,7 @@ R = TypeVar("R")
 REQUESTS_PER_WORKER = 2
 _SCRIPT = f"import sys; sys.path[:] = sys.argv[1:]; import {{}}, {__name__} as w; w.serve()"
 _PIPE_BYTES = 1 << 20  # Linux's default of 64 KiB would take ten reads for one picture
+_NICENESS = 10
 _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # or NumPy starts one for each core
     # glibc would return each picture's memory to the system, and fault it in again for the next.
@@ -55,6 +56,9 @@ class _Process:
         self._requests = cast("IO[bytes]", process.stdin)
         self._answers = cast("IO[bytes]", process.stdout)
         self._sending, self._receiving = threading.Lock(), threading.Lock()
+        if sys.platform != "win32":  # the workers fill every core, and the model must not wait
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, process.pid, os.nice(0) + _NICENESS)
         if sys.platform == "linux":
             import fcntl
 

@@ -95,9 +95,8 @@ def _fit_frame(
     colour, *alpha = (
         resized(layer, size, window) for layer in _layers(frame.image, channels, target)
     )
-    order = "BGR" if options.bgr and channels > 1 else colour.mode
-    pixels = np.frombuffer(colour.tobytes("raw", order), np.uint8).reshape(size[1], size[0], -1)
-    pixels = (np.dstack([pixels, np.asarray(alpha[0])]) if alpha else pixels)[None]
+    colour = np.ascontiguousarray(colour[..., ::-1]) if options.bgr else colour
+    pixels = (np.dstack([colour, *alpha]) if alpha else colour)[None]
     if "ch" in axes:
         pixels = pixels.transpose(0, 3, 1, 2)
     pixels = pixels if "c" in axes else pixels[..., 0]

@@ -5,11 +5,13 @@ from __future__ import annotations
 from functools import cache
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL import Image
 
 from tflrun.errors import BackendError
 from tflrun.io.fit.pixel_address import pixel_address
 from tflrun.io.fit.source import Window
+from tflrun.ir.types import Array
 from tflrun.log import note
 
 if TYPE_CHECKING:
@@ -34,10 +36,15 @@ def window_of(picture: tuple[int, int], size: tuple[int, int], how: str) -> Wind
     )
 
 
-def resized(image: Image.Image, size: tuple[int, int], window: Window | None) -> Image.Image:
-    """Resample a window of the image bilinearly. What lies outside the image becomes grey."""
+def resized(image: Image.Image, size: tuple[int, int], window: Window | None) -> Array:
+    """Resample a window of the image bilinearly, to bytes by row, column and channel.
+
+    What lies outside the image becomes grey.
+    """
     if window is None:
-        return image if image.size == size else _bilinear(image, size, (0, 0, *image.size))
+        return (
+            _bytes_of(image) if image.size == size else _bilinear(image, size, (0, 0, *image.size))
+        )
     seen = window.clipped()
     box = (
         seen.left * image.width,
@@ -46,19 +53,24 @@ def resized(image: Image.Image, size: tuple[int, int], window: Window | None) ->
         seen.bottom * image.height,
     )
     left, top, right, bottom = window.picture_in(size)
-    inner = _bilinear(image, (right - left, bottom - top), box)
-    canvas = Image.new(image.mode, size, (_PADDING,) * len(image.mode))
-    canvas.paste(inner, (left, top))
+    canvas = np.full((size[1], size[0], len(image.mode)), _PADDING, np.uint8)
+    canvas[top:bottom, left:right] = _bilinear(image, (right - left, bottom - top), box)
     return canvas
 
 
-def _bilinear(image: Image.Image, size: tuple[int, int], box: Box) -> Image.Image:
+def _bilinear(image: Image.Image, size: tuple[int, int], box: Box) -> Array:
     if _suits_resampler(image, size) and (resampler := _resampler()):
         with pixel_address(image) as address:
-            pixels = resampler.resized(address, image.size, box, size) if address else None
-        if pixels is not None:
-            return Image.frombytes("RGB", size, pixels.data)
-    return image.resize(size, Image.Resampling.BILINEAR, box)
+            if (
+                address
+                and (pixels := resampler.resized(address, image.size, box, size)) is not None
+            ):
+                return pixels
+    return _bytes_of(image.resize(size, Image.Resampling.BILINEAR, box))
+
+
+def _bytes_of(image: Image.Image) -> Array:
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
 
 
 def _suits_resampler(image: Image.Image, size: tuple[int, int]) -> bool:

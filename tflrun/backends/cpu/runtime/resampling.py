@@ -43,7 +43,7 @@ class Resampler:
         starts, weights = _down(height, box[1], box[3], rows, pitch)
         tables = (starts.ctypes.data, weights.ctypes.data, weights.shape[1])
         self._down(result.ctypes.data, middle.ctypes.data, *tables, rows, pitch)
-        return result[:-_OVERRUN]
+        return result[:-_OVERRUN].reshape(rows, columns, 3)
 
 
 @lru_cache(maxsize=256)
