@@ -47,7 +47,7 @@ def test_a_processor_that_is_quick_with_bytes_keeps_a_larger_int8_model(amx, hom
     target = Target("x86_64", "", (), "avx512", byte_dot=True, amx=amx)
     monkeypatch.setattr(host, "host_target", lambda: target)
     workload = Workload(multiply_adds=0, byte_products=12_000_000, results=0, layers=5, operators=5)
-    assert workload.suits_gpu() == (home == "acl_cl")
+    assert workload.suits_gpu(threads=1) == (home == "acl_cl")
 
 
 def test_a_large_table_does_not_make_a_lookup_large():

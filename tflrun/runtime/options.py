@@ -11,6 +11,7 @@ import numpy as np
 
 from tflrun.backends.base import Precision, Settings
 from tflrun.backends.table import REFERENCE, BackendTable
+from tflrun.cores import usable_cores
 from tflrun.errors import BackendError, InputError
 from tflrun.runtime.interface import Interface
 
@@ -91,7 +92,7 @@ def open_table(
 def _choose_preferred(table: BackendTable, interface: Interface) -> None:
     """Prefer a GPU for a large model. If a broken driver may hide one, that is a fallback."""
     table.preferred = "cpu"
-    if not interface.workload.suits_gpu():
+    if not interface.workload.suits_gpu(table.settings.threads or usable_cores()):
         return
     from tflrun.backends.acl_cl import has_gpu
 

@@ -1,4 +1,4 @@
-"""Estimates whether a model runs faster on a GPU or on one core, for the backend `auto`.
+"""Estimates whether a model runs faster on a GPU or on the CPU, for the backend `auto`.
 
 The estimate matters only for a small model, whose time on a GPU is all transfers and barriers. Its
 constants are fitted to published models on an H200 and a Xeon.
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "EMBEDDING_LOOKUP_SPARSE")
 # In microseconds. A core takes these for a million multiply-adds, or for as many results of layers.
 _MULTIPLY_ADDS, _VNNI_BYTES, _AMX_BYTES, _RESULTS = 15, 5, 2, 250
+_SHARED_LAYER = 1  # threads lose this much more on a layer so small than they gain
 _GPU_RUN, _GPU_LAYER, _GPU_OPERATOR = 31, 2, 0.2
 
 
@@ -34,9 +35,10 @@ class Workload(NamedTuple):
     def of(nodes: Iterable[Node]) -> Workload:
         return Workload(*map(sum, zip((0,) * 5, *map(_count, nodes), strict=True)))
 
-    def suits_gpu(self) -> bool:
+    def suits_gpu(self, threads: int) -> bool:
         on_gpu = _GPU_RUN + _GPU_LAYER * self.layers + _GPU_OPERATOR * self.operators
-        spare = 1e6 * on_gpu - _MULTIPLY_ADDS * self.multiply_adds - _RESULTS * self.results
+        spare = 1e6 * (on_gpu - _SHARED_LAYER * self.layers * (threads > 1))
+        spare -= _MULTIPLY_ADDS * self.multiply_adds + _RESULTS * self.results
         if not _AMX_BYTES * self.byte_products <= spare <= _MULTIPLY_ADDS * self.byte_products:
             return spare < _AMX_BYTES * self.byte_products  # without asking, which may load LLVM
         return spare < _byte_cost() * self.byte_products

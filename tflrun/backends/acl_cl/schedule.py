@@ -125,7 +125,7 @@ def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[
         has_room = names <= functions or len(functions) < most
         if not in_layers and counts[part[0].names] >= _MANY_LAYERS:
             # Those layers take longest to compile, so what leads up to them is built beside them.
-            in_layers, has_room = True, has_room and len(functions) < _FEWEST_FUNCTIONS // 2
+            in_layers, has_room = True, has_room and len(functions) < _FEWEST_FUNCTIONS
         if may_join and has_room and made[-1][-1].threads == part[0].threads:
             made[-1] += part
             functions |= names
