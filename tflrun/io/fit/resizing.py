@@ -42,9 +42,8 @@ def resized(image: Image.Image, size: tuple[int, int], window: Window | None) ->
     What lies outside the image becomes grey.
     """
     if window is None:
-        return (
-            _bytes_of(image) if image.size == size else _bilinear(image, size, (0, 0, *image.size))
-        )
+        whole = (0, 0, *image.size)
+        return _bytes_of(image) if image.size == size else _bilinear(image, size, whole)
     seen = window.clipped()
     box = (
         seen.left * image.width,
@@ -61,11 +60,9 @@ def resized(image: Image.Image, size: tuple[int, int], window: Window | None) ->
 def _bilinear(image: Image.Image, size: tuple[int, int], box: Box) -> Array:
     if _suits_resampler(image, size) and (resampler := _resampler()):
         with pixel_address(image) as address:
-            if (
-                address
-                and (pixels := resampler.resized(address, image.size, box, size)) is not None
-            ):
-                return pixels
+            pixels = resampler.resized(address, image.size, box, size) if address else None
+        if pixels is not None:
+            return pixels
     return _bytes_of(image.resize(size, Image.Resampling.BILINEAR, box))
 
 
