@@ -10,7 +10,7 @@ import pytest
 import tflrun
 
 PACKAGE = Path(tflrun.__file__).parent
-LAYERS = """errors log limits cores atomic forking process_settings plugins ir cache records
+LAYERS = """classes errors log limits cores atomic forking process_settings plugins ir cache records
     model_file ops loader bundles backends compiler runtime model compat compiled_model interpreter
     io postprocess processing streaming text devtools cli""".split()
 OWNERS = {

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.ir.types import FLOAT32, FLOAT64, INT32, Array, DType, Shape, ceil_div
 from tflrun.ir.view import View
 

@@ -1,7 +1,8 @@
 """Flat storage, which kernels read and write."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from tflrun.classes import dataclass
 from tflrun.ir.types import Array, DType
 
 

@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.errors import InputError, OperandError
 from tflrun.ir.evaluate import Formula, apply, evaluate, position_grid
 from tflrun.ir.expr import Expr, constant, walk

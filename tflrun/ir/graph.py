@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
+from tflrun.classes import dataclass
 from tflrun.errors import ModelError
 from tflrun.ir.quantization import Quantization, unpack
 from tflrun.ir.types import Array, DType, Shape

@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
+from tflrun.classes import cached_property, dataclass
 from tflrun.ir.attention import Attention
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, variable, walk

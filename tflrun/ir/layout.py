@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 
+from tflrun.classes import dataclass
 from tflrun.errors import OperandError
 from tflrun.ir.index import Index, as_index, coordinates, dense_strides, weighted_sum
 from tflrun.ir.sizes import Size, equals, hint, integer, slice_of

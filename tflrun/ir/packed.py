@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.ir.expr import Expr
 from tflrun.ir.quantization import unpack
 from tflrun.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, Array, DType, Shape

@@ -8,10 +8,10 @@ No other kernel writes its buffers. Passes may redirect its loads, and otherwise
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Literal, TypeAlias
 
+from tflrun.classes import cached_property, dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index

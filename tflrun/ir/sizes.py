@@ -14,11 +14,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from tflrun.classes import cached_property
 from tflrun.ir.size_formulas import Monomial, Polynomial, SizeFormulas
 from tflrun.ir.types import Array
 

@@ -1,8 +1,8 @@
 """The geometry of a window that slides over the height and width of a feature map."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tflrun.classes import dataclass
 from tflrun.ir.index import Index
 from tflrun.ir.sizes import below
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, DTypeLike
 
+from tflrun.classes import dataclass
 from tflrun.errors import OperandError
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import FALSE, TRUE, Expr, Term, constant, rewrite

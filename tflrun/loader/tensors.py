@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import IntEnum
 
+from tflrun.classes import dataclass
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Tensor
 from tflrun.ir.types import INT8, Array

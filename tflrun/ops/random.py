@@ -6,10 +6,10 @@ scrambles a counter under a key, so a whole tensor is computed at once.
 
 import math
 import os
-from dataclasses import dataclass
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Node
 from tflrun.ir.types import FLOAT32, FLOAT64, Array, ceil_div, round_up

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.errors import BackendError, Error, ModelError, OperandError
 from tflrun.forking import run_lock
 from tflrun.ir.builder import Builder, Refused

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tflrun.backends.binding import WorkMeter
 from tflrun.backends.values import Value, on_host
+from tflrun.classes import dataclass
 from tflrun.ir.size_formulas import Pattern, SizeFormulas
 from tflrun.ir.types import Shape
 

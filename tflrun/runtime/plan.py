@@ -7,11 +7,12 @@ start at one position, each made for other shapes; a run takes the first whose g
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tflrun.backends.placement import Placement
 from tflrun.backends.values import Order, Value, on_host, same_numbers, storage_order
+from tflrun.classes import dataclass
 from tflrun.errors import InputError
 from tflrun.ir.size_formulas import SizeFormulas
 from tflrun.ir.types import Array, DType, Shape
@@ -96,7 +97,7 @@ class Step:
     start: int
     end: int
     placements: tuple[Placement, ...]
-    guards: Guards = Guards()  # noqa: RUF009 (it is immutable)
+    guards: Guards = Guards()
     call: Call | None = None
     in_numpy: bool = False
     constants: tuple[tuple[int, Array], ...] = ()  # results that follow from the guards

@@ -10,9 +10,8 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
 
+from tflrun.classes import cached_property, dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.levels import levels

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.codegen.selection import Selector, takes_prologue
@@ -16,6 +16,7 @@ from tflrun.backends.acl_cl.executable import Loop
 from tflrun.backends.acl_cl.loops import runs
 from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
 from tflrun.backends.acl_cl.traits import WARP, Traits
+from tflrun.classes import dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.levels import levels

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import pairwise, product
 from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import Routine
+from tflrun.classes import dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.sizes import hint
 from tflrun.ir.types import ceil_div, round_up

@@ -5,8 +5,9 @@ operators can then fuse with their neighbours, and a run need not return to the 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from tflrun.classes import dataclass
 from tflrun.compiler.graph.fold import fold
 from tflrun.compiler.graph.refusals import each_graph
 from tflrun.errors import ModelError

@@ -3,12 +3,13 @@
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any, get_type_hints
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder, Position, Refused
 from tflrun.ir.expr import Expr

@@ -13,9 +13,10 @@ def is_divisible(node, x, y): ...
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 
+from tflrun.classes import dataclass
 from tflrun.ir.builder import Builder
 from tflrun.ir.evaluate import Formula
 from tflrun.ir.expr import TRUE, Expr, variable

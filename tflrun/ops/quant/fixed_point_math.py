@@ -7,10 +7,10 @@ would not match. A number with n `integer_bits` lies in [-2**n, 2**n), and a fra
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.ir.expr import Expr, constant
 from tflrun.ir.functions import clamp, count_leading_zeros, equal, maximum, minimum, where
 from tflrun.ir.types import INT16, INT32

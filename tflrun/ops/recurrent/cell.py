@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import IntEnum
 
+from tflrun.classes import dataclass
 from tflrun.ir.builder import Builder
 from tflrun.ir.view import View
 from tflrun.ops.movement.parts import split

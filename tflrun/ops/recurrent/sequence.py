@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from tflrun.classes import dataclass
 from tflrun.errors import ModelError
 from tflrun.ir.builder import Builder
 from tflrun.ir.control import counted_loop, write_slice

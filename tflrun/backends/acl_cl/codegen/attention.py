@@ -1,13 +1,13 @@
 """Specializes `attention.cl`, and generates the functions that `matrix_attention.cl` shares."""
 
 import math
-from dataclasses import dataclass
 
 from tflrun.backends.acl_cl.codegen.expressions import literal, multiply_add
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.transforms.split_attention import PartialAttention
+from tflrun.classes import dataclass
 from tflrun.ir.attention import Attention
 from tflrun.ir.expr import constant
 from tflrun.ir.index import Index, coordinate, unravel

@@ -1,10 +1,10 @@
 """Views a contraction as a batch of matrix products, for `contract.cl` and `matrix.cl`."""
 
 import math
-from dataclasses import dataclass
 
 from tflrun.backends.acl_cl.codegen.expressions import register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
+from tflrun.classes import dataclass
 from tflrun.ir.index import Index, coordinate, unravel
 from tflrun.ir.kernel import Contract, Kernel
 from tflrun.ir.types import DType

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 
 from tflrun.backends.acl_cl.codegen.routine import Routine, template
 from tflrun.backends.acl_cl.executable import OFFSET_UNIT
 from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.schedule import Phase
+from tflrun.classes import cached_property, dataclass
 from tflrun.ir.types import ceil_div
 
 _MOST_PREFETCHED = 16 << 20

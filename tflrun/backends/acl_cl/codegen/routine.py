@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import field
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 
 from tflrun.backends.acl_cl.codegen.functions import Pointers
 from tflrun.cache import kernel_folder
+from tflrun.classes import cached_property, dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.types import round_up

@@ -7,12 +7,13 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 
 import numpy as np
 
 from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.prologues import FEW_ROWS
+from tflrun.classes import dataclass
 from tflrun.ir.attention import Attention
 from tflrun.ir.expr import substitute
 from tflrun.ir.functions import exp, maximum

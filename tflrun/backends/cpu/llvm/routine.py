@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
-from functools import cache, cached_property, partial, reduce
+from dataclasses import field
+from functools import cache, partial, reduce
 
 from tflrun.backends.cpu.llvm.writer import Loop, Offset, Value, Writer
 from tflrun.backends.cpu.target import Target
+from tflrun.classes import cached_property, dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Kernel

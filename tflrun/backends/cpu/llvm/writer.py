@@ -14,9 +14,10 @@ import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
+from tflrun.classes import dataclass
 from tflrun.ir.sizes import Size, equals
 
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}

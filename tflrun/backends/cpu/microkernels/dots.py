@@ -1,13 +1,13 @@
 """Chooses and emits a contraction's multiply-accumulate instruction, here called a *dot*."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from tflrun.backends.cpu.llvm.routine import Frame, element_of
 from tflrun.backends.cpu.llvm.writer import Value
 from tflrun.backends.cpu.target import AMX_ROWS, Target
+from tflrun.classes import dataclass
 from tflrun.ir.kernel import Contract
 from tflrun.ir.sizes import hint
 from tflrun.ir.types import FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8, DType

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from tflrun.backends.cpu.llvm.access import LANE, family, pattern_of
 from tflrun.backends.cpu.llvm.emitter import reduction_lanes, work
 from tflrun.backends.cpu.llvm.routine import Axis, tile_count
 from tflrun.backends.cpu.target import Target
+from tflrun.classes import dataclass
 from tflrun.ir.expr import Expr, substitute, walk
 from tflrun.ir.index import Index, coordinate, coordinates
 from tflrun.ir.kernel import Kernel, Store

@@ -5,7 +5,7 @@ The maps that read only constants become the setup, which packs the weights once
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from tflrun.backends.cpu.target import CACHE_LINE
 from tflrun.backends.cpu.transforms.packing import Problem, choose_packing
 from tflrun.backends.cpu.transforms.recode import Recode
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
+from tflrun.classes import dataclass
 from tflrun.ir.expr import Expr, substitute
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index, clamped, coordinates, positioned, unravel

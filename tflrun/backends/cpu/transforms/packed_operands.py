@@ -5,13 +5,14 @@ That needs no second copy, no work at start-up, and no choice between the shapes
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce as fold
 from typing import ClassVar
 
 from tflrun.backends.cpu.microkernels.fields import WORD_BYTES, Fields
 from tflrun.backends.cpu.transforms.operands import with_accumulator
 from tflrun.backends.cpu.transforms.rewriter import Element, Rewriter, kernel_pass
+from tflrun.classes import dataclass
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, coordinates
 from tflrun.ir.kernel import Contract, Kernel, accumulator

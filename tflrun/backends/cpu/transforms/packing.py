@@ -6,7 +6,7 @@ order of a sum, so results do not depend on which shape came first.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from tflrun.backends.cpu.cost_model import (
@@ -23,6 +23,7 @@ from tflrun.backends.cpu.executable import Packing
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.backends.cpu.transforms.rewriter import Context
+from tflrun.classes import dataclass
 from tflrun.ir.kernel import Contract
 from tflrun.ir.sizes import fitted, hint, is_free
 from tflrun.ir.types import FLOAT32, ceil_div, round_up

@@ -13,7 +13,7 @@ of range, as with an infinity or a NaN, is repeated with direct products.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tflrun.backends.cpu.cost_model import BALANCING_CYCLES, TRIPLE, choose_paired_tile
 from tflrun.backends.cpu.executable import Variant
@@ -22,6 +22,7 @@ from tflrun.backends.cpu.transforms.operands import has_dense_channels, odd_pitc
 from tflrun.backends.cpu.transforms.packing import MANY_PIXELS, Paired, direct_cycles, is_shared
 from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
 from tflrun.backends.cpu.transforms.rewriter import Context, Rewriter, kernel_pass
+from tflrun.classes import dataclass
 from tflrun.ir.index import coordinates, dense_strides
 from tflrun.ir.kernel import Contract, Kernel, Store, Window, accumulator
 from tflrun.ir.layout import Layout

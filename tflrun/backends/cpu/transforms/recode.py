@@ -1,7 +1,6 @@
 """Converts an operand's elements to the type that a dot-product instruction takes."""
 
-from dataclasses import dataclass
-
+from tflrun.classes import dataclass
 from tflrun.ir.expr import Expr
 from tflrun.ir.types import INT32, INT64, DType
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
 from tflrun.backends.cpu.executable import Packing, Variant
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.recode import Recode
+from tflrun.classes import dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, coordinates
