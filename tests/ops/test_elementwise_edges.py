@@ -126,9 +126,10 @@ def test_reducing_nothing(op, expected):
     np.testing.assert_array_equal(result, [expected] * 2)
 
 
+@pytest.mark.parametrize(("dtype", "columns"), [("int32", 3), ("float32", 1), ("int32", 20)])
 @pytest.mark.parametrize("flags", [(False, False), (True, True)])
-def test_a_long_running_sum(flags, backend, rng):
-    x = rng.integers(-99, 99, (2, 700, 3), "int32")
+def test_a_long_running_sum(flags, dtype, columns, backend, rng):
+    x = rng.integers(-99, 99, (2, 700, columns)).astype(dtype)
     exclusive, reverse = flags
     result = run(backend, "CUMSUM", x, constants=[1], exclusive=exclusive, reverse=reverse)
     expected = x.sum(1, keepdims=True) - x.cumsum(1) if reverse else x.cumsum(1)

@@ -5,13 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.backends.cpu.sketches import inverted_residual, layer, sketched
+from tests.backends.cpu.sketches import inverted_residual, layer, requantized, sketched
 from tests.backends.cpu.targets import compile_for
 from tests.segments import Sketch, sliding_over, softmax
 from tflrun.backends.cpu import cascades
+from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
-from tflrun.ir.types import INT32
-from tflrun.ir.view import View
+from tflrun.ir.types import FLOAT32, INT32
+from tflrun.ir.view import View, lookup
 
 SMALL_CACHE = 1 << 16
 
@@ -100,3 +101,29 @@ def test_what_is_not_finite_stays_within_its_windows(run, odd, outputs, label):
     x = sketch.values((1, 16, 16, 48))
     x[0, 6, 9, 7] = odd
     assert label in "".join(run(sketch.returning(layer(sketch, sketch.given(x), outputs, (3, 3)))))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize(("groups", "width"), [(8, 4), (3, 10), (5, 1), (3, 1)])
+def test_narrow_columns_are_reduced_in_two_stages(run, dtype, groups, width):
+    sketch = Sketch()
+    x, steps = sketch.input((2, 2760, groups, width), dtype), 2760 * width
+
+    def spread(at):
+        def term(step):
+            return x[at[0], step // width, at[1], step % width].cast(FLOAT32)
+
+        top = reduce("max", steps, term)
+        return reduce("add", steps, lambda step: top - term(step))
+
+    labels = run(sketch.returning(sketch.map((2, groups), FLOAT32, spread)))
+    assert " ".join(labels).count("columns") == 2
+
+
+def test_a_long_chain_of_operations_takes_several_vectors_at_once(run):
+    sketch = Sketch()
+    x, table = sketch.input((1100,), "int8"), sketch.values((256,), "int8")
+    for _ in range(4):
+        x = sketch.apply(lambda code: lookup(table, code, -128), x)
+        x = requantized(sketch, sketch.apply(lambda code: code.cast(INT32) * 700, x))
+    run(sketch.returning(x))

@@ -166,6 +166,9 @@ def any_lane(code: Frame, mask: Value) -> Value:
 
 def look_up(code: Frame, table: Value, size: int, index: Value) -> Value:
     """Look bytes up in a table of at most 256, which AVX-512 keeps in four registers."""
+    if index.lanes > 16:
+        parts = (code.shuffle(index, range(at, at + 16)) for at in range(0, index.lanes, 16))
+        return concatenate(code, [look_up(code, table, size, part) for part in parts])
     words = code.shuffle(code.load(table, "i8", size), [min(n, size - 1) for n in range(256)])
     words = code.convert("bitcast", words, "i32", 64)
     quarters = [code.shuffle(words, range(first, first + 16)) for first in range(0, 64, 16)]
@@ -179,7 +182,7 @@ def look_up(code: Frame, table: Value, size: int, index: Value) -> Value:
 
 def can_look_up(target: Target, buffer: Buffer, lanes: int) -> bool:
     small = buffer.dtype.itemsize == 1 and not is_free(buffer.size) and 1 < buffer.size <= 256
-    return small and target.family == "avx512" and lanes == 16
+    return small and target.family == "avx512" and lanes in (16, 32, 64)
 
 
 def gather(code: Frame, pointer: Value, element: str, steps: Value, mask: Value | None) -> Value:

@@ -1,6 +1,6 @@
 """Float32 functions that are vectorized in float64, since they lose many digits on the way.
 
-Their series are Taylor's, and long enough for a result to be almost always the nearest float32. The
+Their series are long enough for a result to be within 0.6 units in float32's last place. The
 arguments that a series does not cover go to the C library.
 """
 
@@ -19,7 +19,8 @@ _PI_HIGH = round(math.pi * 2**25) / 2**25
 _PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # the sine is what math.pi itself lacks
 _LARGEST_ANGLE = 2.0**24
 
-_SIN = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+# A minimax fit in r**2, whose relative error up to a quarter turn is 6e-9.
+_SIN = (1, -0.1666665954748, 0.008333066163679, -0.0001980959644262, 2.605765523479e-06)
 _LOG2 = [2 / math.log(2) / (2 * k + 1) for k in range(7)]  # in s**2, for log2((1 + s) / (1 - s))
 _EXP2 = [math.log(2) ** k / math.factorial(k) for k in range(10)]
 
@@ -35,8 +36,9 @@ def cos(x: Expr) -> Expr:
 def _sine(x: Expr, phase: float) -> Expr:
     """Return sin(x + phase * pi), as (-1)**n sin(r), where that angle is n pi + r."""
     wide = x.cast(FLOAT64)
-    shifted = fma(wide, 1 / math.pi, phase) + _ROUNDER
-    count = shifted - _ROUNDER - phase
+    turns = fma(wide, 1 / math.pi, phase or _ROUNDER)
+    shifted = turns + _ROUNDER if phase else turns
+    count = shifted - _ROUNDER - phase if phase else shifted - _ROUNDER
     r = fma(count, -_PI_LOW, fma(count, -_PI_HIGH, wide))
     sine = r * polynomial(_SIN, r * r)
     result = (sine.bitcast(INT64) ^ shifted.bitcast(INT64) << 63).bitcast(FLOAT64).cast(FLOAT32)

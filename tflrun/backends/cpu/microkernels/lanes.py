@@ -17,6 +17,7 @@ from tflrun.ir.types import BOOL, ceil_div
 from tflrun.ir.view import Load
 
 _MOST_LANES = 64
+_LONGEST_CHAIN = 14  # of dependent operations that a core overlaps well with the next iteration's
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,20 @@ def reduced_names(kernel: Kernel) -> set[str]:
 def _candidates(kernel: Kernel, itemsize: int, target: Target) -> Iterator[Lanes]:
     axes, most, reduces = _axes(kernel), target.vector_bytes // itemsize, kernel.kind == "reduce"
 
+    values = [store.value for store in kernel.stores]
+    chained = len(values) == 1 and values[0].depth > _LONGEST_CHAIN < work(values)
+
     def tiled(axis: Axis, tile: int) -> Axis:
         return Axis(axis.number, axis.extent, fitted(tile, axis.extent))
 
     for axis in reversed(axes):
-        if reduces and itemsize == 4:
-            # Several registers overlap their latencies, and read whole runs of cache lines.
-            wide = [count for count in (4 * most, 2 * most) if divides(count, axis.extent)]
+        # Several registers overlap their latencies, and read whole runs of cache lines.
+        if itemsize == 4 and (reduces or (chained and axis is axes[-1])):
+            wide = [
+                count
+                for count in (4 * most, 2 * most)
+                if divides(count, axis.extent) or (not reduces and below(16 * count, axis.extent))
+            ]
             yield from (Lanes((tiled(axis, count),)) for count in wide[:1])
         yield Lanes((tiled(axis, most),))
     if len(axes) > 1:
@@ -69,7 +77,8 @@ def _candidates(kernel: Kernel, itemsize: int, target: Target) -> Iterator[Lanes
             if outer.tile * last.extent <= _MOST_LANES:
                 yield Lanes((outer, tiled(last, last.extent)))
         for axis in () if reduces else _transposed_axes(kernel, others, last):
-            yield Lanes((tiled(axis, 4), tiled(last, min(most, _MOST_LANES // 4))))
+            long = min(most, _MOST_LANES // 4)
+            yield from (Lanes((tiled(axis, a), tiled(last, b))) for a, b in ((4, long), (long, 4)))
     yield Lanes()
 
 
@@ -179,7 +188,10 @@ class _Estimate:
             return access.count
         if runs := pattern.runs(exactly=access.stores):
             size = runs.length * access.itemsize
-            moves = len(runs.starts) * ceil_div(size, self._target.vector_bytes)
+            moves: float = len(runs.starts) * ceil_div(size, self._target.vector_bytes)
+            moves += (
+                0.1 * (len(runs.starts) - 1) * access.stores
+            )  # short stores cost more than loads
             shuffles = 2 * ceil_div(len(runs.starts) * size, self._target.vector_bytes)
             return access.count * (moves + shuffles * (runs.places != list(range(lanes))))
         return access.count * lanes * (2 if access.stores else 1.5) * (1 + (access.itemsize < 4))

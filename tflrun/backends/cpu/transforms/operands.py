@@ -155,7 +155,10 @@ def _recoding(operand: View, zero: int, dtype: DType) -> tuple[Recode, int]:
 def _prepared_input(core: Contract, recode: Recode, fill: int, group: int, out: Rewriter) -> View:
     """Return x recoded, with any padding in place, starting at its first window's corner."""
     x, sliding = core.x, core.sliding
-    if sliding.may_overhang(x.shape[-3:-1]) or not has_dense_channels(x):
+    overhangs = sliding.may_overhang(x.shape[-3:-1])
+    if overhangs and not has_dense_channels(x):  # masks would turn a transposition into gathers
+        x = out.map("permute", x.shape, x.__getitem__)
+    if overhangs or not has_dense_channels(x):
         return _padded(x, sliding, recode, fill, out)
     x = _cut_pixels(x, *(slice(-before, None) for before in sliding.padding))
     # A run may overread x, and only the backend's own buffers have slack after them.
