@@ -5,6 +5,11 @@
 //   store_halves4(v, to)      rounds floats to nearest even, and stores them as halves
 //   as_words(uint2)           hides that these are bytes, of which one access would take only four
 //   KEEP_LOADS_ABOVE          keeps the compiler from moving earlier loads down to their uses
+//   prefetch_line(from)       starts bringing 128 bytes into the second-level cache
+//   start_copy(to, from, inside, fill)
+//                             starts copying 16 bytes to local memory, or fills them without reading
+//   END_COPIES                closes a set of this work-item's copies
+//   AWAIT_COPIES(n)           waits for all sets but the last n
 
 #if PTX
 
@@ -44,6 +49,19 @@ INLINE uint2 as_words(uint2 v) {
 
 #define KEEP_LOADS_ABOVE __asm__ volatile("" ::: "memory");
 
+INLINE void prefetch_line(global const char* from) {
+    __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+INLINE void start_copy(local uint4* to, global const uint4* from, bool inside, uint fill) {
+    if (fill && !inside) *to = fill;
+    else
+        __asm__ volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+                         ::"r"((uint)(size_t)to), "l"(from), "r"(inside ? 16 : 0) : "memory");
+}
+#define END_COPIES __asm__ volatile("cp.async.commit_group;" ::: "memory");
+#define AWAIT_COPIES(n) __asm__ volatile("cp.async.wait_group %0;" ::"n"(n) : "memory");
+
 #else
 
 #define MASKED_LOAD(T, size, words, operands)                        \
@@ -54,6 +72,10 @@ INLINE uint2 as_words(uint2 v) {
 #define STORE_HALVES(n, Words, v, to) vstorea_half##n##_rte(v, 0, to)
 #define as_words(v) (v)
 #define KEEP_LOADS_ABOVE
+#define prefetch_line(from)
+#define start_copy(to, from, inside, fill) *(to) = (inside) ? *(from) : (uint4)(fill)
+#define END_COPIES
+#define AWAIT_COPIES(n)
 
 #endif
 

@@ -30,9 +30,6 @@ INLINE uint observe(global uint* word) {
 INLINE void arrive(global uint* word) {
     __asm__ volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(word) : "memory");
 }
-INLINE void prefetch_line(global const char* line) {
-    __asm__ volatile("prefetch.global.L2 [%0];" ::"l"(line));
-}
 INLINE uint cycles(void) {
     uint now;
     __asm__ volatile("mov.u32 %0, %%clock;" : "=r"(now));
@@ -41,7 +38,6 @@ INLINE uint cycles(void) {
 #else  // for tests, with one work-group
 #define observe(word) atomic_or(word, 0)
 #define arrive atomic_inc
-#define prefetch_line(line)
 #define cycles() 0
 #endif
 

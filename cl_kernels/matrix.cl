@@ -5,6 +5,10 @@
 // bytes straight into its operands. Constant weights are packed in the order that lanes load them.
 // Nothing passes through local memory until the sums are complete, and the loop has no barrier.
 //
+// That is quickest for a small layer, but a large one is then bound by the first-level cache. With
+// a RING, the warps copy x to local memory in the background, and all read it there. The weights
+// stay out of it, since each warp has its own.
+//
 // Tuning parameters, with WARPS_DOWN * WARPS_ACROSS * SLICES * 32 = THREADS:
 //
 //   PIXEL_TILES    tiles of 8 pixels whose sums a warp keeps in registers
@@ -12,7 +16,8 @@
 //   WARPS_DOWN     warps along the pixels (rows)
 //   WARPS_ACROSS   warps along the output channels (columns)
 //   SLICES         warps along the depth, when there are too few outputs to fill the device
-//   STAGES         depth of the software pipeline: how many steps ahead a warp loads
+//   STAGES         steps in a round of the loop, which is how far ahead a warp loads
+//   RING           if not 0, the rounds of x that local memory holds
 //
 // The warp that owns each 8 x 16 tile of a work-group's outputs, if the first four are all 2:
 //
@@ -41,6 +46,8 @@
 //   SCALES, SCALE_BYTES   if each half of a step has a scale: their pointer, and the size of one
 //   X_SPACE, W_SPACE      the operands' address spaces
 //   EARLY                 whether the epilogue's first operands are loaded before the loop
+//   PREFETCHED_LINES      of the weights, which the work-groups request together at the start
+//   RING_START            in `scratch`, after what the emulation of the matrix units needs
 //   STAGED_TILES          pixel tiles that local memory can hold at once
 //   BATCH                 vectors that a work-item finishes together
 //
@@ -60,6 +67,8 @@
 #define STAGED_ROWS (WARPS_DOWN * STAGED_TILES * 8)
 #define STAGED_VECTORS (STAGED_ROWS * GROUP_COLUMNS / LANES)
 #define PITCH (GROUP_COLUMNS + 4)  // keeps the lanes of a store on different banks
+#define ROUNDS (STEPS / STAGES)  // with a ring, STAGES divides STEPS and SLICES is 1
+#define STEP_SLOTS (GROUP_ROWS * 4)  // of 16 bytes, in the ring
 #define SUMS_LANES (LANES < 4 ? LANES : 4)
 #define EACH_STAGE UNROLL for (int stage = 0; stage < STAGES; stage++)
 #define EACH_PIXEL_TILE UNROLL for (int i = 0; i < PIXEL_TILES; i++)
@@ -96,6 +105,22 @@ INLINE uint4 load_pixel(BUFFERS, int product, int row, int quad) {
     }
     return bytes;
 }
+
+#if RING
+// Starts copying a round of the work-group's pixels to the ring, as [step][pixel tile][lane].
+INLINE void copy_round(BUFFERS, local uint4* ring, int product, int first_row, int round) {
+    local uint4* to = ring + (uint)round % RING * STAGES * STEP_SLOTS + THREAD;
+    if (round < ROUNDS) EACH_STAGE UNROLL for (int first = 0; first < STEP_SLOTS; first += THREADS) {
+        const int row = min(first_row + (first + THREAD) / 4, ROWS - 1);
+        const int piece = (round * STAGES + stage) * 4 + THREAD % 4u;
+        const bool real = !RAGGED || piece < DEPTH / 16, inside = real && x_inside(row, piece);
+        global const uint4* from = (global const uint4*)X + x_address(product, row, piece);
+        if (first + THREADS <= STEP_SLOTS || first + THREAD < STEP_SLOTS)
+            start_copy(to + stage * STEP_SLOTS + first, from, inside, real ? X_FILL : 0u);
+    }
+    END_COPIES
+}
+#endif
 
 // Loads a channel tile's weights for the two halves of a step, and then any scales.
 INLINE void load_channels(BUFFERS, int product, int tile, int step, int lane, uint4* halves) {
@@ -188,7 +213,38 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
 
     // Constant weights are on their way while the last phase ends, and a prologue computes x.
     if (PACKED) EACH_STAGE LOAD_W(stage, stage)
+#if PREFETCHED_LINES
+    // Otherwise all work-groups would wait for each step's weights to come from memory.
+    ROLLED for (uint line = group * THREADS + THREAD; line < PREFETCHED_LINES;
+                line += GROUPS_DOWN * GROUPS_ACROSS * THREADS)
+        prefetch_line((global const char*)W + line * 128);
+#endif
     AWAIT
+#if RING
+    local uint4* ring = (local uint4*)scratch + RING_START;
+    UNROLL for (int round = 0; round < RING - 1; round++)
+        copy_round(PASS, ring, product, first_row, round);
+    if (EARLY && THREAD < STAGED_VECTORS)
+        EACH_ITEM operands[n] = GATHER(THREAD + n * THREADS, first_row);
+    ROLLED for (int round = 0; round < ROUNDS; round++) {
+        // A warp can only wait for all of its loads at once, so the next ones start right after.
+        Operand channels[STAGES][CHANNEL_TILES][2];
+        EACH_STAGE EACH_CHANNEL_TILE UNROLL for (int h = 0; h < 2; h++)
+            channels[stage][j][h] = whole(w[stage][j][h]);
+        if (round + 1 < ROUNDS) EACH_STAGE LOAD_W(stage, (round + 1) * STAGES + stage)
+        // After the barrier this round has arrived, and no warp still reads the one before.
+        AWAIT_COPIES(RING - 2)
+        barrier(CLK_LOCAL_MEM_FENCE);
+        copy_round(PASS, ring, product, first_row, round + RING - 1);
+        local const uint4* own = ring + (uint)round % RING * STAGES * STEP_SLOTS + down * 32 + lane;
+        EACH_STAGE EACH_PIXEL_TILE {
+            const Operand pixels = whole(own[stage * STEP_SLOTS + i * WARPS_DOWN * 32]);
+            EACH_CHANNEL_TILE acc[i][j] =
+                PRODUCT(channels[stage][j][0], channels[stage][j][1], pixels, acc[i][j] EXCHANGE);
+        }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+#else
     if (!HAS_PROLOGUE) EACH_STAGE LOAD_X(stage, stage)
     if (!PACKED && !HAS_PROLOGUE) EACH_STAGE LOAD_W(stage, stage)
     if (EARLY && THREAD < STAGED_VECTORS)
@@ -233,6 +289,7 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
 #endif
         }
     }
+#endif
 
     // Add the slices' sums in local memory, [slice][row][column], and store vectors of channels.
     local ACC* staged = (local ACC*)scratch;

@@ -95,6 +95,13 @@ LAYERS = {
     "computed_weights": computed_weights,
     "recurrence": recurrence,
 }
+# On two warps and one unit, these take the two kinds of tiling that have a ring.
+RING_LAYERS = {
+    "ring_int8": partial(
+        segments.convolution, dtype="int8", channels=64, outputs=128, zeros=(-7, 0)
+    ),
+    "ring_ragged": partial(segments.convolution, channels=40, outputs=256),
+}
 CONTRACTIONS = "float stem deep int8 uint8 stem_uint8 far_zero scores scores_int8".split()
 _WITHOUT_WARPS = ("int16", "columns", "long", "variance", "shuffle")
 
@@ -113,7 +120,7 @@ def with_drivers_of(folder):
 def check(backend, layers, seed=None):
     """With a seed, each kernel takes a random one of its tilings."""
     sketch, draw = segments.Sketch(), random.Random(seed)
-    sketch.returning(*(LAYERS[name](sketch) for name in layers))
+    sketch.returning(*((LAYERS | RING_LAYERS)[name](sketch) for name in layers))
     choose = None if seed is None else lambda key, tilings: draw.choice(tilings[:60])
     compilation = backend.compilation(*sketch.request(backend), choose=choose)
     sketch.check(compilation.program(), 1e-5 if backend.precision == "float32" else 2e-3)
@@ -130,6 +137,9 @@ def main(style, seeds):
             if style != "matrix" or name not in _WITHOUT_WARPS:
                 check(backend_with(**gpu), [name], f"{name}{seed}")
         check(backend_with("float16", **gpu), ["stem", "scores", "depthwise", "encoder"], seed)
+    for name in RING_LAYERS if style == "matrix" else ():
+        phases = check(backend_with("float16", **gpu | {"units": 1}), [name]).phases
+        assert any("RING" in routine.tiling for phase in phases for routine in phase.routines)
     # One work-group is the most that every device runs together.
     check(backend_with(**gpu | {"units": 1, "persistent": True}), ["gated", "recurrence"])
     sketch, backend = segments.unbounded_product(segments.Sketch()), backend_with(**gpu)

@@ -12,7 +12,9 @@ from tflrun.backends.acl_cl.codegen.gemm import Gemm
 from tflrun.backends.acl_cl.codegen.matrix_tilings import (
     Problem,
     group_count,
+    prefetched_bytes,
     ranked,
+    ring_bytes,
     staged_tiles,
     tile_bytes,
 )
@@ -69,7 +71,10 @@ def _problem(gemm: Gemm, operands: Operands) -> Problem:
     steps = ceil_div(operands.depth * x.dtype.itemsize, _STEP_BYTES)
     pieces = 16 // _piece(x, operands.x_position, operands.depth)
     split = x.dtype == FLOAT32
-    return Problem(gemm.products, gemm.rows, gemm.columns, steps, split, pieces, operands.padded)
+    has_bytes = operands.bits == 8 and not (operands.scales or operands.w_zero)
+    plain = has_bytes and operands.w.buffer.data is not None and gemm.products == 1
+    sizes = (gemm.products, gemm.rows, gemm.columns, steps)
+    return Problem(*sizes, split, pieces, operands.padded, plain)
 
 
 def tilings(kernel: Kernel, traits: Traits, operands: Operands | None = None) -> list[Tiling]:
@@ -147,6 +152,7 @@ def routine(
     batch, groups = _batch(kernel, iterations), group_count(problem, tiling)
     # With several work-groups for each unit, the others hide the latency, and registers are scarce.
     early = groups <= 2 * traits.units
+    exchanged = 24 * traits.threads * traits.emulated
     parameters: dict[str, int | str] = {
         "ACC": kind,
         "ACC2": f"{kind}2",
@@ -174,9 +180,12 @@ def routine(
         "STAGED_TILES": staged,
         "BATCH": batch,
         "EARLY": int(early),
+        "RING": 0,
+        "RING_START": exchanged // 16,
+        "PREFETCHED_LINES": prefetched_bytes(problem, tiling) // 128,
         **tiling,
     }
-    scratch = max(staged * tile_bytes(tiling), 24 * traits.threads * traits.emulated)
+    scratch = max(staged * tile_bytes(tiling), exchanged + ring_bytes(tiling))
     return Routine(
         kernel, "matrix", parameters, functions, pointers, groups, traits.threads, scratch
     )

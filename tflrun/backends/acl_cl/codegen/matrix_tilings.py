@@ -8,6 +8,8 @@ from tflrun.backends.acl_cl.codegen.routine import Tiling
 from tflrun.ir.types import ceil_div
 
 _MOST_STAGED_BYTES = 42 * 1024  # NVIDIA has 48 kB of local memory, and a launch takes some itself
+_MOST_PREFETCHED_BYTES = 16 << 20
+_FULL_GROUP = 8  # warps. A layer that is large enough for a launch of its own gets fewer
 
 
 class Problem(NamedTuple):
@@ -20,6 +22,7 @@ class Problem(NamedTuple):
     split: bool  # float32, as three tf32 products
     pieces: int  # loads for each 16 bytes of input
     padded: bool
+    plain_weights: bool  # one constant matrix of whole bytes, without scales or a zero point
 
 
 def group_count(problem: Problem, tiling: Tiling) -> int:
@@ -46,7 +49,34 @@ def ranked(problem: Problem, warps: int, units: int) -> list[Tiling]:
             "SLICES": slices,
         }
         found += [{**tiling, "STAGES": n} for n in _stages(problem, pixels, channels, slices)]
-    return sorted(found, key=lambda tiling: _cycles(problem, tiling, warps, units))
+    found.sort(key=lambda tiling: _cycles(problem, tiling, warps, units))
+    return [*_with_ring(problem, warps, units), *found]
+
+
+def _with_ring(problem: Problem, warps: int, units: int) -> list[Tiling]:
+    """Return the tilings with a ring, best first, if they are faster than all without one.
+
+    That takes a deep product of narrow types, which keeps every unit busy without slices.
+    """
+    suits = problem.plain_weights and not problem.split and problem.pieces == 1
+    if not suits or problem.steps < 8 or warps >= _FULL_GROUP:
+        return []
+
+    def tiling(channels: int, across: int, stages: int, ring: int) -> Tiling:
+        tiles = {"PIXEL_TILES": 6, "CHANNEL_TILES": channels}
+        places = {"WARPS_DOWN": warps // across, "WARPS_ACROSS": across, "SLICES": 1}
+        return {**tiles, **places, "STAGES": stages, "RING": ring}
+
+    def fits(tiling: Tiling) -> bool:
+        sums = group_count(problem, tiling) * warps * 128 * 6 * tiling["CHANNEL_TILES"]
+        return sums <= 1.15 * problem.rows * problem.columns
+
+    narrow = tiling(2, warps, next(n for n in (2, 3, 1) if problem.steps % n == 0), 3)
+    wide = [tiling(4, across, 1, 4) for across in (warps, ceil_div(warps, 2))]
+    for_each_unit = group_count(problem, narrow) / units
+    if for_each_unit < 1.5 or problem.columns < 32 * warps:
+        return []
+    return list(filter(fits, [*wide, narrow] if for_each_unit > 2.2 else [narrow]))
 
 
 def _stages(problem: Problem, pixels: int, channels: int, slices: int) -> list[int]:
@@ -74,9 +104,21 @@ def _cycles(problem: Problem, tiling: Tiling, warps: int, units: int) -> float:
     ending = ceil_div(tiles, slices) * (105 + 54 * slices) + 790 * pixels // staged_tiles(tiling)
     ending += 435 * pixels // (slices * tiling["WARPS_ACROSS"])  # short rows store less well
     rounds = ceil_div(group_count(problem, tiling), units)
-    if warps < 8:  # two such groups share a unit, and many run the same code
+    if warps < _FULL_GROUP:  # two such groups share a unit, and many run the same code
         return (0.87 * ceil_div(rounds, 2) + 0.065 * rounds) * (loop + ending)
     return rounds * (loop + ending) + 4 * instructions * stages
+
+
+def prefetched_bytes(problem: Problem, tiling: Tiling) -> int:
+    """Return how much of its weights a large layer requests at its start."""
+    warps = tiling["WARPS_DOWN"] * tiling["WARPS_ACROSS"] * tiling["SLICES"]
+    size = ceil_div(problem.columns, 16) * problem.steps * 16 * 64
+    return min(size, _MOST_PREFETCHED_BYTES) * (problem.plain_weights and warps < _FULL_GROUP)
+
+
+def ring_bytes(tiling: Tiling) -> int:
+    rows = tiling["WARPS_DOWN"] * tiling["PIXEL_TILES"] * 8
+    return tiling.get("RING", 0) * tiling["STAGES"] * rows * 64
 
 
 def tile_bytes(tiling: Tiling) -> int:
