@@ -60,18 +60,24 @@ def kernel_folder() -> str:
 
 
 @cache
-def installation_key() -> str:
-    """Return a key that changes when any of tflrun's source files does. It reads none of them."""
+def source_files() -> dict[str, os.DirEntry[str]]:
+    """Return tflrun's source files, by their names within the package, such as "ir/expr.py"."""
 
-    def described(folder: str) -> Iterator[str]:
+    def found(folder: str, prefix: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
         for entry in os.scandir(folder):
             if entry.name.endswith((".py", ".ll", ".cl")):
-                status = entry.stat()
-                yield f"{entry.path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+                yield prefix + entry.name, entry
             elif entry.name != "__pycache__" and entry.is_dir():
-                yield from described(entry.path)
+                yield from found(entry.path, f"{prefix}{entry.name}/")
 
-    return cache_key(*sorted({*described(os.path.dirname(__file__)), *described(kernel_folder())}))
+    return dict([*found(os.path.dirname(__file__), ""), *found(kernel_folder(), "cl_kernels/")])
+
+
+@cache
+def installation_key() -> str:
+    """Return a key that changes when any of tflrun's source files does. It reads none of them."""
+    files = ((entry.path, entry.stat()) for entry in source_files().values())
+    return cache_key(*sorted(f"{p} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns}" for p, s in files))
 
 
 class DiskCache:
@@ -123,16 +129,14 @@ class DiskCache:
         return open(descriptor, "rb")
 
     def _write(self, key: str, content: memoryview, checksum: Callable[[], bytes]) -> None:
-        from pathlib import Path
-
         from tflrun.atomic import whole_file
 
         size = _DIGEST_BYTES + content.nbytes
         if size > limit("cache_bytes") // 2:  # it would push out nearly everything else
             return
         try:
-            Path(self._folder).mkdir(mode=0o700, parents=True, exist_ok=True)
-            with whole_file(Path(self._path(key)), 0o600) as file:
+            os.makedirs(self._folder, mode=0o700, exist_ok=True)
+            with whole_file(self._path(key), 0o600) as file:
                 file.write(checksum())
                 for start in range(0, content.nbytes, _WRITE_BYTES):
                     file.write(content[start : start + _WRITE_BYTES])

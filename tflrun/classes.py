@@ -18,18 +18,15 @@ def _dataclass(cls: Any = None, *, eq: bool = True, frozen: bool = False, **opti
         return partial(_dataclass, eq=eq, frozen=frozen, **options)
     cls.__doc__ = cls.__doc__ or cls.__name__  # or one is made from its signature, slowly
     cls = dataclasses.dataclass(cls, eq=False, repr=False, **options)
+    fields = dataclasses.fields(cls)
     if "__repr__" not in vars(cls):
-        cls.__repr__ = _represent
+        shown = ", ".join(f"{field.name}={{0.{field.name}!r}}" for field in fields if field.repr)
+        cls.__repr__ = lambda self: f"{type(self).__qualname__}({shown.format(self)})"
     if eq:
-        key = attrgetter(*(field.name for field in dataclasses.fields(cls) if field.compare))
+        key = attrgetter(*(field.name for field in fields if field.compare))
         cls.__eq__ = lambda self, other: type(self) is type(other) and key(self) == key(other)
         cls.__hash__ = (lambda self: hash(key(self))) if frozen else None
     return cls
-
-
-def _represent(self: Any) -> str:
-    shown = [f"{f.name}={getattr(self, f.name)!r}" for f in dataclasses.fields(self) if f.repr]
-    return f"{type(self).__qualname__}({', '.join(shown)})"
 
 
 class _CachedProperty:

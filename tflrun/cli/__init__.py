@@ -27,6 +27,8 @@ def main(argv: "Sequence[str] | None" = None) -> int:
         with quiet_interrupts():
             import gc
 
+            gc.set_threshold(50_000)  # or it would scan what imports create several times
+
             from tflrun.cli.head_start import prepare_opencl
 
             prepare_opencl(sys.argv[1:])
@@ -39,7 +41,6 @@ def main(argv: "Sequence[str] | None" = None) -> int:
 
             # What imports create lives until exit, so the garbage collector need not scan it.
             gc.freeze()
-            gc.set_threshold(50_000)  # a compilation's objects would be scanned several times
             status = dispatch(sys.argv[1:])
             gc.freeze()
             return status

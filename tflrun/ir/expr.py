@@ -93,9 +93,9 @@ class Expr:
         made._complete()
         entry = _Entry(made, _forget)
         entry.key = key
-        with _interning:
-            if (first := _interned.setdefault(key, entry)) is not entry:
-                known = first()  # alive if another thread was quicker
+        if _interned.setdefault(key, entry) is not entry:
+            with _interning:
+                known = _interned.setdefault(key, entry)()  # alive if another thread was quicker
                 if known is None:
                     _interned[key] = entry
         return made if known is None else known
@@ -241,9 +241,7 @@ def binary(op: str, a: Term, b: Term, dtype: DType | None = None) -> Expr:
 def operate(op: str, dtype: DType, *args: Expr) -> Expr:
     """Apply one of `scalar_ops`, folding constants and dropping identities such as x * 1."""
     if args[0].is_constant and all(arg.is_constant for arg in args):
-        with np.errstate(all="ignore"):
-            value = compute(op, dtype, *(np.asarray(arg.payload, arg.dtype) for arg in args))
-        return constant(value[()], dtype)
+        return _folded(op, dtype, args)
     if op == "where" and (args[0].is_constant or args[1] is args[2]):
         return args[2] if args[0] is FALSE else args[1]
     if op in ("and", "or") and dtype == BOOL:
@@ -257,6 +255,13 @@ def operate(op: str, dtype: DType, *args: Expr) -> Expr:
         if op in ("add", "sub", "shl", "shr") and dtype.kind in "iu" and args[1].payload == 0:
             return args[0]
     return Expr.make(op, args, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _folded(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr:
+    with np.errstate(all="ignore"):
+        value = compute(op, dtype, *(np.asarray(arg.payload, arg.dtype) for arg in args))
+    return constant(value[()], dtype)
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:

@@ -23,6 +23,7 @@ from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
 from tflrun.ir.sizes import FreeSizes, is_free
 from tflrun.ir.sliding import Sliding
+from tflrun.ir.structure import Structure, kernel_structure
 from tflrun.ir.types import DType, Shape
 from tflrun.ir.view import Load, View, load, replace_loads
 from tflrun.limits import KERNEL_ELEMENT
@@ -146,9 +147,9 @@ class Kernel:
 
     @cached_property
     def writes(self) -> list[Buffer]:
-        return list(dict.fromkeys(store.buffer for store in self.stores))
+        return list({store.buffer: None for store in self.stores})
 
-    @property
+    @cached_property
     def kind(self) -> Kind:
         if self.core is not None:
             return self.core.kind
@@ -186,6 +187,10 @@ class Kernel:
         """Its control flow, for a fingerprint. Only a sequential kernel has any."""
         return []
 
+    @cached_property
+    def structure(self) -> Structure:
+        return kernel_structure(self)
+
     def tagged(self, label: str, origin: int) -> Kernel:
         """Return it with another label and origin. Unlike `replace`, this keeps cached analyses."""
         if (label, origin) == (self.label, self.origin):
@@ -216,8 +221,10 @@ class Kernel:
 
     def with_expressions(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> Kernel:
         """Return the kernel with all its addresses, values and masks rewritten together."""
-        parts = iter(change(self.expressions))
-        stores = []
+        changed = change(self.expressions)
+        if changed == self.expressions:  # it then keeps its cached analyses
+            return self
+        parts, stores = iter(changed), []
         for store, address, value, mask in zip(self.stores, parts, parts, parts, strict=True):
             assert isinstance(address, Index)
             stores.append(Store(store.buffer, address, value, mask))
@@ -284,11 +291,10 @@ def without_dead_stores(kernels: Sequence[Kernel], outputs: Iterable[Buffer]) ->
     """Drop the stores that no output depends on, and the kernels that are left with none."""
     needed, kept = set(outputs), []
     for kernel in reversed(kernels):
-        if stores := tuple(store for store in kernel.stores if store.buffer in needed):
-            whole = len(stores) == len(kernel.stores)
-            kept.append(kernel if whole else replace(kernel, stores=stores))
-            needed.update(kept[-1].reads)
-        elif not needed.isdisjoint(kernel.writes):  # a sequential kernel, which stays whole
-            kept.append(kernel)
-            needed.update(kernel.reads)
+        if needed.isdisjoint(kernel.writes):
+            continue
+        if kernel.stores and not needed.issuperset(kernel.writes):  # a sequential one stays whole
+            kernel = replace(kernel, stores=tuple(s for s in kernel.stores if s.buffer in needed))
+        kept.append(kernel)
+        needed.update(kernel.reads)
     return kept[::-1]

@@ -3,7 +3,6 @@ that to packed weights, packing only those that no other program has."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -129,15 +128,12 @@ class Compilation:
         """
         if len(self._weights.file.content) < _LEAST_REPACKED_FILE:
             return []
-        # A phase that two weights need must find both in memory, so it cannot serve both kinds.
-        uses = Counter(phase for weight in binary.packed for phase in weight.phases)
-        return [
-            weight
-            for weight in binary.packed
-            if weight.size > _LARGE_BYTES
-            and all(cell in self._offsets for cell in weight.constants)
-            and all(uses[phase] == 1 for phase in weight.phases)
-        ]
+        in_file = [w for w in binary.packed if all(cell in self._offsets for cell in w.constants)]
+        phases = {phase for w in in_file if w.size > _LARGE_BYTES for phase in w.phases}
+        chosen = {w for w in in_file if phases.issuperset(w.phases)}
+        # A phase needs every weight that it writes, so it cannot serve stored ones too.
+        separate = all(w in chosen or phases.isdisjoint(w.phases) for w in binary.packed)
+        return [w for w in binary.packed if w in chosen] if separate else []
 
     def _plain_constants(self, binary: Binary) -> tuple[list[int], list[int]]:
         """Return the cells of the constants that runs read: from the file, and from a block."""

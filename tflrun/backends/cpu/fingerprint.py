@@ -2,19 +2,17 @@
 
 import functools
 import hashlib
-from collections.abc import Callable
-from pathlib import Path
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tflrun.cache import source_files
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
-from tflrun.ir.structure import structure
+from tflrun.ir.structure import segment_structure
 from tflrun.ir.types import Array
 
 _MOST_STUDIED_BYTES = 1 << 16
-_of_kernels: WeakKeyDictionary[Kernel, tuple[str, list[Buffer]]] = WeakKeyDictionary()
+_COMPILER = ("backends/", "ir/", "compiler/pipeline.py", "records.py")
 
 
 def may_study(buffer: Buffer) -> bool:
@@ -37,33 +35,37 @@ def value_range(data: Array) -> tuple[int, int]:
     return low, high
 
 
-def fingerprint(
-    segment: Segment, studied: Callable[[Array], bytes] = np.ndarray.tobytes
-) -> tuple[str, list[Buffer]]:
-    """Return a digest, and the segment's buffers in an order that the digest fixes.
-
-    `studied` returns what the digest takes of each constant that `may_study` accepts.
-    """
-    text, buffers = structure(segment)
+def fingerprint(segment: Segment) -> tuple[str, list[Buffer]]:
+    """Return a digest, and the segment's buffers in an order that the digest fixes."""
+    text, buffers = segment_structure(segment)
     digest = hashlib.sha256(text.encode())
-    for buffer in buffers:
-        if buffer.data is not None and may_study(buffer):
-            digest.update(studied(buffer.data))
+    for data in _studied(buffers):
+        digest.update(data.tobytes())
     return digest.hexdigest(), buffers
 
 
 def kernel_fingerprint(kernel: Kernel) -> tuple[str, list[Buffer]]:
-    """Identify a kernel by all that its routine depends on."""
-    if kernel not in _of_kernels:
-        alone = Segment((), (), [kernel])
-        _of_kernels[kernel] = fingerprint(alone, lambda data: repr(value_range(data)).encode())
-    return _of_kernels[kernel]
+    """Return a text that covers all that a kernel's routine depends on, and its buffers."""
+    text, buffers = kernel.structure
+    return f"{text}{list(map(value_range, _studied(buffers)))}", buffers
+
+
+def have_same_routine(a: Kernel, b: Kernel) -> bool:
+    if a.structure.text != b.structure.text:  # most differ here, which is quicker to tell
+        return False
+    return kernel_fingerprint(a)[0] == kernel_fingerprint(b)[0]
+
+
+def _studied(buffers: list[Buffer]) -> list[Array]:
+    return [buffer.data for buffer in buffers if buffer.data is not None and may_study(buffer)]
 
 
 @functools.cache
 def compiler_digest() -> str:
     """Return a digest of the source that turns a segment into a binary."""
-    here, package = Path(__file__).parent, Path(__file__).parents[2]
-    sources = [*here.rglob("*.py"), *package.glob("ir/*.py"), *package.glob("backends/*.py")]
-    sources += [package / "compiler/pipeline.py", package / "records.py"]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()
+    digest = hashlib.sha256()
+    for name, entry in sorted(source_files().items()):
+        if name.endswith(".py") and name.startswith(_COMPILER) and "acl_cl" not in name:
+            with open(entry.path, "rb", buffering=0) as file:
+                digest.update(file.read())
+    return digest.hexdigest()

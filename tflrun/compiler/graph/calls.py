@@ -1,6 +1,7 @@
 """The call graph of a module's subgraphs."""
 
 from collections.abc import Iterable
+from functools import cache
 from graphlib import CycleError, TopologicalSorter
 
 from tflrun.errors import ModelError
@@ -12,12 +13,15 @@ from tflrun.ops import operation_of
 def callees(node: Node) -> list[int]:
     """Return the indices of the subgraphs that a builtin operator's options name."""
     found: list[int] = []
-    for key, value in () if node.custom else node.options.items():
-        if key.endswith("subgraph_index"):
-            found.append(value)
-        elif key.endswith("subgraph_indices"):
-            found += value
+    for key in () if node.custom else _subgraph_options(*node.options):
+        value = node.options[key]
+        found += value if key.endswith("indices") else [value]
     return found
+
+
+@cache
+def _subgraph_options(*keys: str) -> list[str]:
+    return [key for key in keys if key.endswith(("subgraph_index", "subgraph_indices"))]
 
 
 def callees_first(module: Module) -> list[Graph]:
@@ -61,8 +65,6 @@ def has_state_or_effects(graphs: Iterable[Graph]) -> bool:
 
 def loop_parts(module: Module) -> tuple[set[int], set[int]]:
     """Return the indices of the subgraphs that are loop conditions, and of the loop bodies."""
-    loops = [node.options for g in module.graphs for node in g.nodes if node.op == "WHILE"]
-    loops = [
-        options for options in loops if options
-    ]  # an unrolled loop leaves aliases, with no options
+    # An unrolled loop leaves aliases, with no options.
+    loops = [n.options for g in module.graphs for n in g.nodes if n.op == "WHILE" and n.options]
     return {o["cond_subgraph_index"] for o in loops}, {o["body_subgraph_index"] for o in loops}

@@ -5,6 +5,8 @@ skips them gives the same results for any input. Dense weights allow a backend t
 relative to its whole row of inputs, since that is about what a direct sum of them does.
 """
 
+import math
+
 import numpy as np
 
 from tflrun.backends.pages import release
@@ -43,7 +45,7 @@ def _is_dense(rows: Array) -> bool:
     """Judge by a sample. The weights of a filter bank or a selection are mostly negligible."""
     sample = np.abs(rows[:: ceil_div(len(rows), _SAMPLED_ROWS), :_SAMPLED_CHANNELS])
     with np.errstate(all="ignore"):
-        if not np.any(sample % _ROUND_STEP):
+        if np.array_equal(steps := sample / _ROUND_STEP, np.rint(steps)):
             return False
         for axis in (0, 1):  # a backend can scale whole channels and rows
             sample = sample / (sample.mean(axis, keepdims=True) + np.finfo(FLOAT32).tiny)
@@ -61,6 +63,6 @@ def _is_finite(weights: Tensor) -> bool:
     data = weights.data
     if data is None or data.dtype != FLOAT32:
         return False
-    finite = bool(np.isfinite(data).all())
+    finite = math.isfinite(np.einsum("i->", data.ravel()))  # the quickest pass that NumPy has
     release(data)  # or the whole file would be resident while the model compiles
     return finite

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from tflrun.ir.graph import Graph, Node, Tensor
 from tflrun.ops.registry import Rewritten
-from tflrun.ops.tensor_list import SET_ITEM
 
 _MOST_DEPTH = 16  # of the arithmetic on an index
 
@@ -29,6 +28,8 @@ def rewrite_tensor_lists(graph: Graph) -> None:
     unused: list[Tensor | None] = []
     for position, node in enumerate(graph.nodes):
         if operands := _list_write(node, makers):
+            from tflrun.ops.tensor_list import SET_ITEM
+
             graph.nodes[position] = Rewritten.of(node, SET_ITEM, operands)
             unused += node.inputs
     if not unused:

@@ -30,7 +30,7 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Contract, Kernel, Segment, Window
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
-from tflrun.ir.structure import structure
+from tflrun.ir.structure import segment_structure
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 
@@ -115,7 +115,7 @@ class Selector:
         alone = Segment((), (), [kernel])
         if isinstance(kernel, Prefaced):
             alone = Segment(kernel.local, (), [*kernel.prologue, kernel])
-        text, buffers = structure(alone)
+        text, buffers = segment_structure(alone)
         key = (template, text, tuple(tiling.items()), traits)
         if key not in self._routines:
             routine = short_rows.with_prologue(template.routine(kernel, tiling, traits))

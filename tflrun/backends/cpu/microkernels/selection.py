@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
-from tflrun.backends.cpu.fingerprint import kernel_fingerprint
+from tflrun.backends.cpu.fingerprint import have_same_routine
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import Routine
-from tflrun.backends.cpu.microkernels.amx import write_amx
 from tflrun.backends.cpu.microkernels.balance import write_balance, write_measure
 from tflrun.backends.cpu.microkernels.contract import write_contract
 from tflrun.backends.cpu.microkernels.maps import write_map
@@ -45,9 +44,8 @@ def routines_for(
 def _reuse(candidates: Iterable[tuple[Kernel, Routine]], kernel: Kernel) -> Routine | None:
     """Return the routine of a kernel that differs only in its buffers, bound to this one's."""
     for earlier, routine in candidates:
-        (old_digest, old_buffers), (digest, buffers) = map(kernel_fingerprint, (earlier, kernel))
-        if digest == old_digest:
-            instead = dict(zip(old_buffers, buffers, strict=True))
+        if have_same_routine(earlier, kernel):
+            instead = dict(zip(earlier.structure.buffers, kernel.structure.buffers, strict=True))
             if routine.kernel.shape != kernel.shape:  # its axes were merged
                 kernel = routine.kernel.with_buffers(instead)
             pointers = [(instead.get(buffer, buffer), at) for buffer, at in routine.pointers]
@@ -69,9 +67,12 @@ def _write(kernel: Kernel, target: Target) -> Routine:
 
         return write_attention(kernel, target)
     core = kernel.core
+    if isinstance(core, Product) and core.tile.strip:
+        from tflrun.backends.cpu.microkernels.amx import write_amx
+
+        return write_amx(kernel, target, kernel.label or kernel.kind)
     if isinstance(core, Product):
-        dense = write_amx if core.tile.strip else write_contract
-        write = write_sparse if core.tile.chunk else dense
+        write = write_sparse if core.tile.chunk else write_contract
     else:
         write = write_window if core else write_map
     return write(kernel, target, kernel.label or kernel.kind)
