@@ -3,6 +3,7 @@
 //   load4_if(inside, from)    loads 4 bytes, or gives zeros without reading; likewise 1, 2, 8 and 16
 //   load_halves4(from)        converts an aligned vector of halves to floats; likewise 2 and 8
 //   store_halves4(v, to)      rounds floats to nearest even, and stores them as halves
+//   narrowed8(float8)         rounds them likewise, and returns their bytes
 //   as_words(uint2)           hides that these are bytes, of which one access would take only four
 //   KEEP_LOADS_ABOVE          keeps the compiler from moving earlier loads down to their uses
 //   prefetch_line(from)       starts bringing 128 bytes into the second-level cache
@@ -70,6 +71,11 @@ INLINE void start_copy(local uint4* to, global const uint4* from, bool inside, u
     }
 #define LOAD_HALVES(n, Words, from) vloada_half##n(0, from)
 #define STORE_HALVES(n, Words, v, to) vstorea_half##n##_rte(v, 0, to)
+INLINE uint4 narrowed8(float8 v) {
+    uint4 words;
+    vstore_half8_rte(v, 0, (private half*)&words);
+    return words;
+}
 #define as_words(v) (v)
 #define KEEP_LOADS_ABOVE
 #define prefetch_line(from)

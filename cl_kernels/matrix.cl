@@ -52,6 +52,7 @@
 //   BATCH                 vectors that a work-item finishes together
 //
 //   x_inside(row, piece), x_address(product, row, piece)    addresses count pieces
+//   compute_x(PASS, product, row, piece)                    replaces those two if X_COMPUTED
 //   w_address(product, column, piece)                       unless PACKED
 //   gather(PASS, product, row, vector)                      loads the epilogue's `Operands`
 //   finish(PASS, product, row, vector, ACC[LANES], Operands)
@@ -95,6 +96,10 @@ INLINE uint4 placed(int size, int part, uint4 piece) {
 
 // Loads bytes [16 * quad, 16 * quad + 16) of a pixel's depth. Bytes past its end are zero.
 INLINE uint4 load_pixel(BUFFERS, int product, int row, int quad) {
+#if X_COMPUTED
+    const uint4 bytes = compute_x(PASS, product, row, RAGGED ? min(quad, DEPTH / 16 - 1) : quad);
+    return !RAGGED || quad < DEPTH / 16 ? bytes : (uint4)0;
+#else
     uint4 bytes = 0;
     UNROLL for (int part = 0; part < 16 / X_PIECE; part++) {
         const int piece = quad * (16 / X_PIECE) + part;
@@ -104,6 +109,7 @@ INLINE uint4 load_pixel(BUFFERS, int product, int row, int quad) {
         bytes |= LOAD_PIECE(X_SPACE, X, address, X_PIECE, part, inside, real ? X_FILL : 0u);
     }
     return bytes;
+#endif
 }
 
 #if RING

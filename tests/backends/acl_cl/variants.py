@@ -10,7 +10,8 @@ from tests import decoder_layers, segments
 from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.runtime.devices import open_device
 from tflrun.ir.control import counted_loop, write_slice
-from tflrun.ir.functions import tanh
+from tflrun.ir.functions import maximum, tanh
+from tflrun.ir.types import FLOAT32
 from tflrun.ir.view import View
 from tflrun.ops.reduce_axes import reduce_axes
 
@@ -46,6 +47,13 @@ def computed_weights(sketch):
     """Both operands come from the product's prologue."""
     x, w = (sketch.apply(tanh, sketch.input(shape)) for shape in ((3, 4), (2, 4)))
     return sketch.matmul(x, w)
+
+
+def excited(sketch):
+    """A gate for each sample and channel, on the input of a strided pointwise convolution."""
+    x, gate = sketch.input((2, 5, 6, 40)), sketch.input((2, 1, 1, 40))
+    x, w = sketch.apply(lambda a, b: maximum(a * b, 0), x, gate), sketch.weights((12, 1, 1, 40))
+    return sketch.contract(x, w, segments.sliding_over(x, 1, 2), FLOAT32)
 
 
 def recurrence(sketch, steps=5):
@@ -94,6 +102,7 @@ LAYERS = {
     "gated": gated_layer,
     "computed_weights": computed_weights,
     "recurrence": recurrence,
+    "excited": excited,
 }
 # On two warps and one unit, these take the two kinds of tiling that have a ring.
 RING_LAYERS = {
@@ -137,6 +146,8 @@ def main(style, seeds):
             if style != "matrix" or name not in _WITHOUT_WARPS:
                 check(backend_with(**gpu), [name], f"{name}{seed}")
         check(backend_with("float16", **gpu), ["stem", "scores", "depthwise", "encoder"], seed)
+    phases = check(backend_with("float16", **gpu), ["excited"]).phases
+    assert len(phases) == (1 if style == "matrix" else 2)
     for name in RING_LAYERS if style == "matrix" else ():
         phases = check(backend_with("float16", **gpu | {"units": 1}), [name]).phases
         assert any("RING" in routine.tiling for phase in phases for routine in phase.routines)

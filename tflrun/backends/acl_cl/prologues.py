@@ -31,6 +31,8 @@ class Prefaced(Kernel):
 
     prologue: tuple[Kernel, ...] = ()
     local: tuple[Buffer, ...] = ()  # those of their results that no other kernel reads from memory
+    # Whether the prologue is instead one map, which the contraction computes as it loads its x.
+    is_inlined: bool = False
 
     @cached_property
     def reads(self) -> list[Buffer]:

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tflrun.backends.acl_cl.codegen.routine import Routine
-from tflrun.backends.acl_cl.codegen.selection import Selector, takes_prologue
+from tflrun.backends.acl_cl.codegen.selection import Selector, takes_inlined_operand, takes_prologue
 from tflrun.backends.acl_cl.executable import Loop
+from tflrun.backends.acl_cl.inlined_operands import with_inlined_operands
 from tflrun.backends.acl_cl.loops import runs
 from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
 from tflrun.backends.acl_cl.traits import WARP, Traits
@@ -86,16 +87,20 @@ def _phases(
         ]
         return Phase(routines, large)
 
-    def takes(kernel: Kernel) -> bool:
-        is_usual = kernel.origin not in group_limits and not _is_large(kernel, traits)
-        return is_usual and takes_prologue(kernel, traits)
+    def is_usual(kernel: Kernel) -> bool:
+        return kernel.origin not in group_limits and not _is_large(kernel, traits)
 
     kernels = block.kernels
     if not traits.is_gpu:  # where a launch is cheap, and compiling a merged kernel is not
         yield from (phase([kernel], traits.threads) for kernel in kernels)
         return
     if traits.has_warps:
-        kernels = with_prologues(block, traits.threads, takes)
+        kernels = with_prologues(
+            block, traits.threads, lambda k: is_usual(k) and takes_prologue(k, traits)
+        )
+        kernels = with_inlined_operands(
+            block, kernels, lambda k: is_usual(k) and takes_inlined_operand(k, traits)
+        )
     by_level: dict[int, list[Kernel]] = defaultdict(list)
     for kernel, level in levels(kernels).items():
         by_level[level].append(kernel)

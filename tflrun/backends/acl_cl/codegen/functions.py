@@ -56,6 +56,9 @@ class Pointers:
             accesses += [(load.payload, load.address.low) for load in each.loads]
             accesses += [(store.buffer, store.address.low) for store in each.stores]
         self.local = kernel.local if isinstance(kernel, Prefaced) else ()
+        if isinstance(kernel, Prefaced) and kernel.is_inlined:  # its result is never in memory
+            accesses = [access for access in accesses if access[0] not in self.local]
+            self.local = prologue = ()
         self.written = {*kernel.writes, *self.local}
         # What a prologue writes passes between work-items, which `restrict` would rule out.
         self.exchanged = {buffer for each in prologue for buffer in each.writes}
@@ -107,6 +110,12 @@ class Function:
     def returning(self, signature: str, value: Expr) -> str:
         self._lines.append(f"return {self.values(value)[0]};")
         return self._text(register_type(value.dtype), signature)
+
+    def returning_bytes(self, signature: str, value: Expr) -> str:
+        """Emit a function that returns 16 bytes: the lanes' floats, as memory would hold them."""
+        vector = f"(float{self._lanes})({', '.join(self.values(_unrounded(value)))})"
+        self._lines.append(f"return {'narrowed8' if self._lanes == 8 else 'as_uint4'}({vector});")
+        return self._text("uint4", signature)
 
     def filling(self, signature: str, value: Expr) -> str:
         """Emit a function that writes each lane's value to the array `out`."""

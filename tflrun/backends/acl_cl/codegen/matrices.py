@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tflrun.backends.acl_cl.codegen.expressions import register_type
-from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane
+from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, stores_at
 from tflrun.backends.acl_cl.codegen.gemm import Gemm
 from tflrun.backends.acl_cl.codegen.matrix_tilings import (
     Problem,
@@ -19,8 +19,10 @@ from tflrun.backends.acl_cl.codegen.matrix_tilings import (
     tile_bytes,
 )
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
+from tflrun.backends.acl_cl.prologues import Prefaced
 from tflrun.backends.acl_cl.traits import WARP, Traits
-from tflrun.ir.index import Index, coordinate
+from tflrun.ir.expr import TRUE
+from tflrun.ir.index import Index, coordinate, unravel
 from tflrun.ir.kernel import Contract, Kernel
 from tflrun.ir.types import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType, ceil_div
 from tflrun.ir.view import View
@@ -72,6 +74,7 @@ def _problem(gemm: Gemm, operands: Operands) -> Problem:
     pieces = 16 // _piece(x, operands.x_position, operands.depth)
     split = x.dtype == FLOAT32
     has_bytes = operands.bits == 8 and not (operands.scales or operands.w_zero)
+    has_bytes &= not isinstance(gemm.kernel, Prefaced)
     plain = has_bytes and operands.w.buffer.data is not None and gemm.products == 1
     sizes = (gemm.products, gemm.rows, gemm.columns, steps)
     return Problem(*sizes, split, pieces, operands.padded, plain)
@@ -80,6 +83,13 @@ def _problem(gemm: Gemm, operands: Operands) -> Problem:
 def tilings(kernel: Kernel, traits: Traits, operands: Operands | None = None) -> list[Tiling]:
     gemm = Gemm(kernel)
     return ranked(_problem(gemm, operands or _operands(gemm)), traits.threads // WARP, traits.units)
+
+
+def loads_whole_vectors(kernel: Kernel) -> bool:
+    """Return whether x is read 16 bytes at a time, and never outside its bounds."""
+    operands = _operands(Gemm(kernel))
+    inside = operands.x.contains(operands.x_position(coordinate("k", operands.depth)))
+    return inside is TRUE and _piece(operands.x, operands.x_position, operands.depth) == 16
 
 
 def _piece(view: View, position: Locate, depth: int) -> int:
@@ -131,12 +141,19 @@ def routine(
     problem = _problem(gemm, operands)
     x_piece = 16 // problem.pieces
     count = x_piece // dtype.itemsize
-    inside = x.contains(operands.x_position(coordinate("piece", depth // count) * count))
-    functions = [
-        Function(pointers).returning("x_inside(int row, int piece)", inside),
-        address("x_address(int product, int row, int piece)", x, operands.x_position, x_piece),
-        gemm.finish(pointers, in_two=True),
-    ]
+    first = coordinate("piece", depth // count) * count
+    if source := kernel.prologue[0] if isinstance(kernel, Prefaced) and kernel.is_inlined else None:
+        at = unravel(x.layout.address(operands.x_position(first + lane(count))), source.shape)
+        signature = "compute_x(BUFFERS, int product, int row, int piece)"
+        (store,) = stores_at(source, at)
+        functions = [Function(pointers, count).returning_bytes(signature, store.value)]
+    else:
+        inside = x.contains(operands.x_position(first))
+        functions = [
+            Function(pointers).returning("x_inside(int row, int piece)", inside),
+            address("x_address(int product, int row, int piece)", x, operands.x_position, x_piece),
+        ]
+    functions.append(gemm.finish(pointers, in_two=True))
     w_piece = 16
     constant = w.buffer.data is not None
     if not constant:
@@ -165,7 +182,8 @@ def routine(
         "COLUMNS": gemm.columns,
         "DEPTH": depth * dtype.itemsize,
         "LANES": gemm.lanes,
-        "X": pointers.names[x.buffer],
+        "X": "" if source else pointers.names[x.buffer],
+        "X_COMPUTED": int(bool(source)),
         "W": pointers.names[w.buffer],
         "X_SPACE": pointers.space(x.buffer),
         "W_SPACE": pointers.space(w.buffer),

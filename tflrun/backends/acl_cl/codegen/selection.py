@@ -71,6 +71,10 @@ def takes_prologue(kernel: Kernel, traits: Traits) -> bool:
     return _template(kernel, traits)[0] in (matrices, packed_matrices)
 
 
+def takes_inlined_operand(kernel: Kernel, traits: Traits) -> bool:
+    return _template(kernel, traits)[0] is matrices and matrices.loads_whole_vectors(kernel)
+
+
 class Selector:
     """Makes one segment's routines. It packs weights only on demand, as a cache may have them."""
 

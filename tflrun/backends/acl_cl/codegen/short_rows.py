@@ -40,7 +40,7 @@ def routine(kernel: Kernel, team: int, traits: Traits) -> Routine:
 
 def with_prologue(routine: Routine) -> Routine:
     """Return the routine with the code of its kernel's prologue, if that has one."""
-    if not isinstance(routine.kernel, Prefaced):
+    if not isinstance(routine.kernel, Prefaced) or routine.kernel.is_inlined:
         return routine
     threads = routine.threads
     teams = [(k, threads >> (rows_of(k) - 1).bit_length()) for k in routine.kernel.prologue]
