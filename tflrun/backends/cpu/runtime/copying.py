@@ -12,7 +12,7 @@ from tflrun.backends.cpu.target import CACHE_LINE
 from tflrun.cores import usable_cores
 from tflrun.ir.types import Array
 
-_MOST_THREADS = 16
+_MOST_THREADS = 12
 _Cells = ctypes.c_void_p * 4  # the routine, the target, the source and the size
 
 
