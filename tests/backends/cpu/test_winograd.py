@@ -157,3 +157,48 @@ def test_the_flag_turns_it_off(compiled, tmp_path):
 def test_the_option_must_be_a_bool():
     with pytest.raises(tflrun.Error, match="winograd must be True or False"):
         tflrun.load(one_convolution(), winograd="off")
+
+
+def dilated(shape, size, dilation, padding="SAME", **fields):
+    net, rng = Net(), np.random.default_rng(0)
+    weights = rng.uniform(-0.1, 0.1, (64, *size, shape[-1])).astype("float32")
+    steps = {"dilation_h_factor": dilation[0], "dilation_w_factor": dilation[1]}
+    operands = net.input(shape, **fields), weights, np.zeros(64, "float32")
+    return net.model(net.op("CONV_2D", *operands, padding=padding, stride_w=1, stride_h=1, **steps))
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(
+    ("shape", "size", "dilation"),
+    [((2, 31, 35, 64), (3, 3), (2, 3)), ((1, 1, 333, 64), (1, 4), (2, 5))],
+)
+def test_dilated_layers_take_interleaved_tiles(shape, size, dilation, padding, compiled, rng):
+    content, x = (
+        dilated(shape, size, dilation, padding),
+        rng.uniform(-1, 1, shape).astype("float32"),
+    )
+    model, reference = tflrun.load(content, "cpu"), tflrun.load(content, "reference")
+    np.testing.assert_allclose(*model.run(x), *reference.run(x), atol=5e-5)
+    assert compiled == [(Variant.FAST, True)]
+    for column in (0, 1, 17, -1):
+        spiked = x.copy()
+        spiked[0, -1, column, 3] = 1e9
+        np.testing.assert_allclose(*model.run(spiked), *reference.run(spiked), 1e-5, 5e-5)
+
+
+def test_free_sizes_keep_winograd_and_its_checks(compiled, rng):
+    content = dilated((1, 1, 8, 64), (1, 5), (1, 3), free_axes=(2,))
+    model, reference = tflrun.load(content, "cpu"), tflrun.load(content, "reference")
+
+    def check(length, gain=1, spike=0):
+        x = gain * rng.uniform(-1, 1, (1, 1, length, 64)).astype("float32")
+        x[0, 0, 15, 0] += spike
+        np.testing.assert_allclose(*model.run(x), *reference.run(x), 1e-5, 5e-5 * gain)
+
+    for length in (200, 201, 202, 333, 150, 20):
+        check(length)
+    check(170, gain=1e4)
+    assert compiled[2:] == [(Variant.CHECKED, True)]
+    for length in (180, 181):
+        check(length, spike=1e9)
+    assert compiled[3:] == [(Variant.DIRECT, False)] * 2

@@ -78,6 +78,6 @@ class CpuBackend(Backend):
     def _variant_for(self, segment: Segment) -> Variant:
         if segment.updates_in_place or segment.donated:  # a retry needs the inputs unchanged
             return Variant.DIRECT
-        if segment.sizes:
-            return Variant.FREE_SIZES if self._first_variant is Variant.FAST else Variant.DIRECT
+        if segment.sizes and self._first_variant is Variant.FAST:
+            return Variant.CHECKED  # a retry is compiled for one shape, so it must be rare
         return self._first_variant

@@ -17,6 +17,7 @@ import numpy as np
 from tflrun.backends.cpu.llvm.access import family
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.schedule import (
+    FAR_BYTES_PER_CYCLE,
     Phase,
     Slide,
     Span,
@@ -24,6 +25,7 @@ from tflrun.backends.cpu.schedule import (
     alone,
     calls,
     overlapped,
+    spill_cycles,
     split,
     task_count,
 )
@@ -40,8 +42,6 @@ _SAMPLED_BANDS = 4
 _CALL_CYCLES = 150
 _BARRIER_CYCLES = 1500
 _SLID_BYTES_PER_CYCLE = 16
-_FAR_BYTES_PER_CYCLE = 8  # to and from the caches that cores share
-_SHARED_CACHE_BYTES, _FARTHEST_BYTES_PER_CYCLE = 8 << 20, 3  # and past those, to and from memory
 
 
 class Reach(NamedTuple):
@@ -101,7 +101,7 @@ def arrange(
         cycles, first, last = min(options, key=lambda option: option[0] + best[option[1]])
         cycles += best[first] + _BARRIER_CYCLES * (threads > 1)
         if end < len(routines) and (link := links[end - 1]):
-            cycles += _spill_cycles(link.buffer.nbytes / threads, target)
+            cycles += spill_cycles(link.buffer.nbytes / threads, target)
         best.append(cycles)
         endings.append((first, last))
     phases, end = [], len(routines)
@@ -133,14 +133,7 @@ def _passed_on(producer: Routine, users: Counter[Buffer], target: Target) -> Buf
     """Return a routine's result, if it is too large for the cache and has a single consumer."""
     results = [each for each in producer.kernel.writes if each is not FLAG_WORDS]
     private = len(results) == 1 and users[results[0]] == 2
-    return results[0] if private and _spill_cycles(results[0].nbytes, target) else None
-
-
-def _spill_cycles(size: float, target: Target) -> float:
-    """Estimate the cycles lost to cache misses in writing `size` bytes and reading them again."""
-    missed = min(max(2 * size / target.cache_bytes - 0.4, 0), 1)
-    rate = _FAR_BYTES_PER_CYCLE if size < _SHARED_CACHE_BYTES else _FARTHEST_BYTES_PER_CYCLE
-    return 2 * size * missed / rate
+    return results[0] if private and spill_cycles(results[0].nbytes, target) else None
 
 
 def _link(
@@ -237,7 +230,7 @@ class _Band(NamedTuple):
             count = ceil_div(end - first, routine.band)  # of calls
             loading = count * (routine.least_rows - 1) / 6  # in rows
             computing = routine.cycles * (end - first + loading) / routine.rows
-            fetching = count * crowded * routine.weight_bytes / _FAR_BYTES_PER_CYCLE
+            fetching = count * crowded * routine.weight_bytes / FAR_BYTES_PER_CYCLE
             total += count * _CALL_CYCLES + overlapped(computing, fetching)
         return total
 
@@ -272,7 +265,7 @@ class _Cascade(NamedTuple):
         sampled = min(len(bands) * self.band, end - first) - self.band
         task = opening + (sum(later) * (end - first - self.band) / sampled if later else 0)
         passed = sum(link.buffer.nbytes for link in self.links) / threads
-        spilled = _spill_cycles(resident, target) * passed / max(resident, 1) / 2
+        spilled = spill_cycles(resident, target) * passed / max(resident, 1) / 2
         # Threads finish at slightly different times, which wastes part of the last task.
         return task * (ceil_div(len(self.spans), threads) + 0.08 * (threads > 1)) + spilled
 

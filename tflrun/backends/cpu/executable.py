@@ -46,9 +46,12 @@ class Variant(Enum):
 
     FAST = "fast"  # Winograd where it gains; it only notes that an input is large
     CHECKED = "checked"  # the same results, but it compares large inputs with their neighbours
-    FREE_SIZES = "free sizes"  # of the algorithms that may set a flag, only paired channels
     NO_WINOGRAD = "no winograd"
     DIRECT = "direct"  # every result depends on its own window alone, so no flag is ever set
+
+    @property
+    def allows_winograd(self) -> bool:
+        return self in (Variant.FAST, Variant.CHECKED)
 
 
 class Packing(NamedTuple):

@@ -7,6 +7,7 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import Routine
+from tflrun.backends.cpu.target import Target
 from tflrun.classes import dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.sizes import hint
@@ -17,6 +18,8 @@ Span = tuple[int, int]  # a half-open range
 _LEAST_TASK_CYCLES = 5000  # handing a task over and waiting for it takes about a fifth of this
 _TASKS_PER_THREAD = 4  # so that a fast thread can steal from a slow one
 MEMORY_BYTES_PER_CYCLE = 6
+FAR_BYTES_PER_CYCLE = 8  # to and from the caches that cores share
+_SHARED_CACHE_BYTES, _FARTHEST_BYTES_PER_CYCLE = 8 << 20, 3  # and past those, to and from memory
 
 
 class Call(NamedTuple):
@@ -67,6 +70,13 @@ def split(span: Span, parts: int) -> list[Span]:
 def overlapped(computing: float, fetching: float) -> float:
     """Estimate the cycles to compute and fetch at once: prefetching hides most of the shorter."""
     return max(computing, fetching) + 0.3 * min(computing, fetching)
+
+
+def spill_cycles(size: float, target: Target) -> float:
+    """Estimate the cycles lost to cache misses in writing `size` bytes and reading them again."""
+    missed = min(max(2 * size / target.cache_bytes - 0.4, 0), 1)
+    rate = FAR_BYTES_PER_CYCLE if size < _SHARED_CACHE_BYTES else _FARTHEST_BYTES_PER_CYCLE
+    return 2 * size * missed / rate
 
 
 def task_count(cycles: float, threads: int) -> int:

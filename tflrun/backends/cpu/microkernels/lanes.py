@@ -7,6 +7,7 @@ from tflrun.backends.cpu.llvm.access import LANE, family, pattern_of
 from tflrun.backends.cpu.llvm.emitter import reduction_lanes, work
 from tflrun.backends.cpu.llvm.routine import Axis, tile_count
 from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.classes import dataclass
 from tflrun.ir.expr import Expr, substitute, walk
 from tflrun.ir.index import Index, coordinate, coordinates
@@ -51,22 +52,20 @@ def reduced_names(kernel: Kernel) -> set[str]:
 
 
 def _candidates(kernel: Kernel, itemsize: int, target: Target) -> Iterator[Lanes]:
+    """A tile along a free axis becomes a guard even if it is not chosen, so few are offered."""
     axes, most, reduces = _axes(kernel), target.vector_bytes // itemsize, kernel.kind == "reduce"
-
-    values = [store.value for store in kernel.stores]
-    chained = len(values) == 1 and values[0].depth > _LONGEST_CHAIN < work(values)
+    if kernel.writes == [FLAG_WORDS] and is_free(*kernel.shape):  # a check of each Winograd tile
+        axes = []
 
     def tiled(axis: Axis, tile: int) -> Axis:
         return Axis(axis.number, axis.extent, fitted(tile, axis.extent))
 
-    for axis in reversed(axes):
+    streams = bool(axes) and not reduces and _streams_along(kernel, axes[-1], most)
+    for axis in axes[-1:] if streams else reversed(axes):
         # Several registers overlap their latencies, and read whole runs of cache lines.
-        if itemsize == 4 and (reduces or (chained and axis is axes[-1])):
-            wide = [
-                count
-                for count in (4 * most, 2 * most)
-                if divides(count, axis.extent) or (not reduces and below(16 * count, axis.extent))
-            ]
+        if itemsize == 4 and (reduces or (axis is axes[-1] and _is_long_chain(kernel))):
+            long = not (reduces or is_free(axis.extent)) and axis.extent > _MOST_LANES * most
+            wide = [count for count in (4 * most, 2 * most) if long or divides(count, axis.extent)]
             yield from (Lanes((tiled(axis, count),)) for count in wide[:1])
         yield Lanes((tiled(axis, most),))
     if len(axes) > 1:
@@ -77,9 +76,21 @@ def _candidates(kernel: Kernel, itemsize: int, target: Target) -> Iterator[Lanes
             if outer.tile * last.extent <= _MOST_LANES:
                 yield Lanes((outer, tiled(last, last.extent)))
         for axis in () if reduces else _transposed_axes(kernel, others, last):
-            long = min(most, _MOST_LANES // 4)
-            yield from (Lanes((tiled(axis, a), tiled(last, b))) for a, b in ((4, long), (long, 4)))
+            run = min(most, _MOST_LANES // 4)
+            yield from (Lanes((tiled(axis, a), tiled(last, b))) for a, b in ((4, run), (run, 4)))
     yield Lanes()
+
+
+def _streams_along(kernel: Kernel, axis: Axis, lanes: int) -> bool:
+    """Return whether the axis fills a vector, and no access is strided along it."""
+    at = coordinates(kernel.shape)[axis.number]
+    strides = (access.address.stride(at) for access in _grouped(kernel.loads, kernel.stores))
+    return hint(axis.extent) >= lanes and all(s is not None and hint(s) in (0, 1) for s in strides)
+
+
+def _is_long_chain(kernel: Kernel) -> bool:
+    first, *others = (store.value for store in kernel.stores)
+    return not others and first.depth > _LONGEST_CHAIN and work([first]) > _LONGEST_CHAIN
 
 
 def _axes(kernel: Kernel) -> list[Axis]:
@@ -189,9 +200,8 @@ class _Estimate:
         if runs := pattern.runs(exactly=access.stores):
             size = runs.length * access.itemsize
             moves: float = len(runs.starts) * ceil_div(size, self._target.vector_bytes)
-            moves += (
-                0.1 * (len(runs.starts) - 1) * access.stores
-            )  # short stores cost more than loads
+            if access.stores:  # so that a transposition has short loads, not short stores
+                moves += 0.1 * (len(runs.starts) - 1)
             shuffles = 2 * ceil_div(len(runs.starts) * size, self._target.vector_bytes)
             return access.count * (moves + shuffles * (runs.places != list(range(lanes))))
         return access.count * lanes * (2 if access.stores else 1.5) * (1 + (access.itemsize < 4))

@@ -24,8 +24,7 @@ _MOST_WORK_LEFT = 0.6
 
 @kernel_pass
 def widen_few_outputs(kernel: Kernel, out: Rewriter) -> Kernel:
-    allowed = out.context.variant not in (Variant.DIRECT, Variant.FREE_SIZES)
-    if not (allowed and is_plain_contraction(kernel)):
+    if not is_plain_contraction(kernel) or out.context.variant is Variant.DIRECT:
         return kernel
     pixels = _pixels_per_vector(kernel, out.target)
     return _with_pixels_as_outputs(kernel, pixels, out) if pixels > 1 else kernel

@@ -16,7 +16,6 @@ import math
 from dataclasses import replace
 
 from tflrun.backends.cpu.cost_model import BALANCING_CYCLES, TRIPLE, choose_paired_tile
-from tflrun.backends.cpu.executable import Variant
 from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
 from tflrun.backends.cpu.transforms.operands import has_dense_channels, odd_pitch, read_pixels
 from tflrun.backends.cpu.transforms.packing import MANY_PIXELS, Paired, direct_cycles, is_shared
@@ -71,7 +70,7 @@ def pair_channels(kernel: Kernel, out: Rewriter) -> Kernel:
 def _may_pair(core: Contract, context: Context) -> bool:
     return (
         context.target.has_adders
-        and context.variant not in (Variant.NO_WINOGRAD, Variant.DIRECT)
+        and context.variant.allows_winograd
         and core.dense_weights
         and core.x.dtype == core.w.dtype == core.dtype == FLOAT32
         and core.x.ndim == 4

@@ -12,15 +12,17 @@ outlier (`winograd_outliers.py`) is repeated with direct convolution.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
+from operator import itemgetter
 
 import numpy as np
 
-from tflrun.backends.cpu.cost_model import choose_tile
+from tflrun.backends.cpu.cost_model import Tile, choose_tile
 from tflrun.backends.cpu.executable import Variant
 from tflrun.backends.cpu.llvm.native import fma
 from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
-from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
+from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped, spill_cycles
 from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.backends.cpu.transforms.operands import element_or, odd_pitch, stores_at
 from tflrun.backends.cpu.transforms.recode import Recode
@@ -28,48 +30,49 @@ from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
 from tflrun.backends.cpu.transforms.winograd_outliers import add_outlier_check, flag_large_input
 from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
+from tflrun.backends.cpu.transforms.winograd_tiles import Tiling
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, as_index, coordinates, ravel
 from tflrun.ir.kernel import Contract, Kernel, Store, accumulator
 from tflrun.ir.layout import Layout
+from tflrun.ir.sizes import hint, is_free
 from tflrun.ir.sliding import Sliding
-from tflrun.ir.types import FLOAT32, FLOAT64, INT16, DType, ceil_div
+from tflrun.ir.types import FLOAT32, FLOAT64, INT16, DType, ceil_div, round_up
 from tflrun.ir.view import View
 
 _LEAST_CYCLES = 100_000  # a cheaper direct layer is not worth compiling three more routines
 _LEAST_GAIN = 1.15
 _TRANSFORM_CYCLES = 3  # for each vector that goes into the products, or comes out
 
-Schemes = tuple[Scheme, ...]  # for height and width
-
 
 @kernel_pass
 def use_winograd(kernel: Kernel, out: Rewriter) -> Kernel:
-    allowed = is_plain_contraction(kernel) and out.context.variant in (
-        Variant.FAST,
-        Variant.CHECKED,
-    )
-    schemes = _choose_schemes(kernel, out.target) if allowed else None
-    return _winograd(kernel, schemes, out) if schemes else kernel
+    allowed = is_plain_contraction(kernel) and out.context.variant.allows_winograd
+    tiling = _choose_tiling(kernel, out.target) if allowed else None
+    return _winograd(kernel, tiling, out) if tiling else kernel
 
 
-def _choose_schemes(kernel: Kernel, target: Target) -> Schemes | None:
-    """Return the fastest schemes, if they clearly beat direct convolution."""
+def _choose_tiling(kernel: Kernel, target: Target) -> Tiling | None:
+    """Return the fastest tiling, if it clearly beats direct convolution."""
     core = kernel.core
     assert isinstance(core, Contract)
     if core.noise_sensitive and core.dtype.kind == "f":
         return None
     sliding, dot = core.sliding, choose_dot(core, target)
-    plain = (*sliding.stride, *sliding.dilation) == (1, 1, 1, 1) and core.x.ndim == 4
-    if not plain or core.w.data is None or sliding.taps == 1 or core.x.shape[3] < dot.lanes(target):
+    plain = sliding.stride == (1, 1) and core.x.ndim == 4 and core.w.data is not None
+    if not plain or sliding.taps == 1 or core.x.shape[3] < dot.lanes(target):
         return None
-    candidates = product(*(_schemes(taps, _most_points(core, dot)) for taps in sliding.size))
-    costs = {schemes: _cycles(kernel, core, schemes, dot, target) for schemes in candidates}
-    best = min(costs, key=costs.__getitem__, default=None)
-    pixels, outputs = math.prod(kernel.shape[:3]), kernel.shape[3]
+    # A dilation means nothing along an axis with one tap.
+    down, across = (sliding.dilation[axis] if sliding.size[axis] > 1 else 1 for axis in (0, 1))
+    sliding = replace(sliding, dilation=(down, across))
+    heights, widths = (_schemes(taps, _most_points(core, dot)) for taps in sliding.size)
+    candidates = [Tiling(kernel.shape[0], sliding, both) for both in product(heights, widths)]
+    costs = [(_cycles(core, tiling, dot, target), tiling) for tiling in candidates]
+    cycles, best = min(costs, key=itemgetter(0), default=(math.inf, None))
+    pixels, outputs = hint(math.prod(kernel.shape[:3])), kernel.shape[3]
     direct = _product_cycles(1, pixels, core.depth, outputs, dot, target)
-    return best if best and direct >= max(_LEAST_CYCLES, _LEAST_GAIN * costs[best]) else None
+    return best if direct >= max(_LEAST_CYCLES, _LEAST_GAIN * cycles) else None
 
 
 def _schemes(taps: int, most_points: int) -> list[Scheme]:
@@ -93,11 +96,13 @@ def _stays_exact(core: Contract) -> bool:
     return 9 * max(x, w) < 2**15 and 4 * x * w * core.depth < 2**31
 
 
-def _cycles(kernel: Kernel, core: Contract, schemes: Schemes, dot: Dot, target: Target) -> float:
-    tiles, points = math.prod(_tile_grid(kernel, schemes)), math.prod(s.points for s in schemes)
-    channels, outputs = core.x.shape[3], kernel.shape[3]
-    vectors = sum(ceil_div(count, dot.lanes(target)) for count in (channels, outputs))
-    transforming = _TRANSFORM_CYCLES * tiles * points * vectors
+def _cycles(core: Contract, tiling: Tiling, dot: Dot, target: Target) -> float:
+    tiles, points = hint(tiling.tiles), math.prod(tiling.inputs)
+    channels, outputs = core.x.shape[3], core.w.shape[0]
+    vectors = tiles * points * sum(ceil_div(n, dot.lanes(target)) for n in (channels, outputs))
+    transforming: float = _TRANSFORM_CYCLES * vectors
+    if is_free(tiling.tiles):  # no cascade then keeps them in the cache
+        transforming += spill_cycles(vectors * target.vector_bytes, target)
     return transforming + _product_cycles(points, tiles, channels, outputs, dot, target)
 
 
@@ -110,34 +115,39 @@ def _product_cycles(
     return overlapped(computing, fetching)
 
 
-def _tile_grid(kernel: Kernel, schemes: Schemes) -> tuple[int, int, int]:
-    batch, height, width, _ = kernel.shape
-    return batch, ceil_div(height, schemes[0].outputs), ceil_div(width, schemes[1].outputs)
+def _product_tile(rows: int, core: Contract, target: Target) -> Tile:
+    dot = choose_dot(core, target)
+    steps = ceil_div(core.x.shape[3], dot.group)
+    return choose_tile((1, rows), core.w.shape[0], steps, CACHE_LINE, dot, target)
 
 
-def _winograd(kernel: Kernel, schemes: Schemes, out: Rewriter) -> Kernel:
+def _winograd(kernel: Kernel, tiling: Tiling, out: Rewriter) -> Kernel:
     """Add the transforms of both operands and their product, and return the output transform."""
     core, checked = kernel.core, out.context.variant is Variant.CHECKED
     assert isinstance(core, Contract)
     dtype = FLOAT32 if core.dtype == FLOAT32 else INT16
-    grid, points = _tile_grid(kernel, schemes), math.prod(scheme.points for scheme in schemes)
-    tiles, outputs = math.prod(grid), kernel.shape[3]
-    w = _evaluated_filter(core, schemes, dtype, out)
+    tiles, points, outputs = tiling.tiles, math.prod(tiling.inputs), kernel.shape[3]
+    if is_free(tiles):  # with spare rows, the products' register tile fits the shortest length too
+        tiles = round_up(tiles, _product_tile(hint(tiles), core, out.target).width)
+    w = _evaluated_filter(core, tiling.schemes, dtype, out)
     if dtype == FLOAT32 and checked:
-        add_outlier_check(core, schemes, grid, out)
-    x = _evaluated_input(core, schemes, grid, dtype, out, dtype == FLOAT32 and not checked)
+        add_outlier_check(core, tiling, out)
+    x = _by_tile(points, tiles, core.x.shape[3], dtype)
+    _evaluate_input(core, tiling, x, out, flags_large=dtype == FLOAT32 and not checked)
 
     products = _by_tile(points, tiles, outputs, core.dtype)
     shape = (points, 1, 1, tiles, outputs)
     address = products.expand(1, 2).layout.address(coordinates(shape))
     store = Store(products.buffer, address, accumulator(core.dtype))
     matrices = Contract(x.expand(1, 2), w.expand(2, 3), Sliding((1, tiles)), core.dtype)
-    name = "winograd " + "x".join(str(scheme.outputs) for scheme in schemes)
+    name = "winograd " + "x".join(map(str, tiling.outputs))
     out.add(name, Kernel(shape, (store,), matrices, kernel.nodes))
-    return _combined(kernel, products, schemes, grid)
+    return _combined(kernel, products, tiling)
 
 
-def _evaluated_filter(core: Contract, schemes: Schemes, dtype: DType, out: Rewriter) -> View:
+def _evaluated_filter(
+    core: Contract, schemes: Sequence[Scheme], dtype: DType, out: Rewriter
+) -> View:
     """Evaluate the filter at each point. Integer weights are doubled, to keep the factors whole.
 
     This runs only once, so it loops over a table of factors. Unrolled, it would take longer to
@@ -163,53 +173,41 @@ def _evaluated_filter(core: Contract, schemes: Schemes, dtype: DType, out: Rewri
     return w
 
 
-def _evaluated_input(
-    core: Contract,
-    schemes: Schemes,
-    grid: tuple[int, int, int],
-    dtype: DType,
-    out: Rewriter,
-    flags_large: bool,
-) -> View:
-    shape = (*grid, core.x.shape[3])
-    batch, *cell, channel = coordinates(shape)
-    top, left = (cell[a] * schemes[a].outputs - core.sliding.padding[a] for a in (0, 1))
+def _evaluate_input(
+    core: Contract, tiling: Tiling, x: View, out: Rewriter, flags_large: bool
+) -> None:
+    shape = (*tiling.grid, core.x.shape[3])
+    *cell, channel = coordinates(shape)
     source = core.x
-    if source.dtype != dtype or core.x_zero:
-        source = out.recoded(source, Recode(dtype, -core.x_zero))
-    pixels = [
-        element_or(source, (batch, top + row, left + column, channel), 0)
-        for row, column in np.ndindex(schemes[0].points, schemes[1].points)
-    ]
-    values = _along_both(Scheme.evaluate_input, schemes, pixels, schemes[1].points)
-    x, tile = _by_tile(len(values), math.prod(grid), shape[3], dtype), ravel((batch, *cell), grid)
+    if source.dtype != x.dtype or core.x_zero:
+        source = out.recoded(source, Recode(x.dtype, -core.x_zero))
+    places = np.ndindex(tiling.inputs)
+    pixels = [element_or(source, (*tiling.source(cell, place), channel), 0) for place in places]
+    values = _along_both(Scheme.evaluate_input, tiling, pixels)
+    tile = ravel(cell, tiling.grid)
     stores = [
         Store(x.buffer, x.layout.address((as_index(point), tile, channel)), value)
         for point, value in enumerate(values)
     ]
     if flags_large:
-        stores.append(flag_large_input(core, schemes, grid, pixels))
+        stores.append(flag_large_input(core, tiling, pixels))
     out.add("evaluate", Kernel(shape, tuple(stores)))
-    return x
 
 
-def _combined(
-    kernel: Kernel, products: View, schemes: Schemes, grid: tuple[int, int, int]
-) -> Kernel:
-    shape = (*grid, kernel.shape[3])
-    batch, *cell, output = coordinates(shape)
-    tile = ravel((batch, *cell), grid)
+def _combined(kernel: Kernel, products: View, tiling: Tiling) -> Kernel:
+    shape = (*tiling.grid, kernel.shape[3])
+    *cell, output = coordinates(shape)
+    tile = ravel(cell, tiling.grid)
     values = [products[point, tile, output] for point in range(products.shape[0])]
-    totals = _along_both(Scheme.combine, schemes, values, schemes[1].points)
-    doublings = sum(scheme.taps > 1 for scheme in schemes)
+    totals = _along_both(Scheme.combine, tiling, values)
+    doublings = sum(scheme.taps > 1 for scheme in tiling.schemes)
     stores = []
-    for place, total in zip(np.ndindex(*(s.outputs for s in schemes)), totals, strict=True):
-        y, x = (cell[a] * schemes[a].outputs + place[a] for a in (0, 1))
+    for place, total in zip(np.ndindex(tiling.outputs), totals, strict=True):
         result = total if total.dtype.kind == "f" else total >> doublings
-        stores += stores_at(kernel, (batch, y, x, output), result)
+        stores += stores_at(kernel, (*tiling.result(cell, place), output), result)
     if products.dtype.kind == "f":
         # Each product reaches some corner of the tile, so checking the corners is enough.
-        width = schemes[1].outputs
+        width = tiling.outputs[1]
         probe = (totals[0] + totals[width - 1]) + (totals[-width] + totals[-1])
         stores.append(retry_unless_finite(probe))
     return Kernel(shape, tuple(stores), nodes=kernel.nodes, label="combine")
@@ -224,11 +222,11 @@ def _by_tile(points: int, tiles: int, channels: int, dtype: DType) -> View:
 
 def _along_both(
     transform: Callable[[Scheme, Sequence[Expr]], list[Expr]],
-    schemes: Schemes,
+    tiling: Tiling,
     values: Sequence[Expr],
-    width: int,
 ) -> list[Expr]:
     """Transform the columns of a row-major grid, and then its rows."""
+    schemes, width = tiling.schemes, tiling.inputs[1]
 
     def along(axis: int, line: Sequence[Expr]) -> Sequence[Expr]:
         return line if schemes[axis].taps == 1 else transform(schemes[axis], line)

@@ -19,20 +19,17 @@ from tflrun.backends.cpu.llvm.native import fma
 from tflrun.backends.cpu.transforms.operands import element_or
 from tflrun.backends.cpu.transforms.retry_flags import set_flag
 from tflrun.backends.cpu.transforms.rewriter import Rewriter
-from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
+from tflrun.backends.cpu.transforms.winograd_tiles import Tiling
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import maximum
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import Contract, Kernel, Store
 from tflrun.ir.reduction import reduce
-from tflrun.ir.types import Shape
 
 _MOST_RATIO = 1024.0  # costs 10 of float32's 24 bits
 
 
-def flag_large_input(
-    core: Contract, schemes: Sequence[Scheme], grid: Shape, pixels: Sequence[Expr]
-) -> Store:
+def flag_large_input(core: Contract, tiling: Tiling, pixels: Sequence[Expr]) -> Store:
     """Set NEEDS_CHECKS if a tile's `pixels`, in row-major order, may hold an outlier.
 
     A sum of squares takes one instruction for each value, and is at least the largest square.
@@ -40,42 +37,39 @@ def flag_large_input(
 
     def share(axis: int) -> range:
         """Return the pixels that a tile checks. Tiles overlap, so a part of each may suffice."""
-        scheme, padding = schemes[axis], core.sliding.padding[axis]
-        covered = grid[1 + axis] * scheme.outputs >= core.x.shape[1 + axis]
-        if covered and 0 <= padding < scheme.taps:
+        scheme, dilation = tiling.schemes[axis], tiling.sliding.dilation[axis]
+        padding, misaligned = divmod(core.sliding.padding[axis], dilation)
+        covered = tiling.grid[1 + 2 * axis] * scheme.outputs * dilation >= core.x.shape[1 + axis]
+        if covered and not misaligned and 0 <= padding < scheme.taps:
             return range(padding, padding + scheme.outputs)
         return range(scheme.points)
 
     def squares(row: int) -> Expr:
-        first, *others = (pixels[row * schemes[1].points + column] for column in share(1))
+        first, *others = (pixels[row * tiling.inputs[1] + column] for column in share(1))
         return fold(lambda total, x: fma(x, x, total), others, first * first)
 
     return set_flag(NEEDS_CHECKS, fold(Expr.__add__, map(squares, share(0))) >= _MOST_RATIO**2)
 
 
-def add_outlier_check(
-    core: Contract, schemes: Sequence[Scheme], grid: Shape, out: Rewriter
-) -> None:
+def add_outlier_check(core: Contract, tiling: Tiling, out: Rewriter) -> None:
     """Add the kernels that set NEEDS_DIRECT if any tile has an outlier."""
-    x, sliding = core.x, core.sliding
+    x, sliding, tile = core.x, core.sliding, coordinates(tiling.grid)
     magnitudes = out.map(
         "magnitudes",
         x.shape[:3],
         lambda at: reduce("max", x.shape[3], lambda channel: abs(x[(*at, channel)])),
     )
-    batch, *cell = coordinates(grid)
-    top, left = (cell[axis] * schemes[axis].outputs for axis in (0, 1))
 
     def largest(rows: range, columns: range) -> Expr:
-        y, x = top - sliding.padding[0], left - sliding.padding[1]
-        places = ((batch, y + row, x + column) for row, column in product(rows, columns))
+        places = (tiling.source(tile, place) for place in product(rows, columns))
         return fold(maximum, (element_or(magnitudes, at, 0) for at in places))
 
-    limit = largest(*(range(scheme.points) for scheme in schemes)) * (1 / _MOST_RATIO)
+    limit = largest(*map(range, tiling.inputs)) * (1 / _MOST_RATIO)
     dwarfed = []
-    for row, column in np.ndindex(*(scheme.outputs for scheme in schemes)):
+    for row, column in np.ndindex(tiling.outputs):
         window = largest(range(row, row + sliding.size[0]), range(column, column + sliding.size[1]))
-        inside = (top + row).within(sliding.output[0]) & (left + column).within(sliding.output[1])
+        _, down, across = tiling.result(tile, (row, column))
+        inside = down.within(sliding.output[0]) & across.within(sliding.output[1])
         dwarfed.append(inside & (window < limit))
     found = (limit > 1) & fold(Expr.__or__, dwarfed)
-    out.add("outliers", Kernel(grid, (set_flag(NEEDS_DIRECT, found),)))
+    out.add("outliers", Kernel(tiling.grid, (set_flag(NEEDS_DIRECT, found),)))
