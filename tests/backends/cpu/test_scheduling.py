@@ -9,6 +9,7 @@ from tests.backends.cpu.sketches import inverted_residual, layer, requantized, s
 from tests.backends.cpu.targets import compile_for
 from tests.segments import Sketch, sliding_over, softmax
 from tflrun.backends.cpu import cascades
+from tflrun.ir.kernel import Window
 from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32
@@ -127,3 +128,23 @@ def test_a_long_chain_of_operations_takes_several_vectors_at_once(run):
         x = sketch.apply(lambda code: lookup(table, code, -128), x)
         x = requantized(sketch, sketch.apply(lambda code: code.cast(INT32) * 700, x))
     run(sketch.returning(x))
+
+
+WINDOWS = {  # the image, and the filter's size, stride and dilation
+    "two rows of results": ((9, 11), (3, 3), 1, 1),
+    "strided": ((9, 11), (3, 3), 2, 1),
+    "dilated": ((9, 11), (3, 2), 1, 2),
+    "strided and dilated": ((9, 11), (3, 3), 2, 2),
+    "two groups of rows": ((9, 11), (5, 5), 1, 1),
+    "one column": ((20, 1), (2, 1), 1, 1),
+}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("name", WINDOWS)
+def test_depthwise_bytes_are_exact(run, name, dtype):
+    sketch, (image, size, stride, dilation) = Sketch(), WINDOWS[name]
+    x, w = sketch.input((2, *image, 40), dtype), sketch.weights((*size, 40), "int8")
+    output, padding = tuple(-(-n // stride) for n in image), (1, size[1] // 2)
+    sliding = Sliding(output, size, (stride,) * 2, (dilation,) * 2, padding)
+    run(sketch.returning(sketch.window(Window(x, w, sliding, INT32, fill=7))))

@@ -3,6 +3,9 @@
 Lanes are channels, and the pixels of a tile share their loads. Padding needs no masks and no second
 version of the code: before the loop over channels, each pointer to a row or column outside the
 input is redirected to a block that holds the `fill` value.
+
+With VNNI, a depthwise convolution of bytes interleaves up to four rows of x, and the same rows of
+the filter, so that one dot takes a column of taps.
 """
 
 import functools
@@ -13,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tflrun.backends.cpu.llvm.access import concatenate
 from tflrun.backends.cpu.llvm.arithmetic import convert, emit_operation, first_if_beyond
 from tflrun.backends.cpu.llvm.emitter import Emitter
 from tflrun.backends.cpu.llvm.routine import (
@@ -23,20 +27,24 @@ from tflrun.backends.cpu.llvm.routine import (
     element_of,
     tile_count,
 )
-from tflrun.backends.cpu.llvm.writer import Offset, Value
+from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
+from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.microkernels.epilogue import Epilogue
 from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.window_operands import takes_byte_dots
 from tflrun.ir.expr import TRUE
 from tflrun.ir.index import Index, as_index, coordinate
 from tflrun.ir.kernel import Kernel, Window
 from tflrun.ir.reduction import identity
 from tflrun.ir.sizes import fitted, hint
 from tflrun.ir.sliding import Sliding
-from tflrun.ir.types import ceil_div
+from tflrun.ir.types import INT8, INT32, UINT8, ceil_div
 from tflrun.ir.view import View
 
 _TAP = ("tap_row", "tap_column")
 _MOST_UNROLLED = (3, 7)  # rows and columns of taps
+_BYTES = dots.Dot(UINT8, INT8, INT32, 4)
+_GROUP = _BYTES.group
 
 
 def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
@@ -44,7 +52,8 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
     assert isinstance(core, Window)
     widest = max(core.dtype.itemsize, *(buffer.dtype.itemsize for buffer in kernel.writes))
     lanes = fitted(target.vector_bytes // widest, kernel.shape[3])
-    tiles = (1, *_choose_tile(core.sliding, core.depth, target), lanes)
+    by_columns = takes_byte_dots(kernel, target)
+    tiles = (1, *_choose_tile(core.sliding, by_columns, target), lanes)
     axes = [Axis(n, *both) for n, both in enumerate(zip(kernel.shape, tiles, strict=True))]
     batch, height, width, channels = axes
     epilogue = Epilogue(kernel, axes[1:], core.dtype, sums=core.combine == "add")
@@ -58,29 +67,34 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
             if core.combine == "max":
                 least = Emitter(code, 1, {}).value(identity("max", core.dtype))
                 totals = [code.splat(least, lanes)] * len(totals)
-            epilogue.finish(code, [bound], _Tile(code, core, axes).combined(bound, totals))
+            tile = (_ByteTile if by_columns else _Tile)(code, core, axes)
+            epilogue.finish(code, [bound], tile.combined(bound, totals))
 
     vectors = hint(tile_count(axes)) * height.tile * width.tile
-    cycles = vectors * (0.7 * core.depth + epilogue.work / 2 + 1)
+    cycles = vectors * ((0.3 if by_columns else 0.7) * core.depth + epilogue.work / 2 + 1)
     return code.finish(kernel, label, [batch, height], width.tiles, cycles)
 
 
 @functools.lru_cache(maxsize=256)
-def _choose_tile(sliding: Sliding, depth: int, target: Target) -> tuple[int, int]:
+def _choose_tile(sliding: Sliding, by_columns: bool, target: Target) -> tuple[int, int]:
     """Choose the tile with the least work, among those that leave registers for the operands."""
     room, (rows, columns) = target.registers // 2, map(hint, sliding.output)
+    depth = sliding.taps
 
     def cost(tile: tuple[int, int]) -> float:
         reached = 1
         for axis, count in enumerate(tile):
             taps = product(range(count), range(sliding.size[axis]))
             places = {n * sliding.stride[axis] + tap * sliding.dilation[axis] for n, tap in taps}
-            unrolled = sliding.size[axis] <= _MOST_UNROLLED[axis]
+            unrolled = by_columns or sliding.size[axis] <= _MOST_UNROLLED[axis]
             reached *= len(places) if unrolled else count * sliding.size[axis]
         tiles = ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
         return tiles * (tile[0] * tile[1] * (depth + 6) + reached + depth + 10)
 
     heights = range(1, min(rows, room if columns == 1 else 2) + 1)
+    if by_columns:  # rows of results share their dots' x only if one group holds all that they read
+        shifts = sliding.stride[0] == sliding.dilation[0]
+        heights = heights[: max(_GROUP - sliding.size[0], 0) * shifts + 1]
     widths = range(1, min(columns, 8) + 1)
     return min((tile for tile in product(heights, widths) if tile[0] * tile[1] <= room), key=cost)
 
@@ -91,6 +105,13 @@ class _Line(NamedTuple):
     distance: int  # in elements, from the tile's first line
     inside: Value | None  # whether it lies inside x; None if it always does
     uses: list[tuple[int, int]]  # each output row or column that reads it, with the tap
+
+
+class _Operands(NamedTuple):
+    rows: list[_Line]
+    columns: list[_Line]
+    x_at: Callable[[_Line, _Line], Value]  # loads a vector, as it is stored
+    weights: Callable[[int, int], Value | None]  # by a tap's row and column
 
 
 class _Tile:
@@ -112,7 +133,17 @@ class _Tile:
 
     def _unrolled(self, emitter: Emitter, totals: list[Value]) -> list[Value]:
         """Combine the unrolled taps input by input, which loads each once and soon frees it."""
-        code, core, (batch, _, width, channels) = self._code, self._core, self._axes
+        core, width = self._core, self._axes[2].tile
+        rows, columns, x_at, weights = self._operands(emitter)
+        for row, column in product(rows, columns):
+            x = convert(self._code, x_at(row, column), core.x.dtype, core.dtype)
+            for (down, tap_row), (across, tap_column) in product(row.uses, column.uses):
+                place = down * width + across
+                totals[place] = self._with(totals[place], x, weights(tap_row, tap_column))
+        return totals
+
+    def _operands(self, emitter: Emitter) -> _Operands:
+        code, core, (batch, _, _, channels) = self._code, self._core, self._axes
         tap = [
             coordinate(name, iterations)
             for name, iterations in zip(_TAP, self._iterations, strict=True)
@@ -122,20 +153,17 @@ class _Tile:
         address = core.x.layout.address([batch.start, *corner, as_index(0)])
         start, element = emitter.pointer(core.x.buffer, address), element_of(core.x.dtype)
         weights, channel = self._weights(emitter, tap), emitter.offset(channels.start)
-        for row in rows:
-            line = self._or_fill(row, code.advanced(start, element, row.distance), columns)
-            for column in columns:
-                pointer, distance = line, column.distance
-                if column.inside:
-                    pointer = self._or_fill(column, code.advanced(line, element, distance), columns)
-                    distance = 0
-                pointer = code.advanced(pointer, element, channel.plus(distance))
-                stored = code.load(pointer, element, channels.tile)
-                x = convert(code, stored, core.x.dtype, core.dtype)
-                for (down, tap_row), (across, tap_column) in product(row.uses, column.uses):
-                    place = down * width.tile + across
-                    totals[place] = self._with(totals[place], x, weights(tap_row, tap_column))
-        return totals
+
+        def x_at(row: _Line, column: _Line) -> Value:
+            pointer = self._or_fill(row, code.advanced(start, element, row.distance), columns)
+            distance = column.distance
+            if column.inside:
+                pointer = self._or_fill(column, code.advanced(pointer, element, distance), columns)
+                distance = 0
+            pointer = code.advanced(pointer, element, channel.plus(distance))
+            return code.load(pointer, element, channels.tile)
+
+        return _Operands(rows, columns, x_at, weights)
 
     def _with(self, total: Value, x: Value, w: Value | None) -> Value:
         code, core = self._code, self._core
@@ -184,3 +212,53 @@ class _Tile:
             self._fill = View.of(np.full(abs(reach) + x.shape[3], self._core.fill, x.dtype))
         outside = self._code.pointer(self._fill.buffer, Offset(None, max(-reach, 0)))
         return self._code.select(line.inside, pointer, outside)
+
+
+class _ByteTile(_Tile):
+    """Sums with dots, whose four bytes are those of one channel in four rows."""
+
+    def __init__(self, code: Frame, core: Window, axes: Sequence[Axis]) -> None:
+        super().__init__(code, core, axes)
+        self._iterations = [1, 1]
+
+    def _unrolled(self, emitter: Emitter, totals: list[Value]) -> list[Value]:
+        code, (_, height, width, channels) = self._code, self._axes
+        rows, columns, x_at, weights = self._operands(emitter)
+        groups = [rows[first : first + _GROUP] for first in range(0, len(rows), _GROUP)]
+
+        @functools.cache
+        def packed(group: int, column: int) -> Value:
+            """Return the weights for the tile's first row of results."""
+            uses = (use for line in groups[group] for use in line.uses)
+            taps = (weights(tap, column) for down, tap in uses if not down)
+            return self._interleaved([tap for tap in taps if tap])
+
+        def dot(total: Value, x: Value, w: Value) -> Value:
+            return dots.fused_dot(code, _BYTES, total, x, w)
+
+        # A dot takes x unsigned. Flipping a sign bit adds 128, whose products come off the totals.
+        signed, taps = self._core.x.dtype == INT8, range(self._core.sliding.size[1])
+        excess, flip = (code.splat(literal(n, "i32"), channels.tile) for n in (0, 0x80808080))
+        if signed:
+            for group, tap in product(range(len(groups)), taps):
+                excess = dot(excess, flip, packed(group, tap))
+            totals = [code.binary("sub", total, excess) for total in totals]
+        for group, column in product(range(len(groups)), columns):
+            x = self._interleaved([x_at(row, column) for row in groups[group]])
+            x = code.binary("xor", x, flip) if signed else x
+            for down, (across, tap) in product(range(height.tile), column.uses):
+                place, w = down * width.tile + across, packed(group, tap)
+                totals[place] = dot(totals[place], x, code.binary("shl", w, 8 * down))
+        return totals
+
+    def _interleaved(self, rows: Sequence[Value]) -> Value:
+        """Return each channel's bytes of up to four rows as one word, filled up with zeros."""
+        code, lanes = self._code, rows[0].lanes
+        zeros = [Value("zeroinitializer", "i8", lanes)] * (_GROUP - len(rows))
+        whole = concatenate(code, [*rows, *zeros])
+        # One shuffle of words and one within 128 bits, which any AVX-512 has instructions for.
+        words = code.convert("bitcast", whole, "i32", lanes)
+        words = code.shuffle(words, [n % 4 * 4 + n // 4 for n in range(lanes)])
+        picks = [n // 16 * 16 + n % 4 * 4 + n % 16 // 4 for n in range(whole.lanes)]
+        mixed = code.shuffle(code.convert("bitcast", words, "i8", whole.lanes), picks)
+        return code.convert("bitcast", mixed, "i32", lanes)

@@ -183,7 +183,7 @@ def _padded(x: View, sliding: Sliding, recode: Recode, fill: int, out: Rewriter)
 
     def element(at: Sequence[Index]) -> Expr:
         moves = zip(at, (0,) * len(leading) + before, strict=True)
-        return element_or(x, [index - move for index, move in moves], fill, recode)
+        return element_or(x, [index - move for index, move in moves], fill, recode.in_bytes)
 
     padded = out.map("pad", (*leading, *extents), element)
     return View(padded.buffer, Layout.dense((*leading, height, width, channels)))

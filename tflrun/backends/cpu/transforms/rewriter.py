@@ -86,7 +86,9 @@ class Rewriter:
                 ]
                 self.kernels[number] = replace(kernel, stores=(*kernel.stores, *added))
             if not writers:
-                self.fill("convert", copy, lambda at: recode(View(buffer, copy.layout)[at]))
+                self.fill(
+                    "convert", copy, lambda at: recode.in_bytes(View(buffer, copy.layout)[at])
+                )
             elif recode.dtype.itemsize <= 2:
                 self.context.duplicates[buffer] = (copy.buffer, recode)
             known[buffer, recode] = copy.buffer

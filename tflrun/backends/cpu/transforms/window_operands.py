@@ -7,17 +7,20 @@ import numpy as np
 from tflrun.backends.cpu.llvm.integers import reach
 from tflrun.backends.cpu.llvm.native import whole
 from tflrun.backends.cpu.microkernels.epilogue import split_bias
+from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import has_dense_channels, with_accumulator
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import Kernel, Window, accumulator
-from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT8, DType
+from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, DType
+
+_MOST_DOTTED_TAPS = 7  # along each axis, since they are unrolled
 
 
 @kernel_pass
 def convert_window_operands(kernel: Kernel, out: Rewriter) -> Kernel:
     core = kernel.core
-    if not isinstance(core, Window):
+    if not isinstance(core, Window) or takes_byte_dots(kernel, out.target):
         return kernel
     x, w = core.x, core.w
     dtype = {FLOAT16: FLOAT32, BOOL: UINT8}.get(core.dtype, core.dtype)
@@ -31,6 +34,26 @@ def convert_window_operands(kernel: Kernel, out: Rewriter) -> Kernel:
         given = w
         w = out.map("pack", w.shape, lambda at: given[at].cast(dtype))
     return replace(kernel, core=replace(core, x=x, w=w, dtype=dtype))
+
+
+def takes_byte_dots(kernel: Kernel, target: Target) -> bool:
+    """Return whether VNNI can sum the window's operands as they are."""
+    core = kernel.core
+    assert isinstance(core, Window)
+    x, w, (height, width) = core.x, core.w, core.sliding.size
+    return (
+        w is not None
+        and target.byte_dot
+        and target.family == "avx512"
+        and (w.dtype, core.dtype, core.combine) == (INT8, INT32, "add")
+        and x.dtype in (INT8, UINT8)
+        and _holds(x.dtype, core.fill)
+        and 1 < height <= _MOST_DOTTED_TAPS >= width
+        and has_dense_channels(x)
+        and has_dense_channels(w)
+        and kernel.shape[3] * INT32.itemsize >= target.vector_bytes
+        and all(buffer.dtype.itemsize <= INT32.itemsize for buffer in kernel.writes)
+    )
 
 
 def _holds(dtype: DType, fill: float) -> bool:
