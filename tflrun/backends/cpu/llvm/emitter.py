@@ -265,7 +265,7 @@ class Emitter:
         with code.loop(0, count // block, [self._neutral(part, lanes)]) as loop:
             at = code.weighted_sum([(first, 1), (loop.index, block)])
             partial = self._total(part, term, lanes, at, block)
-            loop.carried = [self._combined(part, [*loop.carried, partial])]
+            loop.carried = [self._combined(part, [partial, *loop.carried])]
         if rest := count % block:
             loop.carried.append(self._total(part, term, lanes, first.plus(count - rest), rest))
         return self._combined(part, loop.carried)
@@ -285,17 +285,18 @@ class Emitter:
             block *= _SUM_BLOCK
         if block == 1:
             with code.loop(first, end, [self._neutral(part, lanes)]) as loop:
-                loop.carried = [self._combined(part, [*loop.carried, term(loop.index)])]
+                loop.carried = [self._combined(part, [term(loop.index), *loop.carried])]
             return loop.carried[0]
         blocks = code.divided(Offset(code.binary("sub", end, first), block - 1), block)
         with code.loop(0, code.materialize(blocks), [self._neutral(part, lanes)]) as loop:
             start = code.materialize(code.weighted_sum([(Offset(first), 1), (loop.index, block)]))
             stop = code.intrinsic("umin", code.binary("add", start, block), end)
             partial = self._free_total(part, term, lanes, start, stop, block)
-            loop.carried = [self._combined(part, [*loop.carried, partial])]
+            loop.carried = [self._combined(part, [partial, *loop.carried])]
         return loop.carried[0]
 
     def _combined(self, part: Reduction, values: Sequence[Value]) -> Value:
+        """A running total comes last, since an extreme tests its first operand for NaN."""
         if len(values) == 1:
             return values[0]
         middle = len(values) // 2

@@ -11,7 +11,7 @@ from tflrun.ir.functions import clamp, equal, maximum, not_equal, where
 from tflrun.ir.index import Index
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.reduction import Reduction
-from tflrun.ir.types import FLOAT16, FLOAT32, FLOAT64, INT32, DType
+from tflrun.ir.types import FLOAT16, FLOAT32, FLOAT64, INT16, INT32, DType
 
 _ONLY_MOVE = ("bitcast", "constant", "load", "variable", "where")
 _ON_FLOAT32: dict[str, Callable[..., Expr]] = {
@@ -38,6 +38,8 @@ def legal(roots: Sequence[Expr]) -> Sequence[Expr]:
     ops = {op for op, _ in used}
     if any(integers.has_rule(*each) for each in used):
         roots = integers.shorten(roots)
+    if ("cast", INT16) in used:
+        roots = rewrite(roots, _widened_small_cast, lambda _: True)
     if "exp" in ops:
         roots = rewrite(roots, _sigmoid_denominator, lambda _: True)
     if not ops.isdisjoint(_MAY_CHANGE) or any(dtype == FLOAT16 for _, dtype in used):
@@ -48,6 +50,15 @@ def legal(roots: Sequence[Expr]) -> Sequence[Expr]:
 def _sigmoid_denominator(expr: Expr) -> Expr:
     if expr.op == "add" and expr.args[0].op == "exp" and expr.args[1] is constant(1, FLOAT32):
         return elementary.one_plus_exp(expr.args[0].args[0])
+    return expr
+
+
+def _widened_small_cast(expr: Expr) -> Expr:
+    """Skip the int16 between a float and an int32, through which quantizing saturates."""
+    if expr.op == "cast" and expr.args[0].op == "cast":
+        (x,) = expr.args[0].args
+        if (x.dtype, expr.args[0].dtype, expr.dtype) == (FLOAT32, INT16, INT32):
+            return _small_cast(x, -(2**15), 2**15 - 1)
     return expr
 
 
@@ -119,4 +130,4 @@ def _small_cast(x: Expr, low: int, high: int) -> Expr:
         low, high = (low, int(bound)) if x.op == "min" else (int(bound), high)
         x = x.args[0]
     x = x.args[0] if x.op == "trunc" else x
-    return where(not_equal(x, x), 0, clamp(x, low, high)).cast(INT32)
+    return whole(where(not_equal(x, x), 0, clamp(x, low, high)), INT32)

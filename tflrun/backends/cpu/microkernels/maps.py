@@ -10,9 +10,9 @@ from tflrun.backends.cpu.llvm.legalize import legalize
 from tflrun.backends.cpu.llvm.routine import Frame, Routine, tile_count
 from tflrun.backends.cpu.microkernels.lanes import choose_lanes, loop_order, reduced_names
 from tflrun.backends.cpu.target import Target
-from tflrun.ir.expr import Expr, substitute, walk
+from tflrun.ir.expr import TRUE, Expr, substitute, walk
 from tflrun.ir.index import as_index, coordinates, positioned
-from tflrun.ir.kernel import Kernel
+from tflrun.ir.kernel import Kernel, Store
 from tflrun.ir.sizes import hint
 
 _LEAST_ROW_CYCLES = 150  # so that finding a row's coordinates is a small part of its work
@@ -20,7 +20,7 @@ _LEAST_ROW_CYCLES = 150  # so that finding a row's coordinates is a small part o
 
 def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
     merged = _with_merged_axes(kernel)
-    kernel = legalize(merged)
+    kernel = legalize(replace(merged, stores=tuple(map(_unmasked, merged.stores))))
     lanes, cycles = choose_lanes(kernel, target)
     axes = loop_order(kernel, lanes)
 
@@ -44,6 +44,15 @@ def write_map(kernel: Kernel, target: Target, label: str) -> Routine:
             bound |= axis.bind(code, loops.enter_context(code.loop(0, axis.tiles)).index)
         Emitter(code, lanes.count, bound).store(kernel.with_expressions(lanes.spread).stores)
     return code.finish(merged, label, rows, tile_count(columns), cycles)
+
+
+def _unmasked(store: Store) -> Store:
+    """Drop a mask that only keeps a row's result from being stored again, which costs less."""
+    repeats = store.mask.variables
+    if not repeats or repeats & (store.address.variables | store.value.variables):
+        return store
+    (at_first,) = substitute([store.mask], dict.fromkeys(repeats, as_index(0)))
+    return replace(store, mask=TRUE) if at_first is TRUE else store
 
 
 def _with_merged_axes(kernel: Kernel) -> Kernel:
