@@ -1,8 +1,16 @@
-"""Starts the OpenCL drivers before the command line is parsed, since parsing it imports NumPy."""
+"""Prepares libraries before the command line is parsed, since parsing it imports NumPy."""
 
 import os
 from collections.abc import Sequence
 from itertools import pairwise
+
+
+def calm_blas() -> None:
+    """Have OpenBLAS's threads sleep after 2**20 idle cycles.
+
+    By default they spin for 0.1 s once NumPy is imported, on cores that a start needs.
+    """
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 
 def prepare_opencl(words: Sequence[str]) -> None:

@@ -192,7 +192,9 @@ class Builder:
         if (border := self.borders.get(x)) and border.fill == x_zero:
             x, sliding = border.inner, _widened(sliding, border)
         shape = (*x.shape[:-3], *sliding.output, w.shape[-4])
-        marks = self.node.noise_sensitive, self.node.sparse_input, self.node.dense_weights
+        # Zero times infinity must still give NaN. A GPU skips no zeros, so it saves this look.
+        sparse = self.node.sparse_input and not self.for_gpu and _is_finite(w.buffer.data)
+        marks = self.node.noise_sensitive, sparse, self.node.dense_weights
         return self._accumulate(shape, Contract(x, w, sliding, dtype, x_zero, w_zero, *marks))
 
     def matmul(
@@ -270,6 +272,11 @@ def _check_evaluation(value: Expr, positions: int) -> None:
     terms = positions * max((part.extent for part in reductions([value])), default=1)
     check_bytes(terms * value.dtype.itemsize)
     spend(terms * len(list(walk([value]))) * NUMPY_ELEMENT)
+
+
+def _is_finite(data: Array | None) -> bool:
+    """A sum takes half as long as `np.isfinite`, and is finite only if all its terms are."""
+    return data is not None and math.isfinite(np.einsum("i->", data))
 
 
 def _widened(sliding: Sliding, border: Border) -> Sliding:

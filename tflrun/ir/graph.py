@@ -63,7 +63,7 @@ class Node:
     subgraph: int = 0
     region: Graph | None = field(default=None, repr=False)  # a StableHLO operator's body
     noise_sensitive: bool = False  # a consumer of this convolution amplifies rounding noise
-    sparse_input: bool = False  # much of its input is probably zero, and its weights are finite
+    sparse_input: bool = False  # much of its input is probably zero
     dense_weights: bool = False  # few of its weights are negligible, and they are not round numbers
 
     def input(self, position: int) -> Tensor:

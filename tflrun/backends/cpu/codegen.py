@@ -37,51 +37,63 @@ def generate(
     segment: Segment, run_passes: RunPasses, context: Context, cells: Mapping[Buffer, int]
 ) -> tuple[Binary, str]:
     """Return the binary and its LLVM IR. `cells` are those of the segment's own buffers."""
+    with ModuleBuilder(context.target, context.threads) as module:
+        binary = _without_code(segment, run_passes, context, cells, module)
+        return binary._replace(code=module.finish()), module.source
+
+
+def _without_code(
+    segment: Segment,
+    run_passes: RunPasses,
+    context: Context,
+    cells: Mapping[Buffer, int],
+    module: ModuleBuilder,
+) -> Binary:
+    """Hand the routines to `module`, and return the rest of the binary.
+
+    LLVM is still at work when it returns, which hides the time that freeing its kernels takes.
+    """
     target, threads = context.target, context.threads
-    with ModuleBuilder(target, threads) as module:
-        setup, blocks = _optimized_blocks(segment, run_passes, context)
-        kernels = [kernel for block in blocks for kernel in block.kernels]
-        everything = [*setup, *kernels]
-        # The setup gives LLVM the least to do, so it comes while LLVM is busy with the rest.
-        routines = list(routines_for(kernels, target, module))
-        routines[:0] = routines_for(setup, target, module, is_setup=True)
-        packed = _packed_weights(setup, kernels, cells, target)
-        origins = {routine: k.origin for routine, k in zip(routines, everything, strict=True)}
-        ports = [*segment.inputs, *(view.buffer for view in segment.outputs)]
-        bound = {b: cells[b] for b in cells if b.data is not None} | {b: cells[b] for b in ports}
-        bound |= {buffer: weight.cell for buffer, weight in packed.items()}
-        first_slot = FIRST_BUFFER + len(cells) + len(packed)
-        first_routine = first_slot + len({b for k in kernels for b in k.writes if is_free(b.size)})
-        linker = Linker(bound, first_slot, first_routine, origins, target, threads, module)
-        setup_phases, setup_bytes = linker.link(
-            [[alone(r, threads) for r in routines[: len(setup)]]]
-        )
-        remaining, arranged = iter(routines[len(setup) :]), []
-        for block in blocks:
-            own = list(islice(remaining, len(block.kernels)))
-            kept = [*(view.buffer for view in block.outputs), *block.inputs, *packed]
-            if segment.sizes:  # a cascade's bands are worked out for exact shapes
-                arranged.append([alone(routine, threads) for routine in own])
-            else:
-                arranged.append(arrange(own, kept, target, threads))
-        phases, arena_bytes = linker.link(arranged, segment.jumps)
-        binary = Binary(
-            module.finish(),
-            first_routine,
-            len(module),
-            linker.table,
-            linker.literals,
-            arena_bytes,
-            phases,
-            setup_bytes,
-            setup_phases,
-            tuple(packed.values()),
-            {cells[buffer]: packings for buffer, packings in context.packings.items()},
-            {cells[b]: b.nbytes for b in _streamed(kernels) if b in cells and b.data is not None},
-            tuple(_open_loops(segment, linker)),
-            linker.free_layout(segment.sizes, segment.outputs) if segment.sizes else None,
-        )
-        return binary, module.source
+    setup, blocks = _optimized_blocks(segment, run_passes, context)
+    kernels = [kernel for block in blocks for kernel in block.kernels]
+    everything = [*setup, *kernels]
+    # The setup gives LLVM the least to do, so it comes while LLVM is busy with the rest.
+    routines = list(routines_for(kernels, target, module))
+    routines[:0] = routines_for(setup, target, module, is_setup=True)
+    packed = _packed_weights(setup, kernels, cells, target)
+    origins = {routine: k.origin for routine, k in zip(routines, everything, strict=True)}
+    ports = [*segment.inputs, *(view.buffer for view in segment.outputs)]
+    bound = {b: cells[b] for b in cells if b.data is not None} | {b: cells[b] for b in ports}
+    bound |= {buffer: weight.cell for buffer, weight in packed.items()}
+    first_slot = FIRST_BUFFER + len(cells) + len(packed)
+    first_routine = first_slot + len({b for k in kernels for b in k.writes if is_free(b.size)})
+    linker = Linker(bound, first_slot, first_routine, origins, target, threads, module)
+    setup_phases, setup_bytes = linker.link([[alone(r, threads) for r in routines[: len(setup)]]])
+    remaining, arranged = iter(routines[len(setup) :]), []
+    for block in blocks:
+        own = list(islice(remaining, len(block.kernels)))
+        kept = [*(view.buffer for view in block.outputs), *block.inputs, *packed]
+        if segment.sizes:  # a cascade's bands are worked out for exact shapes
+            arranged.append([alone(routine, threads) for routine in own])
+        else:
+            arranged.append(arrange(own, kept, target, threads))
+    phases, arena_bytes = linker.link(arranged, segment.jumps)
+    return Binary(
+        b"",
+        first_routine,
+        len(module),
+        linker.table,
+        linker.literals,
+        arena_bytes,
+        phases,
+        setup_bytes,
+        setup_phases,
+        tuple(packed.values()),
+        {cells[buffer]: packings for buffer, packings in context.packings.items()},
+        {cells[b]: b.nbytes for b in _streamed(kernels) if b in cells and b.data is not None},
+        tuple(_open_loops(segment, linker)),
+        linker.free_layout(segment.sizes, segment.outputs) if segment.sizes else None,
+    )
 
 
 def _optimized_blocks(

@@ -5,8 +5,6 @@ skips them gives the same results for any input. Dense weights allow a backend t
 relative to its whole row of inputs, since that is about what a direct sum of them does.
 """
 
-import math
-
 import numpy as np
 
 from tflrun.backends.pages import release
@@ -26,7 +24,7 @@ def mark_sparse_inputs(graph: Graph) -> None:
     rectified: set[Tensor | None] = set()
     for node in graph.nodes:
         if node.op == "CONV_2D" and node.input(0) in rectified:
-            node.sparse_input = _is_finite(node.input(1))  # 0 times infinity must still give NaN
+            node.sparse_input = node.input(1).dtype == FLOAT32
         if _rectifies(node) or (node.op in _KEEP_ZEROS and not rectified.isdisjoint(node.inputs)):
             rectified.update(node.outputs)
 
@@ -57,12 +55,3 @@ def _rectifies(node: Node) -> bool:
     residual = node.op == "ADD" and all(each and each.data is None for each in node.inputs)
     fused = node.options.get("fused_activation_function") in (Activation.RELU, Activation.RELU6)
     return node.op in _RELUS or (fused and not residual)
-
-
-def _is_finite(weights: Tensor) -> bool:
-    data = weights.data
-    if data is None or data.dtype != FLOAT32:
-        return False
-    finite = math.isfinite(np.einsum("i->", data.ravel()))  # the quickest pass that NumPy has
-    release(data)  # or the whole file would be resident while the model compiles
-    return finite

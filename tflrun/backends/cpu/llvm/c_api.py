@@ -7,13 +7,20 @@ functions are private to llvmlite, so jit.py uses this module only with versions
 
 import ctypes
 import os
+import sys
+from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from typing import Any
 
 import llvmlite
 from llvmlite.utils import get_library_name
 
-_library = ctypes.CDLL(os.path.join(llvmlite.__path__[0], "binding", get_library_name()))
+_PATH = os.path.join(llvmlite.__path__[0], "binding", get_library_name())
+if sys.platform == "linux":
+    # `CDLL` holds the GIL, and loading takes 10 ms, in which another thread may be planning.
+    with suppress(AttributeError):
+        ctypes.CDLL(None).dlopen(os.fsencode(_PATH), os.RTLD_NOW)
+_library = ctypes.CDLL(_PATH)
 _OUT = POINTER(c_char_p)  # receives a string that the caller must dispose of
 
 
