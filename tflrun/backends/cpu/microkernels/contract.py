@@ -17,6 +17,9 @@ from tflrun.backends.cpu.microkernels.prefetch import Prefetch, next_panel
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.types import ceil_div
+
+_BLOCK_TRIPLES = 128
 
 
 def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
@@ -95,33 +98,37 @@ def _sum_pairs(
         values = [code.load(code.advanced(x, "float", at), "float") for at in pixels]
         return list(product(values, weights))
 
-    zeros = [code.splat(literal(0, "float"), lanes)] * len(biases)
-    end = code.advanced(x, "float", TRIPLE * triples)
-    with code.loop(0, triples, [x, w, prefetch.start if prefetch else w, *zeros]) as loop:
-        x, w, prefetch_at, *totals = loop.carried
-        pairs = zip(totals, operands(x, w, 0), operands(x, w, 1), strict=True)
-        totals = [
-            code.intrinsic(
-                "fmuladd", code.binary("fadd", x0, w1), code.binary("fadd", x1, w0), total
-            )
-            for total, (x0, w0), (x1, w1) in pairs
-        ]
-        thirds = zip(operands(x, w, 2), totals, strict=True)
-        loop.carried = [
+    def step(x: Value, w: Value, prefetch_at: Value, *totals: Value) -> list[Value]:
+        paired, pairs = [], zip(operands(x, w, 0), operands(x, w, 1), totals, strict=True)
+        for (x0, w0), (x1, w1), total in pairs:
+            sums = code.binary("fadd", x0, w1), code.binary("fadd", x1, w0)
+            paired.append(code.intrinsic("fmuladd", *sums, total))
+        thirds = zip(operands(x, w, 2), paired, strict=True)
+        return [
             code.advanced(x, "float", TRIPLE),
             code.advanced(w, "float", TRIPLE * tile.vectors * lanes),
             prefetch.fetch(code, prefetch_at) if prefetch else prefetch_at,
             *(code.intrinsic("fmuladd", *third, total) for third, total in thirds),
         ]
-        loop.again = code.binary("icmp ne", loop.carried[0], end)
-    x, w, _, *totals = loop.carried
+
+    # Paired totals are larger than direct ones. Summing in blocks wins back the digits they lose.
+    blocks = ceil_div(triples, _BLOCK_TRIPLES)
+    zeros = [code.splat(literal(0, "float"), lanes)] * len(biases)
+    with code.loop(0, blocks, [x, w, prefetch.start if prefetch else w, *zeros]) as block:
+        done = code.divided(code.weighted_sum([(block.index.plus(1), triples)]), blocks)
+        end = code.advanced(x, "float", code.weighted_sum([(done, TRIPLE)]))
+        with code.loop(0, triples, [*block.carried[:3], *zeros]) as loop:
+            loop.carried = step(*loop.carried)
+            loop.again = code.binary("icmp ne", loop.carried[0], end)
+        if blocks > 1:
+            both = zip(block.carried[3:], loop.carried[3:], strict=True)
+            loop.carried[3:] = [code.binary("fadd", *each) for each in both]
+        block.carried = loop.carried
+    x, w, _, *totals = block.carried
     results = []
-    for total, bias, norms, corrections in zip(
-        totals, biases, operands(x, w, 0), operands(x, w, 1), strict=True
-    ):
+    terms = zip(totals, biases, operands(x, w, 0), operands(x, w, 1), strict=True)
+    for total, bias, (x_norm, w_norm), corrections in terms:
         for correction in corrections:
             total = code.binary("fsub", total, correction)
-        results.append(
-            code.intrinsic("fmuladd", code.binary("fmul", total, norms[0]), norms[1], bias)
-        )
+        results.append(code.intrinsic("fmuladd", code.binary("fmul", total, x_norm), w_norm, bias))
     return results
