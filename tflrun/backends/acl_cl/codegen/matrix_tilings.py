@@ -106,6 +106,9 @@ def _cycles(problem: Problem, tiling: Tiling, warps: int, units: int) -> float:
     rounds = ceil_div(group_count(problem, tiling), units)
     if warps < _FULL_GROUP:  # two such groups share a unit, and many run the same code
         return (0.87 * ceil_div(rounds, 2) + 0.065 * rounds) * (loop + ending)
+    # A warp waits for all of its loads at once, and only float32's products are long enough to
+    # hide that in a further round.
+    loop += 300 * (ceil_div(problem.steps, slices * stages) - 1) * (not problem.split)
     return rounds * (loop + ending) + 4 * instructions * stages
 
 
