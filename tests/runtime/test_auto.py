@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 import tflrun
-from tests.models import Net
+from tests.models import Net, tensor
 from tflrun.backends import acl_cl
 from tflrun.backends.cpu import host
 from tflrun.backends.cpu.target import Target
+from tflrun.model import introspect
 from tflrun.runtime.workload import Workload
 
 pytestmark = pytest.mark.opencl
@@ -62,3 +63,13 @@ def test_a_small_island_leaves_the_gpu_unless_that_was_asked_for(backend, last):
     model = tflrun.load(product_then_negation(512), backend, {"ABS": "reference"}, strict=True)
     assert (model.run(np.ones((512, 256), "float32"))[0] == -256).all()
     assert homes(model) == [("acl_cl", None), ("reference", None), (last, None)]
+
+
+def test_what_a_fallback_reads_comes_back_with_the_gpus_results():
+    net = Net()
+    x = net.op("NEG", net.input((4, 8)))
+    spectrum = net.op("RFFT2D", x, np.array([4, 8], "int32"), out=tensor((4, 5), "complex64"))
+    model = tflrun.load(net.model(spectrum), "acl_cl")
+    assert model.run(np.ones((4, 8), "float32"))[0][0, 0] == -32
+    calls = [(step.call.backend, step.call.resident) for step in introspect(model).steps]
+    assert calls == [("acl_cl", ()), ("cpu", ())]

@@ -91,6 +91,7 @@ class Partition:
         self._jumps: list[Jump] = []
         self._borders: dict[View, Border] = {}
         self._exported: set[Buffer] = set()
+        self._fetched: Sequence[Tensor | None] = ()  # what the next operator reads on the host
 
     @property
     def end(self) -> int:
@@ -176,6 +177,8 @@ class Partition:
             )
         if self.nodes and (backend is None or self.backend not in (None, backend)):
             self.guards.retract(mark)
+            if reason and self.backend and not self.backend.shares_host_memory:
+                self._fetched = node.inputs  # so that one transfer brings them all
             return False
         if reason and self._analysis.table.strict:
             first = candidates[0]
@@ -330,7 +333,7 @@ class Partition:
             view.buffer
             for tensor, view in results.items()
             if self._analysis.may_be_resident(tensor, self.end, may_fail)
-            and not (is_free(view.size) or tensor in counts)
+            and not (is_free(view.size) or tensor in counts or tensor in self._fetched)
         )
         sources, sizes = dict(self.guards.inputs), self.guards.sizes
         segment = Segment(list(sources), outputs, self._kernels, resident, self._jumps, sizes=sizes)
