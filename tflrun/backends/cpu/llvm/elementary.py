@@ -17,8 +17,10 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # At this argument the power of two has no exponent bits left, so results are 0 and never subnormal.
 _LEAST_EXP_ARGUMENT = -126 * math.log(2)
+_MOST_EXP_ARGUMENT = 89  # the least whole number whose result overflows
 
 _EXP = (1, 0.999999707, 0.499991492, 0.16667637, 0.0418979698, 0.00829026574)
+_EXP_EVEN = (2, 0.16666625, -0.00276681)  # r / tanh(r / 2), in r**2
 _LOG = (
     -0.499999831, 0.333339333, -0.250025837, 0.19963477,
     -0.165517872, 0.14883684, -0.144268851, 0.0897953316,
@@ -34,41 +36,40 @@ _ERF = (
 
 
 def exp(x: Expr) -> Expr:
-    doubled, scale = _exp_factors(_within_exp_range(x))
-    return doubled * scale
+    return _exp(clamp(x, _LEAST_EXP_ARGUMENT, _MOST_EXP_ARGUMENT), (_LN2_HIGH, _LN2_LOW))
 
 
 def exp_of_negative(x: Expr) -> Expr:
     """Return a softmax's share, for x <= 0. Its error grows with |x|, as that of x itself does."""
-    doubled, scale = _exp_factors(maximum(x, _LEAST_EXP_ARGUMENT), ln2=[math.log(2)])
-    return doubled * scale
+    return _exp(maximum(x, _LEAST_EXP_ARGUMENT), [math.log(2)])
 
 
-def one_plus_exp(x: Expr) -> Expr:
-    """Return a sigmoid's denominator, with the sum and any negation folded in."""
-    x, sign = (x.args[0], -1) if x.op == "neg" else (x, 1)
-    return fma(*_exp_factors(_within_exp_range(x, sign), sign), 1)
-
-
-def _within_exp_range(x: Expr, sign: int = 1) -> Expr:
-    return clamp(x, *sorted([sign * _LEAST_EXP_ARGUMENT, sign * 89]))
-
-
-def _exp_factors(
-    x: Expr, sign: int = 1, ln2: Sequence[float] = (_LN2_HIGH, _LN2_LOW)
-) -> tuple[Expr, Expr]:
-    """Return 2 exp(r) and 2**(n - 1), where sign * x = n ln 2 + r.
-
-    Halving the scale lets n reach 128.
-    """
-    # Adding this rounds to an integer, and leaves the exponent field of 2**(n - 1) in the low bits.
-    rounder = 1.5 * 2**23 + 126
-    shifted = fma(x, sign / math.log(2), rounder)
-    n, signed_r = shifted - rounder, x
+def _exp(x: Expr, ln2: Sequence[float]) -> Expr:
+    """Return 2 exp(r) times 2**(n - 1), where x = n ln 2 + r. Halving lets n reach 128."""
+    n, scale = _nearest_power(x, 1 / math.log(2), -1)
     for part in ln2:
-        signed_r = fma(n, -sign * part, signed_r)
-    doubled = polynomial([2 * c * sign**power for power, c in enumerate(_EXP)], signed_r)
-    return doubled, (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
+        x = fma(n, -part, x)
+    return polynomial([2 * coefficient for coefficient in _EXP], x) * scale
+
+
+def sigmoid(x: Expr) -> Expr:
+    """Return 1 / (1 + 2**n exp(-r)), where x = r - n ln 2.
+
+    As exp(-r) = (even - r) / (even + r), one division serves both, and the polynomial is short.
+    """
+    x = clamp(x, -_MOST_EXP_ARGUMENT, -_LEAST_EXP_ARGUMENT)
+    n, scale = _nearest_power(x, -1 / math.log(2), 0)
+    r = fma(n, math.log(2), x)
+    even = polynomial(_EXP_EVEN, r * r)
+    return (even + r) / fma(even - r, scale, even + r)
+
+
+def _nearest_power(x: Expr, factor: float, offset: int) -> tuple[Expr, Expr]:
+    """Return the integer n that is nearest to x * factor, and 2**(n + offset)."""
+    # Adding this rounds to an integer, and leaves the power's exponent field in the low bits.
+    rounder = 1.5 * 2**23 + 127 + offset
+    shifted = fma(x, factor, rounder)
+    return shifted - rounder, (shifted.bitcast(INT32) << 23).bitcast(FLOAT32)
 
 
 def log(x: Expr) -> Expr:

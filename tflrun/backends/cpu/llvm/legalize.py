@@ -41,15 +41,18 @@ def legal(roots: Sequence[Expr]) -> Sequence[Expr]:
     if ("cast", INT16) in used:
         roots = rewrite(roots, _widened_small_cast, lambda _: True)
     if "exp" in ops:
-        roots = rewrite(roots, _sigmoid_denominator, lambda _: True)
+        roots = rewrite(roots, _sigmoid, lambda _: True)
     if not ops.isdisjoint(_MAY_CHANGE) or any(dtype == FLOAT16 for _, dtype in used):
         roots = rewrite(roots, _legal, lambda _: True)
     return roots
 
 
-def _sigmoid_denominator(expr: Expr) -> Expr:
-    if expr.op == "add" and expr.args[0].op == "exp" and expr.args[1] is constant(1, FLOAT32):
-        return elementary.one_plus_exp(expr.args[0].args[0])
+def _sigmoid(expr: Expr) -> Expr:
+    one = constant(1, FLOAT32)
+    if expr.op == "div" and expr.args[0] is one and expr.args[1].op == "add":
+        power, term = expr.args[1].args
+        if power.op == "exp" and power.args[0].op == "neg" and term is one:
+            return elementary.sigmoid(power.args[0].args[0])
     return expr
 
 
