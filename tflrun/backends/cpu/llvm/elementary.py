@@ -59,7 +59,7 @@ def sigmoid(x: Expr) -> Expr:
     """
     x = clamp(x, -_MOST_EXP_ARGUMENT, -_LEAST_EXP_ARGUMENT)
     n, scale = _nearest_power(x, -1 / math.log(2), 0)
-    r = fma(n, math.log(2), x)
+    r = fma(n, _LN2_LOW, fma(n, _LN2_HIGH, x))
     even = polynomial(_EXP_EVEN, r * r)
     return (even + r) / fma(even - r, scale, even + r)
 
