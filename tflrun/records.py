@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+_SCALARS = {type(None), bool, int, float, str}
+
 
 def encode(value: object) -> bytes:
     """A dataclass is stored as the fields that its constructor takes."""
@@ -20,13 +22,19 @@ def encode(value: object) -> bytes:
         blobs.extend(content)
         return [len(blobs) - len(content), len(blobs)]
 
+    def trees(items: Iterable[Any]) -> list[Any]:
+        return [item if type(item) in _SCALARS else tree(item) for item in items]
+
     def tree(item: Any) -> Any:
-        if item is None or type(item) in (bool, int, float, str):
+        if type(item) in _SCALARS:
             return item
-        if isinstance(item, list):
-            return [tree(part) for part in item]
         if isinstance(item, tuple):
-            return {type(item).__name__: [tree(part) for part in item]}
+            return {type(item).__name__: trees(item)}
+        if isinstance(item, list):
+            return trees(item)
+        if is_dataclass(item):
+            parts = [getattr(item, field.name) for field in fields(item) if field.init]
+            return {type(item).__name__: trees(parts)}
         if isinstance(item, dict):
             return {"dict": [[tree(key), tree(part)] for key, part in item.items()]}
         if isinstance(item, bytes):
@@ -43,12 +51,10 @@ def encode(value: object) -> bytes:
             content = item.tobytes()  # a model's state is often megabytes of zeros
             place = blob(content) if content.count(0) < len(content) else None
             return {"array": [item.shape, item.dtype.str, place]}
-        if is_dataclass(item):
-            parts = [getattr(item, field.name) for field in fields(item) if field.init]
-            return {type(item).__name__: tree(parts)}
         raise TypeError(f"a {type(item).__name__} cannot be stored")
 
-    return json.dumps(tree(value), separators=(",", ":")).encode() + b"\n" + blobs
+    text = json.dumps(tree(value), separators=(",", ":"), check_circular=False)
+    return text.encode() + b"\n" + blobs
 
 
 def decode(content: bytes, record_types: Iterable[type]) -> Any:

@@ -27,11 +27,9 @@ def main(argv: "Sequence[str] | None" = None) -> int:
         with quiet_interrupts():
             import gc
 
-            gc.set_threshold(50_000)  # or it would scan what imports create several times
+            from tflrun.cli.head_start import prepare_opencl, prepare_python
 
-            from tflrun.cli.head_start import calm_blas, prepare_opencl
-
-            calm_blas()
+            prepare_python(sys.argv[1:])
             prepare_opencl(sys.argv[1:])
             if sys.platform == "win32":
                 from tflrun.cli.windows import prepare_streams

@@ -56,7 +56,7 @@ def _count_writers(kernels: Sequence[Kernel]) -> Counter[Buffer]:
 
     A buffer with several, such as a concatenation's, has no single expression for its values.
     """
-    return Counter(store.buffer for kernel in kernels for store in kernel.stores)
+    return Counter([store.buffer for kernel in kernels for store in kernel.stores])
 
 
 def _without_duplicates(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list[Kernel]:
@@ -93,7 +93,7 @@ def _join_producers(kernels: Sequence[Kernel], join: Join, donated: set[Buffer])
     finished_by: dict[Buffer, int] = {}
     for kernel in kernels:
         # At any earlier producer, some of the kernel's operands would not be ready.
-        place = max((finished_by.get(buffer, -1) for buffer in kernel.reads), default=-1)
+        place = max([finished_by.get(buffer, -1) for buffer in kernel.reads], default=-1)
         joined = None
         if place >= 0 and kernel.core is None and kernel.stores:
             producer = fused[place]
@@ -134,11 +134,12 @@ def _fuse_epilogue(producer: Kernel, consumer: Kernel) -> Kernel | None:
     at = {} if aligned else positioned(layout.position(source.address))
 
     def moved(parts: Sequence[Expr]) -> list[Expr]:
-        parts = masked(substitute(parts, at), source.mask)
+        parts = masked(substitute(parts, at) if at else parts, source.mask)
         return replace_loads(parts, stores, lambda read: stores[read.payload].value)
 
     added = consumer.with_expressions(moved).stores
-    added = tuple(replace(store, mask=store.mask & source.mask) for store in added)
+    if source.mask is not TRUE:
+        added = tuple(replace(store, mask=store.mask & source.mask) for store in added)
     nodes = _merged_nodes(producer, consumer)
     return _if_within_limits(replace(producer, stores=producer.stores + added, nodes=nodes))
 
@@ -261,10 +262,8 @@ def _merged_nodes(first: Kernel, second: Kernel) -> tuple[Node, ...]:
 
 def _if_within_limits(kernel: Kernel) -> Kernel | None:
     """Return the kernel if it is within the limits on fusion, else None."""
-    buffers = set(kernel.writes).union(*(expr.buffers for expr in kernel.expressions))
-    deepest = max(expr.depth for expr in kernel.expressions)
+    buffers = set(kernel.writes).union(*[expr.buffers for expr in kernel.expressions])
     fits = len(buffers) <= _MAX_BUFFERS and len(kernel.nodes) <= _MAX_NODES
-    if not fits or deepest > _MAX_DEPTH:
-        return None
-    addresses = [read.address for read in kernel.loads] + [s.address for s in kernel.stores]
-    return kernel if max(a.divisions for a in addresses) <= _MAX_NESTED_DIVISIONS else None
+    for expr in kernel.expressions:
+        fits &= expr.depth <= _MAX_DEPTH and expr.divisions <= _MAX_NESTED_DIVISIONS
+    return kernel if fits else None

@@ -116,7 +116,7 @@ def _copied_buffer(kernel: Kernel) -> Buffer | None:
     if not (isinstance(kept, Load) and kept.address is store.address and kept.mask is TRUE):
         return None
     old: Buffer = kept.payload
-    alone = old not in condition.buffers | update.buffers
+    alone = old not in condition.buffers + update.buffers
     return old if alone and old.size == store.buffer.size else None
 
 

@@ -6,7 +6,7 @@ a partition by itself, and the next one is made during the run, for whatever tha
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -90,6 +90,7 @@ class Partition:
         self._kernels: list[Kernel] = []
         self._jumps: list[Jump] = []
         self._borders: dict[View, Border] = {}
+        self._emitted: dict[Hashable, object] = {}
         self._exported: set[Buffer] = set()
         self._fetched: Sequence[Tensor | None] = ()  # what the next operator reads on the host
 
@@ -197,6 +198,7 @@ class Partition:
         self._jumps += [jump.shifted(len(self._kernels)) for jump in build.jumps]
         self._kernels += build.kernels
         self.checks += build.checks
+        self._emitted |= build.emitted
         for tensor, view in zip(build.node.outputs, results, strict=True):
             self.guards.views[tensor] = view
             if build.counts and view in build.counts:
@@ -288,7 +290,8 @@ class Partition:
         """Return the first backend that takes the operator, the refusals, and the lowering."""
         if candidates[0] == REFERENCE or operation_of(node).steers:
             return None, None, None, []
-        build = Builder(node, self.guards.read_on_host, self._borders, candidates[0] == "acl_cl")
+        for_gpu = candidates[0] == "acl_cl"
+        build = Builder(node, self.guards.read_on_host, self._borders, for_gpu, self._emitted)
         try:
             results = self._lower(build, (self.guards.view(t) if t else None for t in node.inputs))
         except Unstable:

@@ -6,10 +6,10 @@ A lowering emits each step as a kernel of its own. Fusion removes the temporarie
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -33,6 +33,7 @@ from tflrun.limits import NUMPY_ELEMENT, check_bytes, spend
 
 Position = tuple[Index, ...]
 Placed = tuple[View, Callable[[Position], Sequence[Index | int]]]
+T = TypeVar("T")
 
 
 class Refused(Exception):
@@ -64,6 +65,9 @@ class Builder:
     read_on_host: Callable[[View], Array]
     borders: dict[View, Border] = field(default_factory=dict)  # shared by a whole segment
     for_gpu: bool = False  # a GPU is the preferred backend, and would refuse a sequential kernel
+    # The results of `once`: for the segment's earlier operators, and for this one.
+    inherited: Mapping[Hashable, Any] = field(default_factory=dict)
+    emitted: dict[Hashable, Any] = field(default_factory=dict)
     kernels: list[Kernel] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     jumps: list[Jump] = field(default_factory=list)
@@ -84,6 +88,16 @@ class Builder:
         if operand.size and operand.dtype.kind not in "iu":
             raise OperandError(f"an operand is {operand.dtype} where integers are needed")
         return list(self.value(operand).ravel().tolist())
+
+    def once(self, emit: Callable[..., T], *operands: Hashable) -> T:
+        """Return `emit(self, *operands)`, or else what that gave for an earlier operator.
+
+        Fusion would merge the equal kernels too, but more slowly. Do not call it inside a loop.
+        """
+        if (key := (emit, *operands)) in self.inherited:
+            return cast(T, self.inherited[key])
+        self.emitted[key] = result = emit(self, *operands)
+        return result
 
     def map(self, shape: Sequence[int], dtype: DType, element: Callable[[Position], Expr]) -> View:
         """Emit a tensor given its element at each position. If it reads only constants, fold it."""

@@ -50,8 +50,8 @@ class Expr:
     """An immutable expression. `op` is in `scalar_ops`, "constant", "variable", or a subclass's."""
 
     __slots__ = (
-        "__weakref__", "args", "buffers", "depth", "dtype", "is_constant", "op", "payload",
-        "reduces", "variables",
+        "__weakref__", "args", "buffers", "depth", "divisions", "dtype", "is_constant", "op",
+        "payload", "reduces", "variables",
     )  # fmt: skip
     __array_ufunc__ = None  # makes `numpy_scalar + expr` call `__radd__`
 
@@ -60,9 +60,10 @@ class Expr:
     dtype: DType
     payload: Any
     variables: frozenset[str]  # its free variables
-    buffers: frozenset[Buffer]  # the buffers that it loads from
+    buffers: tuple[Buffer, ...]  # those that it loads from, in the order that `walk` meets them
     reduces: bool  # whether it contains a reduction
     depth: int
+    divisions: int  # how deeply the quotients and remainders of indices nest in it
     is_constant: bool
 
     @classmethod
@@ -78,18 +79,22 @@ class Expr:
         made = cls()
         made.op, made.args, made.dtype, made.payload = op, args, dtype, payload
         made.is_constant = op == "constant"
-        variables, buffers, reduces, depth = _NOTHING, _NOTHING, op == "reduce", 0
+        variables, reduces, depth, divisions = _NOTHING, op == "reduce", 0, 0
+        buffers: tuple[Buffer, ...] = ()
         for arg in args:
             # Sharing an argument's set, where it is large enough, saves time and memory.
             if not arg.variables <= variables:
                 variables = variables | arg.variables if variables else arg.variables
-            if not arg.buffers <= buffers:
-                buffers = buffers | arg.buffers if buffers else arg.buffers
+            if arg.buffers and arg.buffers != buffers:
+                buffers = (*dict.fromkeys(buffers + arg.buffers),) if buffers else arg.buffers
             if arg.reduces:
                 reduces = True
             if arg.depth >= depth:
                 depth = arg.depth + 1
-        made.variables, made.buffers, made.reduces, made.depth = variables, buffers, reduces, depth
+            if arg.divisions > divisions:
+                divisions = arg.divisions
+        made.variables, made.buffers, made.reduces = variables, buffers, reduces
+        made.depth, made.divisions = depth, divisions
         made._complete()
         entry = _Entry(made, _forget)
         entry.key = key

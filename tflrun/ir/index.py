@@ -45,19 +45,17 @@ def _cached_unless_it_loads(function: Callable[[Index, int], R]) -> Callable[[In
 
 
 class Index(Expr):
-    __slots__ = ("divisions", "high", "low", "offset", "sort_key")
+    __slots__ = ("high", "low", "offset", "sort_key")
 
     args: tuple[Any, ...]
     low: int
     high: int  # inclusive
     offset: int  # its constant part
     sort_key: str  # orders the terms of a sum the same way in every process
-    divisions: int  # how deeply quotients and remainders nest in it
 
     def _complete(self) -> None:
         self.sort_key = "" if self.op == "constant" else f"{self.op}{self.payload}"
         self.offset = self.payload[1] if self.op == "linear" else 0
-        self.divisions = 0
         if self.op in ("constant", "size"):
             self.low = self.high = self.offset = self.payload
         elif self.op == "coordinate":
@@ -71,7 +69,7 @@ class Index(Expr):
                 self.sort_key = (
                     f"{self.sort_key[:_MAX_SORT_KEY]}{zlib.crc32(self.sort_key.encode())}"
                 )
-            self.divisions = max([arg.divisions for arg in self.args]) + (self.op != "linear")
+            self.divisions += self.op != "linear"
             if self.op == "linear":
                 self.low, self.high = _range(self.terms, self.offset)
             elif self.op == "modulo":

@@ -143,7 +143,8 @@ class Kernel:
     def reads(self) -> list[Buffer]:
         """The buffers that it reads, in an order that depends only on its structure."""
         operands = [view.buffer for view in self.operands]
-        return list(dict.fromkeys([*operands, *(load.payload for load in self.loads)]))
+        loaded = [buffer for expr in self.expressions for buffer in expr.buffers]
+        return list(dict.fromkeys(operands + loaded))
 
     @cached_property
     def writes(self) -> list[Buffer]:

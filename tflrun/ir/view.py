@@ -35,7 +35,8 @@ class Load(Expr):
         return self.args[1]
 
     def _complete(self) -> None:
-        self.buffers = self.buffers | {self.payload}
+        if self.payload not in self.buffers:
+            self.buffers += (self.payload,)
 
     def with_args(self, args: Sequence[Any]) -> Expr:
         return load(self.payload, *args)

@@ -1,6 +1,6 @@
 """The call graph of a module's subgraphs."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
 
@@ -13,7 +13,7 @@ from tflrun.ops import operation_of
 def callees(node: Node) -> list[int]:
     """Return the indices of the subgraphs that a builtin operator's options name."""
     found: list[int] = []
-    for key in () if node.custom else _subgraph_options(*node.options):
+    for key in _subgraph_options(*node.options) if node.options and not node.custom else ():
         value = node.options[key]
         found += value if key.endswith("indices") else [value]
     return found
@@ -24,15 +24,15 @@ def _subgraph_options(*keys: str) -> list[str]:
     return [key for key in keys if key.endswith(("subgraph_index", "subgraph_indices"))]
 
 
-def callees_first(module: Module) -> list[Graph]:
-    """Return the subgraphs with each after those that it calls. Recursion is an error."""
-    called: dict[int, set[int]] = {index: set() for index in range(len(module.graphs))}
+def callees_first(module: Module) -> dict[Graph, Collection[int]]:
+    """Return each subgraph with those that it calls, which come first. Recursion is an error."""
+    called: dict[int, dict[int, None]] = {index: {} for index in range(len(module.graphs))}
     for index, graph in enumerate(module.graphs):
         for node in graph.nodes:
             for callee in callees(node):
                 if callee not in called:
                     raise ModelError(f"{node} runs subgraph {callee}, which does not exist")
-                called[index].add(callee)
+                called[index][callee] = None
     try:
         order = list(TopologicalSorter(called).static_order())
     except CycleError as error:
@@ -41,7 +41,7 @@ def callees_first(module: Module) -> list[Graph]:
     for index in order:
         depths[index] = max((depths[callee] + 1 for callee in called[index]), default=0)
     check_limit("nesting", max(depths.values()), "subgraphs are nested {} deep")
-    return [module.graphs[index] for index in order]
+    return {module.graphs[index]: called[index] for index in order}
 
 
 def called_from(module: Module, entries: Iterable[int]) -> set[int]:

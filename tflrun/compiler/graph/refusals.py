@@ -6,7 +6,7 @@ in a subgraph only becomes its `refusal`, which is raised if that subgraph is as
 
 from collections.abc import Callable
 
-from tflrun.compiler.graph.calls import called_from, callees, callees_first
+from tflrun.compiler.graph.calls import called_from, callees_first
 from tflrun.errors import ModelError
 from tflrun.ir.graph import Graph, Module
 from tflrun.ops import check_supported
@@ -22,9 +22,9 @@ def each_graph(run: Callable[[Graph], None]) -> Callable[[Module], None]:
     """Make a pass that calls `run` on each subgraph that can still run, callees first."""
 
     def run_pass(module: Module) -> None:
-        for graph in callees_first(module):
+        for graph, called in callees_first(module).items():
             try:
-                for callee in (index for node in graph.nodes for index in callees(node)):
+                for callee in called:
                     if refusal := module.graphs[callee].refusal:
                         raise ModelError(refusal)
                 if graph.refusal is None:

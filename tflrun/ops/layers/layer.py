@@ -42,7 +42,7 @@ class Layer(NamedTuple):
         total = hybrid_product(
             build,
             lambda values, zero_point: product(values, w, INT32, zero_point, 0),
-            quantize_rows(build, x, self.scaled_axes, self.asymmetric),
+            build.once(quantize_rows, x, self.scaled_axes, self.asymmetric),
             self._weight_scales(),
         )
         return self.finish(total, bias)

@@ -27,7 +27,7 @@ def packed_product(
     if not PackedProduct.takes(w.shape[0], w.shape[1], 0 if scales is None else scales.shape[1]):
         return None
     bits = weights.packed_bits or 8
-    rows = quantize_rows(build, x, 1, asymmetric or scales is not None)
+    rows = build.once(quantize_rows, x, 1, asymmetric or scales is not None)
     core = PackedProduct(rows.values, w, bits, None if scales is None else View.of(scales))
     total = build.packed_product(core)
     if isinstance(rows.zero_point, View):

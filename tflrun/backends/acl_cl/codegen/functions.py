@@ -162,9 +162,8 @@ class Function:
         parts = [part for store in stores for part in (store.address, store.value, store.mask)]
         fields: dict[str, str] = {}
         for load in walk(parts, lambda expr: bool(expr.buffers)):
-            waits = ACCUMULATOR in load.variables or not load.buffers.isdisjoint(
-                self._pointers.exchanged
-            )
+            exchanged = any(buffer in self._pointers.exchanged for buffer in load.buffers)
+            waits = exchanged or ACCUMULATOR in load.variables
             if isinstance(load, Load) and not waits:
                 first = len(fields)
                 for value in gather.values(load)[: self._lanes if _LANE in load.variables else 1]:
