@@ -5,7 +5,7 @@ import pytest
 
 import tflrun
 from tests.layers import STRIDE_1, Layer, fed, weights
-from tests.models import constant, litert, tensor
+from tests.models import Net, constant, litert, tensor
 
 
 def on_ties(rng, rows, depth, asymmetric):
@@ -92,3 +92,16 @@ def test_each_image_is_padded_with_its_own_zero_point(rng, backend, case):
     layer = Layer(name, *operands, weights(rng, (6,)), padding="SAME", **STRIDE_1 | options)
     result = tflrun.load(layer.model, backend).run(*layer.inputs)
     np.testing.assert_allclose(*result, *litert(layer.model, *layer.inputs), atol=1e-4)
+
+
+@pytest.mark.parametrize("elsewhere", [{}, {0: "reference"}, {1: "reference"}], ids=str)
+def test_layers_that_share_an_input_each_quantize_it_their_own_way(rng, backend, elsewhere):
+    net, x = Net(), rng.uniform(-1, 3, (5, 32)).astype("float32")
+    given, outputs = net.input(x.shape), []
+    for asymmetric in (True, True, False, True, False):
+        w = constant(rng.integers(-99, 99, (16, 32), "int8"), scale=0.01)
+        option = {"asymmetric_quantize_inputs": asymmetric}
+        outputs.append(net.op("FULLY_CONNECTED", given, w, None, out=(5, 16), **option))
+    content = net.model(*outputs)
+    results = tflrun.load(content, backend, elsewhere).run(x)
+    np.testing.assert_allclose(list(results), litert(content, x), 1e-6)

@@ -237,8 +237,8 @@ def _reduces_each_row_once(fused: Kernel, producer: Kernel) -> bool:
     longest = max(hint(part.extent) for part in reductions(fused.expressions))
     # One work-group computes a row, so the row must not store much more than it reduces.
     balanced = hint(fused.size) // hint(rows) <= max(4 * longest, hint(producer.size) // hint(rows))
-    if hint(rows) == 1 and hint(fused.size) > _MAX_FUSED_ROW:
-        return False  # each thread that took a share of the stores would repeat the reductions
+    if fused.is_one_row and hint(fused.size) > _MAX_FUSED_ROW:
+        return False
     return balanced and equals(rows, math.prod(producer.shape[: producer.row_rank]))
 
 

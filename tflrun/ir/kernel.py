@@ -21,7 +21,7 @@ from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, has_free_sizes
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
-from tflrun.ir.sizes import FreeSizes, is_free
+from tflrun.ir.sizes import FreeSizes, hint, is_free
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.structure import Structure, kernel_structure
 from tflrun.ir.types import DType, Shape
@@ -163,6 +163,11 @@ class Kernel:
         """How many leading axes the reductions depend on: the other axes share their results."""
         used = {name for part in reductions(self.expressions) for name in part.variables}
         return max((a + 1 for a in range(len(self.shape)) if f"i{a}" in used), default=0)
+
+    @property
+    def is_one_row(self) -> bool:
+        """Whether all positions share its reductions, so that each share of them repeats those."""
+        return self.kind == "reduce" and hint(math.prod(self.shape[: self.row_rank])) == 1
 
     @property
     def flops(self) -> int:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from tflrun.backends.base import Program, Retry
-from tflrun.backends.binding import Use
-from tflrun.backends.values import Value, same_numbers
+from tflrun.backends.binding import Use, value_pattern
+from tflrun.backends.values import Value
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
 from tflrun.limits import Budget
@@ -48,8 +48,6 @@ class Replay:
         budget: Budget,
     ) -> None:
         self.program, self._call, self._state, self._budget = program, call, state, budget
-        self._expected = [(x.shape, x.dtype) for x in inputs]
-        self._numbers = [(plan.inputs.index(t), numbers) for t, numbers in step.guards.values]
         self._arguments = guarded_arguments(step.guards, plan.inputs, inputs)
         self._free = free_use(plan, step)
         guarded = dict(step.guards.shapes)
@@ -173,7 +171,7 @@ class Replay:
         state = self._read_state()
         if state is None or any(type(value) is ndarray for value in state):
             return False
-        given: list[Any] = [*range(len(self._expected)), *state]
+        given: list[Any] = [*range(len(self._arguments)), *state]
         operands, results = [given[at] for at in self._operands], len(self._call.results)
         use = Use(self._arguments, operands, self._outputs, results, self._free)
         if not (bound := self.program.bind(use)):
@@ -186,14 +184,14 @@ class Replay:
 
     def _suit(self, inputs: Sequence[Any]) -> bool:
         """Return whether these arrays are like the first run's."""
-        if len(inputs) != len(self._expected):
+        if len(inputs) != len(self._arguments):
             return False
-        for x, (shape, dtype) in zip(inputs, self._expected):  # noqa: B905
+        for x, (dtype, shape, values) in zip(inputs, self._arguments):  # noqa: B905
             if type(x) is not ndarray or x.shape != shape or x.dtype != dtype:
                 return False
-            if not x.flags.c_contiguous:
+            if not x.flags.c_contiguous or (values and value_pattern(x) != values):
                 return False
-        return not self._numbers or all(same_numbers(inputs[at], x) for at, x in self._numbers)
+        return True
 
     def _read_state(self) -> list[Value] | None:
         """Return the state that the call reads, if it is like the first run's."""

@@ -169,10 +169,8 @@ def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
 def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reach | None:
     """Bound the addresses that each row touches, or return None if they are not affine in it."""
     axes, at = routine.row_axes, coordinates(routine.kernel.shape)
-    if routine.rows < 2 or not axes:
+    if routine.rows < 2 or not axes or routine.kernel.is_one_row:
         return None
-    if routine.kernel.kind == "reduce" and not routine.kernel.row_rank:
-        return None  # each band would repeat the reduction
     firsts, ends = [], []
     families = defaultdict(list)
     for address in addresses:
