@@ -7,6 +7,7 @@ import tflrun
 from tests.models import Net
 from tflrun.backends.cpu.host import host_target
 from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms import paired
 from tflrun.model import introspect
 
 pytestmark = pytest.mark.skipif(host_target().family != "avx512", reason="it needs AVX-512")
@@ -16,6 +17,7 @@ RNG = np.random.default_rng(0)
 
 @pytest.fixture(autouse=True)
 def adders(monkeypatch):
+    monkeypatch.setattr(paired, "_LEAST_GAIN", 0.9)  # whatever this processor's caches are
     monkeypatch.setattr(Target, "has_adders", property(lambda target: target.family == "avx512"))
 
 

@@ -16,7 +16,7 @@ import math
 from dataclasses import replace
 
 from tflrun.backends.cpu.cost_model import BALANCING_CYCLES, TRIPLE, choose_paired_tile
-from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped
+from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped, spill_cycles
 from tflrun.backends.cpu.transforms.operands import has_dense_channels, odd_pitch, read_pixels
 from tflrun.backends.cpu.transforms.packing import MANY_PIXELS, Paired, direct_cycles, is_shared
 from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
@@ -31,7 +31,7 @@ from tflrun.ir.types import FLOAT32, Shape, ceil_div, round_up
 from tflrun.ir.view import View
 
 _LEAST_CYCLES = 200_000  # a cheaper layer is not worth compiling a longer loop
-_LEAST_GAIN = 1.12
+_LEAST_GAIN = 1.17
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,9 +94,9 @@ def _gains(kernel: Kernel, core: Contract, context: Context) -> bool:
         return False
     fetching = depth * outputs * FLOAT32.itemsize / MEMORY_BYTES_PER_CYCLE
     paired = choose_paired_tile(pixels, outputs, ceil_div(depth, TRIPLE), target).cycles
-    vectors = pixels * depth * FLOAT32.itemsize / target.vector_bytes
-    paired = overlapped(paired, fetching) + vectors * BALANCING_CYCLES
-    return overlapped(direct, fetching) >= _LEAST_GAIN * paired
+    x_bytes = pixels * depth * FLOAT32.itemsize
+    balancing = x_bytes / target.vector_bytes * BALANCING_CYCLES + spill_cycles(x_bytes, target)
+    return overlapped(direct, fetching) >= _LEAST_GAIN * (overlapped(paired, fetching) + balancing)
 
 
 def _as_lines(operand: View) -> View | None:
