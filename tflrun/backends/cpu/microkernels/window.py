@@ -31,7 +31,7 @@ from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.microkernels.epilogue import Epilogue
 from tflrun.backends.cpu.target import Target
-from tflrun.backends.cpu.transforms.window_operands import takes_byte_dots
+from tflrun.backends.cpu.transforms.window_operands import ByteWindow
 from tflrun.ir.expr import TRUE
 from tflrun.ir.index import Index, as_index, coordinate
 from tflrun.ir.kernel import Kernel, Window
@@ -51,8 +51,8 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
     core = kernel.core
     assert isinstance(core, Window)
     widest = max(core.dtype.itemsize, *(buffer.dtype.itemsize for buffer in kernel.writes))
-    lanes = fitted(target.vector_bytes // widest, kernel.shape[3])
-    by_columns = takes_byte_dots(kernel, target)
+    by_columns = isinstance(core, ByteWindow)
+    lanes = fitted(target.vector_bytes // (_GROUP if by_columns else widest), kernel.shape[3])
     tiles = (1, *_choose_tile(core.sliding, by_columns, target), lanes)
     axes = [Axis(n, *both) for n, both in enumerate(zip(kernel.shape, tiles, strict=True))]
     batch, height, width, channels = axes

@@ -10,6 +10,7 @@ from tflrun.backends.cpu.microkernels.epilogue import split_bias
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import has_dense_channels, with_accumulator
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
+from tflrun.classes import dataclass
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import Kernel, Window, accumulator
 from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, DType
@@ -17,11 +18,18 @@ from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, D
 _MOST_DOTTED_TAPS = 7  # along each axis, since they are unrolled
 
 
+@dataclass(frozen=True, slots=True)
+class ByteWindow(Window):
+    """A depthwise convolution whose bytes VNNI sums as they are."""
+
+
 @kernel_pass
 def convert_window_operands(kernel: Kernel, out: Rewriter) -> Kernel:
     core = kernel.core
-    if not isinstance(core, Window) or takes_byte_dots(kernel, out.target):
+    if not isinstance(core, Window):
         return kernel
+    if _takes_byte_dots(core, out.target):
+        return replace(kernel, core=ByteWindow(core.x, core.w, core.sliding, INT32, fill=core.fill))
     x, w = core.x, core.w
     dtype = {FLOAT16: FLOAT32, BOOL: UINT8}.get(core.dtype, core.dtype)
     if in_floats := _summed_in_floats(kernel, core):
@@ -36,10 +44,7 @@ def convert_window_operands(kernel: Kernel, out: Rewriter) -> Kernel:
     return replace(kernel, core=replace(core, x=x, w=w, dtype=dtype))
 
 
-def takes_byte_dots(kernel: Kernel, target: Target) -> bool:
-    """Return whether VNNI can sum the window's operands as they are."""
-    core = kernel.core
-    assert isinstance(core, Window)
+def _takes_byte_dots(core: Window, target: Target) -> bool:
     x, w, (height, width) = core.x, core.w, core.sliding.size
     return (
         w is not None
@@ -51,8 +56,7 @@ def takes_byte_dots(kernel: Kernel, target: Target) -> bool:
         and 1 < height <= _MOST_DOTTED_TAPS >= width
         and has_dense_channels(x)
         and has_dense_channels(w)
-        and kernel.shape[3] * INT32.itemsize >= target.vector_bytes
-        and all(buffer.dtype.itemsize <= INT32.itemsize for buffer in kernel.writes)
+        and x.shape[3] * INT32.itemsize >= target.vector_bytes
     )
 
 
