@@ -109,7 +109,7 @@ class WeightCache:
         key = cache_key(self.file.identity, installation_key(), repr(layout))
         if block := self.find(key):
             return block
-        is_main = layout.size >= len(self.file.content) // 2
+        is_main = layout.size >= len(self.file.content) // 8  # a smaller one may precede it
         memory = _prefaulted.pop(self.file, None) if is_main else None
         content = memory.allocate(layout.size) if memory else allocate(layout.size)
         if not (stored and self._disk.get_array(key, content)):
