@@ -71,20 +71,23 @@ def test_a_warm_process_imports_neither_the_loader_nor_the_compiler(backend):
 
 
 @pytest.mark.parametrize("computed", [False, True])
-def test_the_cpu_stores_a_large_weight_only_if_it_is_not_in_the_file(computed, cache, passes, rng):
-    net, weights = Net(), rng.integers(-9, 9, (2**15, 64)).astype("float32")
+def test_the_cpu_stores_a_large_weight_at_the_second_start_if_it_is_in_the_file(
+    computed, cache, passes, rng
+):
+    net, weights = Net(), rng.integers(-9, 9, (4096, 64)).astype("float32")
     w = net.op("NEG", -weights, out=weights.shape) if computed else weights
-    x, y = net.input((1, 64), free_axes=(0,)), tensor((1, 2**15), free_axes=(0,))
-    content = net.model(net.op("FULLY_CONNECTED", x, w, np.ones(2**15, "float32"), out=y))
+    x, y = net.input((1, 64), free_axes=(0,)), tensor((1, 4096), free_axes=(0,))
+    content = net.model(net.op("FULLY_CONNECTED", x, w, np.ones(4096, "float32"), out=y))
+    compiled, copies = [], []
     for sizes in ((1, 5), (5,), (5, 1)):  # a later process may meet the shapes in any order
         passes.clear()
         model = tflrun.load(content, "cpu")
         for rows in sizes:
             assert_allclose(model.run(X.repeat(rows, 0))[0][-1], weights @ X[0] + 1, atol=1e-4)
         del model  # and with it the weights in memory
-    assert passes == []
-    stored = sum(path.stat().st_size for path in cache.glob("weights/*"))
-    assert (stored > weights.nbytes) == computed
+        compiled.append(bool(passes))
+        copies.append(sum(p.stat().st_size for p in cache.glob("weights/*")) // weights.nbytes)
+    assert (compiled, copies) == ([True, False, False], [computed, 1, 1])
 
 
 def test_a_first_signature_that_never_runs_is_stored_too(passes):

@@ -103,20 +103,20 @@ class WeightCache:
         layout: BlockLayout,
         pack: Callable[[Array], None] | None = None,
         upload: Callable[[Array], Any] = lambda content: content,
-        stored: bool = True,
+        store: bool = True,
     ) -> Block:
-        """Return a block from memory, from disk if it is `stored`, or by having `pack` fill it."""
+        """Return a block from memory or disk, or else have `pack` fill it, and then `store` it."""
         key = cache_key(self.file.identity, installation_key(), repr(layout))
         if block := self.find(key):
             return block
         is_main = layout.size >= len(self.file.content) // 8  # a smaller one may precede it
         memory = _prefaulted.pop(self.file, None) if is_main else None
         content = memory.allocate(layout.size) if memory else allocate(layout.size)
-        if not (stored and self._disk.get_array(key, content)):
+        if not self._disk.get_array(key, content):
             if pack is None:
                 raise StaleExecutable
             pack(content)
-            if stored:
+            if store:
                 self._disk.put_array(key, content)
         block = Block(layout, upload(content))
         self._register(block, [key, *layout.offsets, *layout.packings])

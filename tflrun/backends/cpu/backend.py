@@ -49,14 +49,14 @@ class CpuBackend(Backend):
         chosen = Variant(variant) if variant else self._variant_for(segment)
         compilation = Compilation(segment, weights, self.target, self.threads, chosen)
         executable, blocks = compilation.executable(run_passes)
-        program = self._program(executable, blocks, weights)
+        program = self._program(executable, blocks, weights, store=False)
         program.executable = records.encode(executable)
         return program
 
     def load(self, executable: bytes, weights: WeightCache) -> Program:
         decoded = records.decode(executable, RECORD_TYPES)
         blocks = [weights.block(layout) for layout in decoded.blocks]
-        return self._program(decoded, blocks, weights)
+        return self._program(decoded, blocks, weights, store=True)
 
     def sources(self, segment: Segment, run_passes: RunPasses, weights: WeightCache) -> list[str]:
         from tflrun.backends.cpu.compilation import Compilation
@@ -67,10 +67,10 @@ class CpuBackend(Backend):
         ]
 
     def _program(
-        self, executable: Executable, blocks: list[Block], weights: WeightCache
+        self, executable: Executable, blocks: list[Block], weights: WeightCache, store: bool
     ) -> Program:
         binder = WeightBinder(executable.binary, weights, self.threads, blocks)
-        executable = binder.repack(executable)
+        executable = binder.bind_deferred(executable, store)
         cancel_prefault(weights.file)
         kind = FreeProgram if executable.binary.free else CpuProgram
         return kind(executable, binder.blocks, weights.file, self.threads, self._scratch)

@@ -32,8 +32,7 @@ from tflrun.ir.kernel import Segment
 from tflrun.ir.sizes import hint, is_free
 from tflrun.ir.types import Shape
 
-_LARGE_BYTES = 1 << 17  # a larger weight comes from the file, and a smaller one from the cache
-_LEAST_REPACKED_FILE = 8 << 20  # a smaller file's weights are stored in a few milliseconds
+_LARGE_BYTES = 1 << 17  # a larger weight is read in place or deferred, if it is in the file
 _HEAVY_BYTES = 32 << 20  # of weights; with fewer, paging LLVM out saves little and slows a rebuild
 
 
@@ -58,12 +57,12 @@ class Compilation:
     def executable(self, run_passes: RunPasses) -> tuple[Executable, list[Block]]:
         """Return the executable, and its stored blocks, which last only while they are held."""
         binary, segment = self._binary(run_passes), self._segment
-        repacked, (in_file, copied) = self._repacked(binary), self._plain_constants(binary)
-        stored = self._group(binary, [w for w in binary.packed if w not in repacked], copied)
+        deferred, (in_file, copied) = self._deferred(binary), self._plain_constants(binary)
+        stored = self._group(binary, sorted(set(binary.packed).difference(deferred)), copied)
         binder = WeightBinder(binary, self._weights, self._threads)
-        bindings = binder.bind(stored, self._constants, stored=True)
+        bindings = binder.bind(stored, self._constants, store=True)
         bindings += [(cell, IN_FILE, self._offsets[cell]) for cell in in_file]
-        sources = dict.fromkeys(cell for weight in repacked for cell in weight.constants)
+        sources = dict.fromkeys(cell for weight in deferred for cell in weight.constants)
         executable = Executable(
             binary,
             tuple(self._port(buffer, (buffer.size,)) for buffer in segment.inputs),
@@ -72,7 +71,7 @@ class Compilation:
             ),
             tuple(block.layout for block in binder.blocks),
             tuple(bindings),
-            self._group(binary, repacked),
+            self._group(binary, deferred),
             tuple((cell, self._offsets[cell], self._constants[cell].nbytes) for cell in sources),
             len(segment.donated),
         )
@@ -121,17 +120,16 @@ class Compilation:
         if is_heavy:
             import_jit().release_pages()
 
-    def _repacked(self, binary: Binary) -> list[PackedWeight]:
-        """Choose the weights that each process packs again, and that are therefore not stored.
+    def _deferred(self, binary: Binary) -> list[PackedWeight]:
+        """Choose the weights that are stored only by the next process to load this executable.
 
-        Packing a large weight from the file takes about as long as reading it from the cache.
+        Writing a large weight takes several times as long as packing it, and a model may be run just
+        once. A process without the compiler can pack only what comes from the file.
         """
-        if len(self._weights.file.content) < _LEAST_REPACKED_FILE:
-            return []
         in_file = [w for w in binary.packed if all(cell in self._offsets for cell in w.constants)]
         phases = {phase for w in in_file if w.size > _LARGE_BYTES for phase in w.phases}
         chosen = {w for w in in_file if phases.issuperset(w.phases)}
-        # A phase needs every weight that it writes, so it cannot serve stored ones too.
+        # A phase needs every weight that it writes, so it cannot serve the others too.
         separate = all(w in chosen or phases.isdisjoint(w.phases) for w in binary.packed)
         return [w for w in binary.packed if w in chosen] if separate else []
 

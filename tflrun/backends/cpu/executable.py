@@ -141,9 +141,9 @@ class Executable(NamedTuple):
     binary: Binary
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]  # one that shares an input's cell is updated in place
-    blocks: tuple[BlockLayout, ...]  # those that the cache on disk holds
+    blocks: tuple[BlockLayout, ...]  # those that loading must find in the cache
     weights: tuple[tuple[int, int, int], ...]  # a cell, a block's number or IN_FILE, an offset
-    repacked: WeightGroup  # the other weights, which are packed from the file when it is loaded
+    deferred: WeightGroup  # the other weights; loading packs them, unless the cache has them
     sources: tuple[tuple[int, int, int], ...]  # their constants: a cell, an offset and a size
     donated: int = 0  # how many of the first inputs and outputs are
 

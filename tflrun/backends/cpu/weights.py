@@ -24,29 +24,29 @@ class WeightBinder:
         self.blocks = list(blocks)
 
     def bind(
-        self, group: WeightGroup, constants: Mapping[int, Array], stored: bool
+        self, group: WeightGroup, constants: Mapping[int, Array], store: bool
     ) -> list[tuple[int, int, int]]:
         """Return each weight's cell, the number of its block, and its offset.
 
-        `constants` are what the weights are made from, by cell. A new block goes to the cache on
-        disk if it is to be `stored`.
+        `constants` are what the weights are made from, by cell. With `store`, a block that had to
+        be packed goes to the cache on disk.
         """
         homes = {key: block for key in group.sizes if (block := self._cache.find(key))}
         if missing := {key: size for key, size in group.sizes.items() if key not in homes}:
             layout = BlockLayout.of(missing, group.packings)
             pack = partial(self._pack, group.keys, constants, homes, layout)
-            homes |= dict.fromkeys(missing, self._cache.block(layout, pack, stored=stored))
+            homes |= dict.fromkeys(missing, self._cache.block(layout, pack, store=store))
         self.blocks = list(dict.fromkeys([*self.blocks, *homes.values()]))
         return [
             (cell, self.blocks.index(homes[key]), homes[key].layout.offsets[key])
             for cell, key in group.keys.items()
         ]
 
-    def repack(self, executable: Executable) -> Executable:
-        """Return the executable with the weights that no cache holds bound too."""
+    def bind_deferred(self, executable: Executable, store: bool) -> Executable:
+        """Return the executable with its deferred weights bound too."""
         file = self._cache.file.bytes
         constants = {cell: file[at : at + size] for cell, at, size in executable.sources}
-        bindings = self.bind(executable.repacked, constants, stored=False)
+        bindings = self.bind(executable.deferred, constants, store)
         return executable._replace(weights=(*executable.weights, *bindings))
 
     def _pack(
