@@ -123,8 +123,8 @@ class Compilation:
     def _deferred(self, binary: Binary) -> list[PackedWeight]:
         """Choose the weights that are stored only by the next process to load this executable.
 
-        Writing a large weight takes several times as long as packing it, and a model may be run just
-        once. A process without the compiler can pack only what comes from the file.
+        Writing a large weight takes several times as long as packing it, and a model may be run
+        just once. A process without the compiler can pack only what comes from the file.
         """
         in_file = [w for w in binary.packed if all(cell in self._offsets for cell in w.constants)]
         phases = {phase for w in in_file if w.size > _LARGE_BYTES for phase in w.phases}
