@@ -38,6 +38,7 @@ BETWEEN = {  # each takes and gives [batch, channels, length]
     "a concatenation": lambda net, x: net.op("CONCATENATION", x, net.op("ABS", x), axis=2),
     "a broadcast": with_largest,
     "a gate": gated,
+    "a softmax over time": lambda net, x: net.op("MUL", net.op("SOFTMAX", x, beta=1.0), x),
     "an instance norm": lambda net, x: normalized(net, x, [2]),
     "a global norm": lambda net, x: normalized(net, x, [1, 2]),
 }

@@ -27,7 +27,7 @@ from tflrun.ir.reduction import Combine, reduce
 from tflrun.ir.sizes import equals, hint
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32, Shape
-from tflrun.ir.view import View, replace_loads
+from tflrun.ir.view import Load, View, replace_loads
 
 _WIDEST_HEAD = 1024  # attention across channels has wider ones, and few scores to save
 _LONGEST_CHAIN = 8  # maps between the first product and the softmax
@@ -69,7 +69,7 @@ class _Matcher:
         """Return the kernels that replace this one, if it is attention's second product."""
         if not (mixing := _matrices(second)):
             return None
-        shares, v = mixing[0], _transposed(mixing[1])
+        shares, v = self._before_copy(mixing[0]), _transposed(mixing[1])
         whole = shares.layout.is_dense and shares.size == shares.buffer.size
         softmax = self._writer(shares.buffer) if whole else None
         scores = softmax and self._softmax_input(softmax, shares.shape[-1])
@@ -116,6 +116,17 @@ class _Matcher:
         kernel, store = writers[0], writers[0].stores[0]
         plain = store.mask is TRUE and store.address is _in_order(kernel)
         return kernel if plain and buffer.dtype == FLOAT32 and kernel.size == buffer.size else None
+
+    def _before_copy(self, view: View) -> View:
+        """Return the same elements where they came from, if a kernel has only copied them."""
+        copy = self._writer(view.buffer)
+        if copy is None or copy.kind != "permute":
+            return view
+        value, _ = _composed([copy], view.layout.address(coordinates(view.shape)))
+        if not isinstance(value, Load) or value.mask is not TRUE:
+            return view
+        layout = Layout.of(value.address, view.shape)
+        return View(value.payload, layout) if layout else view
 
     def _softmax_input(self, kernel: Kernel, keys: int) -> View | None:
         """Return the scores, if a kernel is the last of a softmax over rows of `keys` of them."""

@@ -62,8 +62,10 @@ def _by_rows(build: Builder, x: View, power: Formula, share: Formula) -> View:
         raise ModelError("its operand is a scalar")
     tops = reduce_axes(build, "max", [-1], widened if x.dtype.kind == "f" else _as_int32, x)
     totals = reduce_axes(build, "add", [-1], power, x, tops)
-    # The attention pass matches only a softmax whose result is dense.
-    return build.apply(share, x, tops, totals, dense=True)
+    shares = build.apply(share, x, tops, totals, dense=True)  # as the attention pass matches it
+    if order := x.layout.transposition:  # fusion then stores the shares as x is stored
+        return build.copy(shares.transpose(order)).untranspose(order)
+    return shares
 
 
 class _Logits:
