@@ -62,14 +62,12 @@ class WeightBinder:
         loaded = LoadedBinary(binary, self._threads)
         arena = pages.allocate(binary.setup_arena_bytes)
         loaded.cells[ARENA] = arena.ctypes.data
+        new = Block(layout, content)
         for cell, key in keys.items():
-            block = homes.get(key)
-            storage, offsets = (
-                (block.storage, block.layout.offsets) if block else (content, layout.offsets)
-            )
-            place = storage[offsets[key] :]
+            block = homes.get(key, new)
+            place = block.storage[block.layout.offsets[key] :]
             loaded.cells[cell] = place.ctypes.data
-            if cell in constants and not block:
+            if cell in constants and block is new:
                 data = np.ascontiguousarray(constants[cell]).view(np.uint8)
                 place[: data.size] = data
         needed = {n for w in binary.packed if keys.get(w.cell) in layout.offsets for n in w.phases}
