@@ -42,6 +42,7 @@ from tflrun.ir.types import FLOAT32, FLOAT64, INT16, DType, ceil_div, round_up
 from tflrun.ir.view import View
 
 _LEAST_CYCLES = 100_000  # a cheaper direct layer is not worth compiling three more routines
+_LEAST_FREE_CYCLES = 25_000  # at the hint, since the same code serves far longer lengths
 _LEAST_GAIN = 1.15
 _TRANSFORM_CYCLES = 3  # for each vector that goes into the products, or comes out
 
@@ -72,7 +73,8 @@ def _choose_tiling(kernel: Kernel, target: Target) -> Tiling | None:
     cycles, best = min(costs, key=itemgetter(0), default=(math.inf, None))
     pixels, outputs = hint(math.prod(kernel.shape[:3])), kernel.shape[3]
     direct = _product_cycles(1, pixels, core.depth, outputs, dot, target)
-    return best if direct >= max(_LEAST_CYCLES, _LEAST_GAIN * cycles) else None
+    least = _LEAST_FREE_CYCLES if is_free(*kernel.shape) else _LEAST_CYCLES
+    return best if direct >= max(least, _LEAST_GAIN * cycles) else None
 
 
 def _schemes(taps: int, most_points: int) -> list[Scheme]:
