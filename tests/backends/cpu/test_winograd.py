@@ -202,3 +202,15 @@ def test_free_sizes_keep_winograd_and_its_checks(compiled, rng):
     for length in (180, 181):
         check(length, spike=1e9)
     assert compiled[3:] == [(Variant.DIRECT, False)] * 2
+
+
+@pytest.mark.parametrize("lengths", [(3, 4, 5, 6, 40), (2000, 2100, 2200, 700, 9000)])
+def test_few_outputs_keep_a_free_length(lengths, compiled, rng):
+    net, weights = Net(), rng.uniform(-1, 1, (1, 1, 7, 8)).astype("float32")
+    x = net.input((1, 1, 8, 8), free_axes=(2,))
+    y = net.op("CONV_2D", x, weights, np.zeros(1, "f4"), padding="SAME", stride_w=1, stride_h=1)
+    model, reference = (tflrun.load(net.model(y), backend) for backend in ("cpu", "reference"))
+    for length in lengths:
+        x = rng.uniform(-1, 1, (1, 1, length, 8)).astype("float32")
+        np.testing.assert_allclose(*model.run(x), *reference.run(x), atol=1e-5)
+    assert len(compiled) == 3

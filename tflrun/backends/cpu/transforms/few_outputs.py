@@ -17,9 +17,11 @@ from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contracti
 from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index, coordinates
 from tflrun.ir.kernel import Contract, Kernel, accumulator
+from tflrun.ir.sizes import hint, is_free
 from tflrun.ir.types import ceil_div
 
 _MOST_WORK_LEFT = 0.6
+_LEAST_FREE_VECTORS = 64  # in a line, or a shorter one would soon not hold a register tile
 
 
 @kernel_pass
@@ -34,9 +36,11 @@ def _pixels_per_vector(kernel: Kernel, target: Target) -> int:
     """Return how many pixels should share a vector: 1, unless more would clearly save work."""
     core = kernel.core
     assert isinstance(core, Contract)
-    sliding = core.sliding
-    pixels = min(choose_dot(core, target).lanes(target) // kernel.shape[-1], sliding.output[1])
-    if pixels < 2 or core.w.data is None or sliding.dilation[1] != 1:
+    sliding, width = core.sliding, core.sliding.output[1]
+    if core.w.data is None or sliding.dilation[1] != 1:
+        return 1
+    pixels = min(choose_dot(core, target).lanes(target) // kernel.shape[-1], hint(width))
+    if pixels < 2 or (is_free(width) and hint(width) < _LEAST_FREE_VECTORS * pixels):
         return 1
     taps = sliding.size[1]
     return pixels if _widened(core, pixels) <= _MOST_WORK_LEFT * taps * pixels else 1
