@@ -9,7 +9,7 @@ import numpy as np
 
 from tflrun.backends.pages import release
 from tflrun.ir.graph import Graph, Node, Tensor
-from tflrun.ir.types import FLOAT32, Array, ceil_div
+from tflrun.ir.types import FLOAT32, Array
 from tflrun.ops.fused_activation import Activation
 
 _RELUS = {"RELU", "RELU6", "RELU_0_TO_1"}
@@ -41,7 +41,9 @@ def mark_dense_weights(graph: Graph) -> None:
 
 def _is_dense(rows: Array) -> bool:
     """Judge by a sample. The weights of a filter bank or a selection are mostly negligible."""
-    sample = np.abs(rows[:: ceil_div(len(rows), _SAMPLED_ROWS), :_SAMPLED_CHANNELS])
+    # The steps are odd, so that they do not skip every other row or channel.
+    down, across = len(rows) // _SAMPLED_ROWS | 1, rows.shape[1] // _SAMPLED_CHANNELS | 1
+    sample = np.abs(rows[::down, ::across])
     with np.errstate(all="ignore"):
         if np.array_equal(steps := sample / _ROUND_STEP, np.rint(steps)):
             return False
