@@ -23,12 +23,14 @@ from tflrun.backends.acl_cl.runtime.parallel_build import build_ahead
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
 from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
 from tflrun.backends.weights import Block, BlockLayout, WeightCache
+from tflrun.cores import usable_cores
 from tflrun.errors import BackendError
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.types import Array
 
 _MOST_SHARED_BLOCKS = 8  # each is an argument of every launch; weights in any others are copied
+_MOST_PACKERS = 4  # NumPy releases the GIL, and the other cores build programs
 
 
 class Compilation:
@@ -157,10 +159,13 @@ class Compilation:
         return {b: (homes[key], self._layouts[homes[key]].offsets[key]) for b, key in keys.items()}
 
     def _pack(self, layout: BlockLayout, content: Array) -> None:
-        for key, offset in layout.offsets.items():
-            buffer = self._missing[key]
+        def pack_one(key: str) -> None:
+            buffer, offset = self._missing[key], layout.offsets[key]
             data = self._selector.content_of(buffer)
             np.copyto(content[offset:][: buffer.nbytes].view(data.dtype).reshape(data.shape), data)
+
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_PACKERS)) as pool:
+            list(pool.map(pack_one, layout.offsets))
 
 
 def _in_blocks(sizes: Mapping[str, int], limit: int) -> list[BlockLayout]:

@@ -8,14 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from tflrun.backends.acl_cl.codegen import matrices, matrix_weights
+from tflrun.backends.acl_cl.codegen import matrices
 from tflrun.backends.acl_cl.codegen.packing import Packing
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.packed import PackedProduct
-from tflrun.ir.quantization import unpack
 from tflrun.ir.types import Array, round_up
 
 _HALF, _STEP = 32, 64
@@ -48,20 +47,28 @@ def packings(core: PackedProduct) -> dict[str, Packing]:
 
 def _pack_weights(packed: Array, bits: int, by_halves: bool) -> Array:
     """Order the weights as int8 ones would be, and merge each lane's loads of a step into one."""
-    fields, parts = 8 // bits, []
+    parts = []
     for first in range(0, len(packed), _ROWS_AT_ONCE):
-        w = _padded(unpack(packed[first : first + _ROWS_AT_ONCE], bits), _STEP)
-        if by_halves:  # [half][lane] of 8 bytes becomes [lane][half]
-            halves = w.view(np.uint64).reshape(len(w), -1, 2, 4)
-            w = halves.swapaxes(2, 3).reshape(len(w), -1).view(w.dtype)
-        words = matrix_weights.pack(w[:, None, None]).view(np.uint32)
-        if fields > 1:
-            words = words.reshape(-1, 2, 32, fields // 2, 8 // fields)  # step, half, lane, ...
-            words &= 0x01010101 * (2**bits - 1)
-            each = (words[:, f // (fields // 2), :, f % (fields // 2)] for f in range(fields))
-            words = np.bitwise_or.reduce([field << f * bits for f, field in enumerate(each)])
-        parts.append(words.ravel())
+        w = _padded(_spread(packed[first : first + _ROWS_AT_ONCE], bits), _STEP)
+        step = (2, 4, 2) if by_halves else (4, 2, 2)
+        words: Array = w.view(np.uint32).reshape(len(w) // 16, 8, 2, -1, *step)
+        words = words if by_halves else words.swapaxes(4, 5)  # tile, g, odd, step, half, t, word
+        if bits == 2:
+            words = words[..., :1] | words[..., 1:] << 2
+        if bits < 8:
+            words = words[:, :, :, :, :1] | words[:, :, :, :, 1:] << 4
+        parts.append(words.transpose(0, 3, 4, 1, 5, 6, 2).ravel())
     return np.concatenate(parts).view(packed.dtype)
+
+
+def _spread(packed: Array, bits: int) -> Array:
+    """Give each weight a byte of its own, without extending its sign."""
+    fields = 8 // bits
+    spread = wide = packed.view(np.uint8).astype(f"<u{fields}")
+    for field in range(1, fields):
+        spread = spread | wide << field * (8 - bits)
+    masked: Array = spread & int.from_bytes(bytes([2**bits - 1] * fields), "little")
+    return masked.view(np.uint8)
 
 
 def _pack_scales(scales: Array, depth: int) -> Array:
