@@ -44,3 +44,11 @@ def test_it_compiles_for_other_processors(name):
     sketch = Sketch()
     sketch.returning(product(sketch, 1, 4, 9, 288), product(sketch, 5, 8, 0, 80))
     assert targets.compile_for(targets.FOREIGN[name], sketch)
+
+
+def test_weights_too_large_for_the_cache_are_streamed_with_prefetches(run):
+    sketch = Sketch()
+    sketch.returning(*(product(sketch, 1, *form) for form in FORMATS))
+    x = sketch.input((1, 2048), "int8")
+    sketch.returning(sketch.matmul(x, sketch.weights((1040, 2048), "int8"), INT32))
+    assert sum("streamed" in label for label in run(sketch)) == len(FORMATS) + 1

@@ -106,7 +106,8 @@ class Compilation:
         known = self._known_packings
         packings = {buffer: dict(known[c]) for buffer, c in self._cells.items() if c in known}
         sharing = (self._weights.several_signatures, self._weights.free_axes)
-        context = Context(self._target, self._variant, self._threads, *sharing, packings)
+        fits = sum(data.nbytes for data in self._constants.values()) <= self._target.cache_bytes
+        context = Context(self._target, self._variant, self._threads, *sharing, fits, packings)
         with self._weights_paged_out():
             return generate(self._segment, run_passes, context, self._cells)
 

@@ -36,6 +36,7 @@ class InPlace(PackedProduct):
     """
 
     starts: View | None = None
+    cached: bool = False  # whether the weights are expected in the cache, and not in memory
 
     operand_names: ClassVar[tuple[str, ...]] = ("x", "w", "scales", "starts")
 
@@ -52,6 +53,7 @@ def read_weights_in_place(kernel: Kernel, out: Rewriter) -> Kernel:
         return kernel
     fields, (rows, depth) = Fields.of(core.bits, out.target), core.x.shape
     product = InPlace(_planes(core.x, fields, out), core.w, core.bits, core.scales)
+    product = replace(product, cached=out.context.fits_cache)
     if not fields.offset:
         return replace(kernel, core=product)
     if core.scales and product.streamed:

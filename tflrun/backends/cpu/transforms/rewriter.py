@@ -29,6 +29,7 @@ class Context:
     threads: int
     several_signatures: bool = False  # if so, shapes as unlike as prefill and decode share weights
     free_axes: bool = False  # if so, other shapes are likely to share the large weights
+    fits_cache: bool = False  # whether the segment's constants stay in a core's cache between runs
     # How each shared constant is packed, by its use: as earlier programs did, or as chosen here.
     packings: dict[Buffer, dict[str, Packing]] = field(default_factory=dict)
     recoded: dict[tuple[Buffer, Recode], Buffer] = field(default_factory=dict)

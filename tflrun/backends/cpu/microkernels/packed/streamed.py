@@ -17,10 +17,15 @@ from tflrun.ir.types import ceil_div
 from tflrun.ir.view import View
 
 _STREAMS = 2  # outputs whose weights are read side by side; more of them confuse the prefetchers
+_CACHED_STREAMS = 4  # weights in the cache need no prefetching, so more can share each load of x
 _PREFETCH_BYTES = 8192  # ahead of the stream: the hardware's own prefetching stops at each page
 
 
 class Streamed(PackedWriter):
+    @property
+    def _streams(self) -> int:
+        return _CACHED_STREAMS if self.core.cached else _STREAMS
+
     def routine(self) -> Routine:
         code, element = self.code, element_of(self.core.dtype)
         widest = code.target.vector_bytes // WORD_BYTES
@@ -29,9 +34,9 @@ class Streamed(PackedWriter):
         spilled = code.stack(outputs.tile * lanes * WORD_BYTES)
         with code.each_column(outputs.tiles) as column, code.loop(0, rows.tiles) as row:
             first = outputs.position(code, column)
-            with code.loop(0, outputs.tile // _STREAMS) as group:
-                output = code.weighted_sum([(first, 1), (group.index, _STREAMS)])
-                at = code.weighted_sum([(group.index, _STREAMS * lanes)])
+            with code.loop(0, outputs.tile // self._streams) as group:
+                output = code.weighted_sum([(first, 1), (group.index, self._streams)])
+                at = code.weighted_sum([(group.index, self._streams * lanes)])
                 for number, total in enumerate(self._totals(row.index, output, lanes)):
                     code.store(code.advanced(spilled, element, at.plus(number * lanes)), total)
             places = (code.advanced(spilled, element, n * lanes) for n in range(outputs.tile))
@@ -42,7 +47,8 @@ class Streamed(PackedWriter):
     def _totals(self, row: Offset, output: Offset, lanes: int) -> list[Value]:
         """Return a vector of partial sums for each of a few outputs."""
         code, (whole, rest) = self.code, divmod(self.words, lanes)
-        with code.loop(0, whole, self.zeros(element_of(self.core.dtype), lanes, _STREAMS)) as loop:
+        zeros = self.zeros(element_of(self.core.dtype), lanes, self._streams)
+        with code.loop(0, whole, zeros) as loop:
             word = code.weighted_sum([(loop.index, lanes)])
             self._prefetch(output, word, lanes)
             loop.carried = self._step(loop.carried, row, output, word, lanes)
@@ -93,10 +99,12 @@ class Streamed(PackedWriter):
     def _prefetch(self, output: Offset, word: Offset, words: int) -> None:
         """Fetch as many bytes as a step reads, from further on, in the order of their addresses."""
         code, core = self.code, self.core
-        ahead = _STREAMS * self.words + _PREFETCH_BYTES // WORD_BYTES
-        at = code.weighted_sum([(word, _STREAMS)], ahead)
+        if core.cached:
+            return
+        ahead = self._streams * self.words + _PREFETCH_BYTES // WORD_BYTES
+        at = code.weighted_sum([(word, self._streams)], ahead)
         start = code.advanced(self.row_of(core.w, output), "i32", at)
-        for line in range(0, _STREAMS * words * WORD_BYTES, CACHE_LINE):
+        for line in range(0, self._streams * words * WORD_BYTES, CACHE_LINE):
             code.prefetch(code.advanced(start, "i8", line), level=1)
         if core.scales:
             blocks, element = code.divided(at, self.block_words), element_of(core.scales.dtype)
