@@ -43,10 +43,8 @@ def with_inlined_operands(
             sources |= dict.fromkeys(readers[buffer], kernel)
 
     def inlining(kernel: Kernel) -> Kernel:
-        if not (source := sources.get(kernel)):
-            return kernel
-        own = (kernel.shape, kernel.stores, kernel.core, kernel.nodes, kernel.label, kernel.origin)
-        return Prefaced(*own, (source,), tuple(source.writes), is_inlined=True)
+        source = sources.get(kernel)
+        return Prefaced.of(kernel, [source], source.writes, inlined=True) if source else kernel
 
     moved = set(sources.values())
     return [inlining(kernel) for kernel in kernels if kernel not in moved]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tflrun.classes import cached_property, dataclass
 from tflrun.ir.buffer import Buffer
@@ -34,6 +34,13 @@ class Prefaced(Kernel):
     # Whether the prologue is instead one map, which the contraction computes as it loads its x.
     is_inlined: bool = False
 
+    @staticmethod
+    def of(
+        kernel: Kernel, prologue: Sequence[Kernel], local: Sequence[Buffer], inlined: bool = False
+    ) -> Prefaced:
+        own = (kernel.shape, kernel.stores, kernel.core, kernel.nodes, kernel.label, kernel.origin)
+        return Prefaced(*own, tuple(prologue), tuple(local), inlined)
+
     @cached_property
     def reads(self) -> list[Buffer]:
         own = Kernel(self.shape, self.stores, self.core).reads
@@ -44,6 +51,11 @@ class Prefaced(Kernel):
     def writes(self) -> list[Buffer]:
         writes = (store.buffer for kernel in (self, *self.prologue) for store in kernel.stores)
         return [buffer for buffer in dict.fromkeys(writes) if buffer not in self.local]
+
+
+def inlined_map(kernel: Kernel) -> Kernel | None:
+    """Return the map that a contraction computes as it loads its x, if it has one."""
+    return kernel.prologue[0] if isinstance(kernel, Prefaced) and kernel.is_inlined else None
 
 
 def rows_of(kernel: Kernel) -> int:
@@ -92,11 +104,10 @@ def with_prologues(block: Segment, threads: int, takes: Callable[[Kernel], bool]
                 prologues[host].append(kernel)
 
     def prefaced(kernel: Kernel) -> Kernel:
-        if not (prologue := tuple(prologues[kernel])):
+        if not (prologue := prologues[kernel]):
             return kernel
-        local = tuple(buffer for k in prologue for buffer in k.writes if buffer not in kept)
-        own = (kernel.shape, kernel.stores, kernel.core, kernel.nodes, kernel.label, kernel.origin)
-        return Prefaced(*own, prologue, local)
+        local = [buffer for k in prologue for buffer in k.writes if buffer not in kept]
+        return Prefaced.of(kernel, prologue, local)
 
     return [prefaced(kernel) for kernel in block.kernels if kernel not in moved]
 

@@ -45,6 +45,8 @@ class Compilation:
         self._digest, buffers = fingerprint(segment)
         self._cells = {buffer: FIRST_BUFFER + number for number, buffer in enumerate(buffers)}
         self._constants = {c: b.data for b, c in self._cells.items() if b.data is not None}
+        self._constant_bytes = sum(data.nbytes for data in self._constants.values())
+        self._sharing = (weights.several_signatures, weights.free_axes)
         self._keys = {cell: weights.key_of(data) for cell, data in self._constants.items()}
         offsets = {cell: weights.file.offset_of(data) for cell, data in self._constants.items()}
         self._offsets = {cell: offset for cell, offset in offsets.items() if offset is not None}
@@ -87,8 +89,7 @@ class Compilation:
     def _binary(self, run_passes: RunPasses) -> Binary:
         if self._segment.sizes:  # only generating its code finds all the conditions on them
             return self._generate(run_passes)[0]
-        sharing = (self._weights.several_signatures, self._weights.free_axes)
-        options = (self._target, self._threads, self._variant, sharing)
+        options = (self._target, self._threads, self._variant, self._sharing)
         key = cache_key(self._digest, repr((options, self._known_packings)), compiler_digest())
         cache = DiskCache("cpu")
         if (stored := cache.get(key)) is not None:
@@ -105,16 +106,17 @@ class Compilation:
 
         known = self._known_packings
         packings = {buffer: dict(known[c]) for buffer, c in self._cells.items() if c in known}
-        sharing = (self._weights.several_signatures, self._weights.free_axes)
-        fits = sum(data.nbytes for data in self._constants.values()) <= self._target.cache_bytes
-        context = Context(self._target, self._variant, self._threads, *sharing, fits, packings)
+        fits = self._constant_bytes <= self._target.cache_bytes
+        context = Context(
+            self._target, self._variant, self._threads, *self._sharing, fits, packings
+        )
         with self._weights_paged_out():
             return generate(self._segment, run_passes, context, self._cells)
 
     @contextmanager
     def _weights_paged_out(self) -> Iterator[None]:
         """Keep LLVM and a large model's weights from being resident together."""
-        is_heavy = sum(data.nbytes for data in self._constants.values()) >= _HEAVY_BYTES
+        is_heavy = self._constant_bytes >= _HEAVY_BYTES
         if is_heavy:
             pages.release(self._weights.file.bytes)
         yield

@@ -15,7 +15,7 @@ from tflrun.backends.acl_cl.codegen.expressions import (
     register_type,
     stored_type,
 )
-from tflrun.backends.acl_cl.prologues import Prefaced
+from tflrun.backends.acl_cl.prologues import Prefaced, inlined_map
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, constant, substitute, walk
 from tflrun.ir.index import Index, coordinate, positioned
@@ -56,7 +56,7 @@ class Pointers:
             accesses += [(load.payload, load.address.low) for load in each.loads]
             accesses += [(store.buffer, store.address.low) for store in each.stores]
         self.local = kernel.local if isinstance(kernel, Prefaced) else ()
-        if isinstance(kernel, Prefaced) and kernel.is_inlined:  # its result is never in memory
+        if inlined_map(kernel):  # its result is never in memory
             accesses = [access for access in accesses if access[0] not in self.local]
             self.local = prologue = ()
         self.written = {*kernel.writes, *self.local}

@@ -19,7 +19,7 @@ from tflrun.backends.acl_cl.codegen.matrix_tilings import (
     tile_bytes,
 )
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
-from tflrun.backends.acl_cl.prologues import Prefaced
+from tflrun.backends.acl_cl.prologues import Prefaced, inlined_map
 from tflrun.backends.acl_cl.traits import WARP, Traits
 from tflrun.ir.expr import TRUE
 from tflrun.ir.index import Index, coordinate, unravel
@@ -74,8 +74,8 @@ def _problem(gemm: Gemm, operands: Operands) -> Problem:
     pieces = 16 // _piece(x, operands.x_position, operands.depth)
     split = x.dtype == FLOAT32
     has_bytes = operands.bits == 8 and not (operands.scales or operands.w_zero)
-    has_bytes &= not isinstance(gemm.kernel, Prefaced)
     plain = has_bytes and operands.w.buffer.data is not None and gemm.products == 1
+    plain &= not isinstance(gemm.kernel, Prefaced)  # a ring copies x from global memory
     sizes = (gemm.products, gemm.rows, gemm.columns, steps)
     return Problem(*sizes, split, pieces, operands.padded, plain)
 
@@ -142,7 +142,7 @@ def routine(
     x_piece = 16 // problem.pieces
     count = x_piece // dtype.itemsize
     first = coordinate("piece", depth // count) * count
-    if source := kernel.prologue[0] if isinstance(kernel, Prefaced) and kernel.is_inlined else None:
+    if source := inlined_map(kernel):
         at = unravel(x.layout.address(operands.x_position(first + lane(count))), source.shape)
         signature = "compute_x(BUFFERS, int product, int row, int piece)"
         (store,) = stores_at(source, at)

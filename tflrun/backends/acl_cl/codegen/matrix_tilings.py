@@ -22,7 +22,7 @@ class Problem(NamedTuple):
     split: bool  # float32, as three tf32 products
     pieces: int  # loads for each 16 bytes of input
     padded: bool
-    plain_weights: bool  # one constant matrix of whole bytes, without scales or a zero point
+    plain: bool  # no prologue, and one constant matrix of whole bytes with no scale or zero point
 
 
 def group_count(problem: Problem, tiling: Tiling) -> int:
@@ -58,7 +58,7 @@ def _with_ring(problem: Problem, warps: int, units: int) -> list[Tiling]:
 
     That takes a deep product of narrow types, which keeps every unit busy without slices.
     """
-    suits = problem.plain_weights and not problem.split and problem.pieces == 1
+    suits = problem.plain and not problem.split and problem.pieces == 1
     if not suits or problem.steps < 8 or warps >= _FULL_GROUP:
         return []
 
@@ -116,7 +116,7 @@ def prefetched_bytes(problem: Problem, tiling: Tiling) -> int:
     """Return how much of its weights a large layer requests at its start."""
     warps = tiling["WARPS_DOWN"] * tiling["WARPS_ACROSS"] * tiling["SLICES"]
     size = ceil_div(problem.columns, 16) * problem.steps * 16 * 64
-    return min(size, _MOST_PREFETCHED_BYTES) * (problem.plain_weights and warps < _FULL_GROUP)
+    return min(size, _MOST_PREFETCHED_BYTES) * (problem.plain and warps < _FULL_GROUP)
 
 
 def ring_bytes(tiling: Tiling) -> int:
