@@ -1,4 +1,5 @@
 import math
+import sys
 import weakref
 
 import numpy as np
@@ -67,3 +68,27 @@ def test_no_cache_keeps_a_buffer_alive():
     alive = weakref.ref(table)
     del table, index
     assert alive() is None
+
+
+def test_an_expression_dies_without_running_python():
+    """Python would discard a Ctrl-C that arrived in a weak reference's callback."""
+    load = View.new((8,), FLOAT32)[coordinate("only here", 8)]
+    held = [load * 1.2345 + load]
+    dead, called = weakref.ref(held[0]), []
+    del load
+    profiler = sys.getprofile()
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code))
+    held.clear()
+    sys.setprofile(profiler)
+    assert dead() is None
+    assert not called
+
+
+def test_an_expression_that_is_made_again_while_it_dies_stays_unique():
+    x, again = variable("reborn", INT32), []
+    first = x + 7
+    # The newest callback runs first, when the table's entry is dead but still there.
+    watcher = weakref.ref(first, lambda _: again.append(x + 7))
+    del first
+    assert watcher() is None
+    assert again[0] is x + 7

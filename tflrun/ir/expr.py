@@ -7,16 +7,18 @@ and any other conversion needs a cast.
 
 from __future__ import annotations
 
+from _weakref import _remove_dead_weakref  # type: ignore[attr-defined]
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import Any, TypeAlias, TypeVar
+from functools import lru_cache, partial
+from operator import methodcaller
+from types import MethodType
+from typing import Any, TypeAlias, TypeVar, cast
 from weakref import ref
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from tflrun.errors import OperandError
-from tflrun.forking import run_lock
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.scalar_ops import compute
 from tflrun.ir.sizes import Size
@@ -31,19 +33,15 @@ _NOTHING: frozenset[Any] = frozenset()
 class _Entry(ref[Any]):
     """A weak reference in the intern table. `WeakValueDictionary` doubles the cost of `make`."""
 
-    __slots__ = ("key",)
-    key: tuple[Any, ...]
+    __slots__ = ("remove",)
+    remove: Callable[[], None]  # takes its key out of the table, unless a live entry has that key
 
 
 _interned: dict[tuple[Any, ...], _Entry] = {}
-_interning = run_lock()
-
-
-def _forget(entry: _Entry, table: dict[Any, _Entry] = _interned, lock: Any = _interning) -> None:
-    # The defaults keep this working while the interpreter shuts down and clears the globals.
-    with lock:
-        if table.get(entry.key) is entry:
-            del table[entry.key]
+# The callback of an entry is made of C functions, since Python discards a Ctrl-C that arrives
+# while a callback runs Python code. The removal is atomic, so the table needs no lock.
+_remove_key = partial(_remove_dead_weakref, _interned)
+_on_death = methodcaller("remove")
 
 
 class Expr:
@@ -96,14 +94,12 @@ class Expr:
         made.variables, made.buffers, made.reduces = variables, buffers, reduces
         made.depth, made.divisions = depth, divisions
         made._complete()
-        entry = _Entry(made, _forget)
-        entry.key = key
-        if _interned.setdefault(key, entry) is not entry:
-            with _interning:
-                known = _interned.setdefault(key, entry)()  # alive if another thread was quicker
-                if known is None:
-                    _interned[key] = entry
-        return made if known is None else known
+        entry = _Entry(made, _on_death)
+        entry.remove = MethodType(_remove_key, key)
+        # Another thread may have been quicker, or the last entry may still await its callback.
+        while (known := _interned.setdefault(key, entry)()) is None:
+            entry.remove()
+        return cast("E", known)
 
     def _complete(self) -> None:
         """Set the attributes that are not simply inherited from the arguments."""
