@@ -16,16 +16,17 @@ def as_strings(value: Any) -> Array:
     bytes count, as in LiteRT: it often holds a serialized message or an encoded picture.
     """
     array = value if isinstance(value, np.ndarray) else np.array(value, STRING)
-    if array.dtype.kind not in "OSUT":
+    if (kind := array.dtype.kind) == "S":
+        return array.astype(STRING) if array.ndim else np.array(array.tobytes(), STRING)
+    if kind not in "OUT":
         return array
-    whole = array.dtype.kind == "S" and not array.ndim
-    if array.dtype.kind == "S" and not whole:
-        return array.astype(STRING)
-    items = [array.tobytes()] if whole else array.ravel().tolist()
-    if set(map(type, items)) != {bytes}:
-        items = [_as_bytes(item) for item in items]
-    elif not whole:
+    items = array.ravel().tolist()
+    if (types := set(map(type, items))) == {bytes}:
         return array
+    if types == {str}:
+        items = [item.encode("utf-8", "replace") for item in items]
+    else:
+        items = [*map(_as_bytes, items)]
     return np.array(items, STRING).reshape(array.shape)
 
 

@@ -24,7 +24,7 @@ def composite(runtime: Runtime, node: Node, *values: Operand) -> list[Array]:
     return runtime.call(node.options["decomposition_subgraph_index"], values)
 
 
-@operation("CALL_ONCE", effects=True, steers=True, forwards=0)
+@operation("CALL_ONCE", effects=True, idempotent=True, steers=True, forwards=0)
 def call_once(runtime: Runtime, node: Node) -> list[Array]:
     subgraph = node.options["init_subgraph_index"]
     if ("called", subgraph) not in runtime.resources:

@@ -74,6 +74,8 @@ class Operation:
     updates: tuple[int, ...] | Callable[[Node], tuple[int, ...]] = ()
     # It has side effects: it takes a `Runtime` before the node, runs in order, and is never folded.
     effects: bool = False
+    # Despite its effects, running it twice is the same as running it once.
+    idempotent: bool = False
     # It reads only its operands' shapes, and so is folded once those are known.
     shapes_only: bool = False
     # It is control flow or a variable access, so running it on the host is not a fallback.

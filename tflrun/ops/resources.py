@@ -20,7 +20,7 @@ def var_handle(node: Node) -> Array:
     return _handle(f"variable {name!r}" + (f" of {container!r}" if container else ""), node)
 
 
-@operation("READ_VARIABLE", effects=True, steers=True)
+@operation("READ_VARIABLE", effects=True, idempotent=True, steers=True)
 def read_variable(runtime: Runtime, node: Node, handle: Array) -> Array:
     value: Array | None = runtime.resources.get(_key("variable", handle))
     if value is None:
@@ -40,7 +40,7 @@ def hashtable(node: Node) -> Array:
     return _handle(f"table {node.options['table_id']}", node)
 
 
-@operation("HASHTABLE_IMPORT", effects=True)
+@operation("HASHTABLE_IMPORT", effects=True, idempotent=True)
 def hashtable_import(
     runtime: Runtime, node: Node, handle: Array, keys: Array, values: Array
 ) -> list[Array]:
@@ -53,7 +53,7 @@ def hashtable_import(
     return []
 
 
-@operation("HASHTABLE_FIND", effects=True)
+@operation("HASHTABLE_FIND", effects=True, idempotent=True)
 def hashtable_find(
     runtime: Runtime, node: Node, handle: Array, keys: Array, default: Array
 ) -> Array:

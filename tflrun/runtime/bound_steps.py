@@ -42,6 +42,9 @@ class BoundSteps:
         self._bound: dict[Step, BoundStep] = {}
         self._tried: dict[Step, Program] = {}  # a retry can give a step another program
 
+    def find(self, step: Step) -> BoundStep | None:
+        return self._bound.get(step)
+
     def run(self, values: Values) -> BoundStep | None:
         """Add the results to `values` and return the binding, or else change nothing."""
         for bound in self._bound.values():

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tflrun.backends.base import Program, Retry, Timing
 from tflrun.backends.placement import Placement
@@ -22,6 +22,13 @@ from tflrun.runtime.plan import Call, Plan, Step
 from tflrun.runtime.plan_cache import PlanCache
 from tflrun.runtime.ports import bind, bind_some
 from tflrun.runtime.replay import Replay
+
+if TYPE_CHECKING:
+    from tflrun.runtime.step_replay import StepReplay
+
+# For each step, on average. A longer run gains little, and loses more when its replay gives up.
+_MOST_REPLAYED_WORK = 20_000_000
+_MOST_STEP_REPLAYS = 64
 
 
 class TimedPhase(NamedTuple):
@@ -43,8 +50,9 @@ class Executor:
         self.timeline: list[TimedPhase] | None = None  # if it is a list, runs add their times
         self._lock, self._state = self.session.lock, self.session.state
         self._budget = Budget(self.interface.stored_bytes)
-        self._replay: Replay | None = None  # of the last run
+        self._replay: Replay | StepReplay | None = None  # of the last run
         self._replays: dict[Program | None, Replay | None] = {}
+        self._step_replays: dict[Hashable, StepReplay | None] = {}
         self._bound: dict[int, dict[int, BoundSteps]] = defaultdict(dict)  # by subgraph and start
         self._first_runs: list[Step] = []  # the steps that this run was the first to take
         self._names = [port.name for port in self.interface.inputs]
@@ -91,13 +99,16 @@ class Executor:
                 raise BackendError(f"out of memory. {error}") from error
             finally:
                 self._budget.inputs = ()
-            # Making a replay is wasted on a step that takes turns with others.
-            may_recur = last in previous or last in self._first_runs
+            if last and self.may_replay:
+                # Making a replay is wasted on a step that takes turns with others.
+                may_recur = last in previous or last in self._first_runs
+                # A step that ran only as a retry is not the one to start the next run with.
+                if last.call and len(self.trace) == 1 and may_recur and last in plan.steps[0]:
+                    self._replay = self._replay_of_call(plan, last, inputs)
+                if not (self._replay or self._first_runs or self.timeline is not None):
+                    self._replay = self._replay_of_steps(plan, previous)
             if self._first_runs:
                 self._after_first_runs()
-            # A step that ran only as a retry is not the one to start the next run with.
-            if last and last.call and len(self.trace) == 1 and may_recur and last in plan.steps[0]:
-                self._replay = self._replay_of(plan, last, inputs) if self.may_replay else None
             return outputs
 
     def run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[list[Array]]:
@@ -107,7 +118,7 @@ class Executor:
         """
         unfinished: deque[Sequence[Any]] = deque()
         for sample in samples:
-            if self._replay and self._replay.can_overlap:
+            if isinstance(self._replay, Replay) and self._replay.can_overlap:
                 yield from self._replay.run_overlapped(chain([sample], samples), unfinished)
             else:
                 unfinished.append(sample)
@@ -126,7 +137,7 @@ class Executor:
         """Run other plans for the same signature from now on."""
         self.cache, self.trace, self._replay = cache, dict.fromkeys(cache.forecast), None
         self._bound.clear()
-        self._replays.clear()
+        self._forget_replays()
 
     @property
     def placements(self) -> list[Placement]:
@@ -173,11 +184,28 @@ class Executor:
                 inputs[position] = on_host(inputs[position])
             spent = self._budget.discount_iteration(spent)
 
-    def _replay_of(self, plan: Plan, step: Step, inputs: Sequence[Array]) -> Replay | None:
+    def _replay_of_call(self, plan: Plan, step: Step, inputs: Sequence[Array]) -> Replay | None:
         """Reuse a replay if it has no state that could be out of date, since binding is slow."""
         if plan.state or step.program not in self._replays:
             self._replays[step.program] = Replay.of(plan, step, inputs, self._state, self._budget)
         return self._replays[step.program]
+
+    def _replay_of_steps(self, plan: Plan, previous: Mapping[Step, None]) -> StepReplay | None:
+        """Return a replay of a short run, once the same steps have run twice in a row."""
+        steps, replays, budget = self.trace, self._step_replays, self._budget
+        if plan.state or budget.spent > _MOST_REPLAYED_WORK * len(steps):
+            return None
+        key = tuple([step.program or step for step in steps])  # a retry can replace a program
+        if key not in replays and steps == previous and len(replays) < _MOST_STEP_REPLAYS:
+            from tflrun.runtime.step_replay import StepReplay
+
+            bound, ports = self._bound[plan.subgraph], self.interface.inputs
+            replays[key] = StepReplay.of(plan, steps, bound, ports, budget, self)
+        return replays.get(key)
+
+    def _forget_replays(self) -> None:
+        self._replays.clear()
+        self._step_replays.clear()
 
     def _in_order(self, ordered: Sequence[Any], named: Mapping[str, Any]) -> list[Any] | None:
         """Return the arguments by position, if the names are exactly those of the last inputs."""
@@ -262,7 +290,7 @@ class Executor:
                     bindings[start].add(step, values)
                 return ran
             self._bound[plan.subgraph].pop(start, None)
-            self._replays.clear()
+            self._forget_replays()
             return self._run_step(step, values) if self._prepare(step) else None
         except BackendError as error:
             if self.session.table.strict or step.call is None:
@@ -347,7 +375,7 @@ class Executor:
         self._state.update({key: on_host(value) for key, value in self._state.items()})
         self._first_runs = [step for step in self._first_runs if step in self.trace]
         self.cache.forget_steps()
-        self._replays.clear()
+        self._forget_replays()
         for bindings in self._bound.values():
             bindings.clear()
 

@@ -11,8 +11,8 @@ from tflrun.ops import Runtime, operation_of
 
 class HostOperator:
     def __init__(self, node: Node) -> None:
-        self.node, self._operation = node, operation_of(node)
-        forwards = self._operation.forwards
+        self.node, self.operation = node, operation_of(node)
+        forwards = self.operation.forwards
         self.calls_subgraphs = forwards is not None
         self._constants = [tensor and tensor.data for tensor in node.inputs]
         # Each computed operand's position, its tensor, and whether the operator itself reads it.
@@ -29,10 +29,10 @@ class HostOperator:
         for position, tensor, is_read in self._computed:
             value = values[tensor]
             if is_read and isinstance(value, DeviceArray):
-                if self._operation.shapes_only:
+                if self.operation.shapes_only:
                     value = placeholder(value.shape, value.dtype)
                 else:
                     value = values[tensor] = value.download()
             operands[position] = value
-        results = self._operation.compute(self.node, operands, runtime)
+        results = self.operation.compute(self.node, operands, runtime)
         values.update(zip(self._results, results))  # noqa: B905

@@ -40,13 +40,12 @@ class Port:
 
     def accept(self, value: Any) -> Array:
         """Return the value as an array for this input. An array is never reshaped or cast."""
-        plain = type(value) is np.ndarray and value.dtype is self.dtype is not STRING
-        if plain and value.shape == self.shape:
-            return value  # type: ignore[no-any-return]
         try:
             array = as_strings(value) if self.dtype.hasobject else np.asarray(value)
         except (TypeError, ValueError) as error:
             raise InputError(f"input {self.name!r} is not an array: {error}") from error
+        if array.dtype is self.dtype and array.shape == self.shape:
+            return array
         if array.dtype != self.dtype:
             array = self._converted(array, typed=isinstance(value, np.ndarray | np.generic))
         if not self.fits(array.shape):

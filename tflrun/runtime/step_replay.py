@@ -1,0 +1,139 @@
+"""Repeats a short run of several steps, or of an operator in NumPy, as one Python function.
+
+Walking a plan costs several times what a small operator does. The function has a variable for each
+tensor, and leaves out the checks that an earlier run has passed:
+
+    def run(inputs):
+        [t0] = inputs
+        t0 = c0(t0)                     # Port.accept
+        [t3] = small(c1(c2, t0, c3))    # a reference, with its node and a constant
+        [t7] = c4(t3)                   # a bound program
+        return [t7]
+
+Like a `Replay`, it gives up at anything unusual, errors included, and the executor does the run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import copy_context
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tflrun.ir.types import Array
+from tflrun.limits import Budget
+from tflrun.runtime.bound_guards import guarded_tensors
+from tflrun.runtime.bound_steps import BoundStep, BoundSteps
+from tflrun.runtime.plan import Plan, Step
+from tflrun.runtime.ports import Port
+
+if TYPE_CHECKING:
+    from tflrun.ops import Runtime
+    from tflrun.runtime.host import HostOperator
+
+_MOST_ELEMENTS = 1 << 15  # of a result in NumPy; the executor checks larger ones against the limits
+
+
+class StepReplay:
+    def __init__(self, function: Callable[[Sequence[Any]], list[Array]], budget: Budget) -> None:
+        self._function, self._budget = function, budget
+        # Both are context variables, and switching to a context is cheaper than setting either.
+        with budget, np.errstate(all="ignore"):
+            self._context = copy_context()
+
+    @staticmethod
+    def of(
+        plan: Plan,
+        steps: Collection[Step],
+        bound: Mapping[int, BoundSteps],
+        ports: Sequence[Port],
+        budget: Budget,
+        runtime: Runtime,
+    ) -> StepReplay | None:
+        """Return a replay of a run of these steps, if doing each of them twice is harmless."""
+        writer = _Writer(plan, ports)
+        for step in steps:
+            if step.subgraph != plan.subgraph:
+                return None
+            if step.call:
+                call = bound[step.start].find(step) if step.start in bound else None
+                if not call or step.call.backend != "cpu":  # a GPU's results may stay there
+                    return None
+                writer.call(call)
+            else:
+                writer.guards(step)
+            if step.operator:
+                if step.operator.operation.effects and not step.operator.operation.idempotent:
+                    return None
+                writer.operator(step.operator, runtime)
+            writer.constants(step.constants)
+        return StepReplay(writer.finish(plan.outputs, copied=not step.gives_outputs), budget)
+
+    def run(self, inputs: Sequence[Any]) -> list[Array] | None:
+        """Return the outputs, or None if the executor must do this run."""
+        self._budget.spent = 0
+        try:
+            return self._context.copy().run(self._function, inputs)
+        except Exception:  # if it is an error, the executor meets it too, and has the message
+            return None
+
+
+class _Writer:
+    """Writes the function. Its source holds only numbered names, and no text from the model."""
+
+    def __init__(self, plan: Plan, ports: Sequence[Port]) -> None:
+        self._globals: dict[str, Any] = {"small": _small}
+        self._lines = [f"[{_names(plan.inputs)}] = inputs"]
+        for name, port in zip(map(_name, plan.inputs), ports, strict=True):
+            self._lines.append(f"{name} = {self._constant(port.accept)}({name})")
+        self.constants(plan.constants.items())
+
+    def constants(self, arrays: Iterable[tuple[int, Array]]) -> None:
+        self._lines += [f"{_name(tensor)} = {self._constant(x)}" for tensor, x in arrays]
+
+    def guards(self, step: Step) -> None:
+        if values := ", ".join(f"{t}: {_name(t)}" for t in guarded_tensors(step.guards)):
+            self._lines.append(f"if not {self._constant(step.guards.hold)}({{{values}}}): return")
+
+    def call(self, bound: BoundStep) -> None:
+        """A program that declines returns None, and unpacking that raises."""
+        results, arguments = _names(bound.call.results), _names(bound.arguments)
+        self._lines.append(f"[{results}] = {self._constant(bound.run)}({arguments})")
+        self._lines += [f"{_name(t)} = {_name(t)}[:{_name(n)}]" for t, n in bound.call.counted]
+
+    def operator(self, operator: HostOperator, runtime: Runtime) -> None:
+        node, operation = operator.node, operator.operation
+        arguments = [*map(self._constant, (runtime, node) if operation.effects else (node,))]
+        for x in node.inputs:
+            arguments.append(_name(x.id) if x and x.data is None else self._constant(x and x.data))
+        call = f"{self._constant(operation.reference)}({', '.join(arguments)})"
+        self._lines.append(f"[{_names(y.id for y in node.outputs)}] = small({call})")
+
+    def finish(self, outputs: Sequence[int], copied: bool) -> Any:
+        returned = ", ".join(_name(tensor) + ".copy()" * copied for tensor in outputs)
+        exec("\n ".join(["def run(inputs):", *self._lines, f"return [{returned}]"]), self._globals)
+        return self._globals.pop("run")
+
+    def _constant(self, value: object) -> str:
+        self._globals[name := f"c{len(self._globals)}"] = value
+        return name
+
+
+def _name(tensor: int) -> str:
+    return f"t{tensor}".replace("-", "_")
+
+
+def _names(tensors: Iterable[int]) -> str:
+    return ", ".join(map(_name, tensors))
+
+
+def _small(returned: Any) -> list[Array]:
+    """Return a reference's results as a list of arrays, or raise if one is large."""
+    if type(returned) is np.ndarray and returned.size <= _MOST_ELEMENTS:
+        return [returned]
+    arrays = [*map(np.asarray, returned if isinstance(returned, list | tuple) else [returned])]
+    for array in arrays:
+        if array.size > _MOST_ELEMENTS:
+            raise OverflowError
+    return arrays
