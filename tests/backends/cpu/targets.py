@@ -23,7 +23,7 @@ _AVX512 = [*_AVX2, "+avx512f", "+avx512bw", "+avx512dq", "+avx512vl"]
 FOREIGN = {
     "avx512-vnni": Target.of(_X86, "cascadelake", [*_AVX512, "+avx512vnni"]),
     "amx": Target.of(_X86, "sapphirerapids", [*_AVX512, "+avx512vnni", "+amx-tile", "+amx-int8"]),
-    "avx2-vnni": Target.of(_X86, "alderlake", [*_AVX2, "+avxvnni"]),
+    "avx2-vnni": Target.of(_X86, "alderlake", [*_AVX2, "+avxvnni", "+gfni"]),
     "neon": Target.of("aarch64-unknown-linux-gnu", "cortex-a72", ["+neon"]),
     "neon-dot": Target.of("aarch64-unknown-linux-gnu", "neoverse-n1", ["+neon", "+dotprod"]),
 }

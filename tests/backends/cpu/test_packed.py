@@ -12,6 +12,7 @@ from tflrun.ir.view import View
 
 # Bits, blocks and depth. Rows of 80, 144 and 48 bytes leave a part of a vector on every target.
 FORMATS = [(8, 0, 80), (4, 0, 288), (2, 0, 192), (4, 9, 288), (2, 6, 192), (8, 2, 256)]
+FORMATS += [(4, 21, 672), (2, 5, 1280), (4, 2, 2048)]  # long enough to merge vectors
 
 
 def products(rows):
@@ -27,9 +28,11 @@ def test_every_format(run, rows, routine):
 @pytest.mark.parametrize("rows", [1, 4])
 def test_the_largest_products_do_not_saturate(run, rows):
     sketch = Sketch()
-    x = sketch.given(np.full((rows, 128), -128, "int8"))
-    w = View.of(np.repeat(np.int8([0x77, -0x78] * 8), 64).reshape(16, 64))  # all 7, or all -8
-    run(sketch.returning(sketch.packed_product(PackedProduct(x, w, 4))))
+    x = sketch.given(np.full((rows, 512), -128, "int8"))
+    w = View.of(np.repeat(np.int8([0x77, -0x78] * 8), 256).reshape(16, 256))  # all 7, or all -8
+    scales = View.of(np.ones((16, 16), "float16"))
+    totals = [sketch.packed_product(PackedProduct(x, w, 4, each)) for each in (None, scales)]
+    run(sketch.returning(*totals))
 
 
 def test_bytes_are_read_in_place_by_few_rows(run):
@@ -39,10 +42,10 @@ def test_bytes_are_read_in_place_by_few_rows(run):
     assert "int8 streamed" in run(sketch)
 
 
-@pytest.mark.parametrize("name", ["avx2-vnni", "neon"])
+@pytest.mark.parametrize("name", ["avx2-vnni", "amx", "neon"])
 def test_it_compiles_for_other_processors(name):
     sketch = Sketch()
-    sketch.returning(product(sketch, 1, 4, 9, 288), product(sketch, 5, 8, 0, 80))
+    sketch.returning(product(sketch, 1, 4, 21, 672), product(sketch, 5, 8, 0, 80))
     assert targets.compile_for(targets.FOREIGN[name], sketch)
 
 

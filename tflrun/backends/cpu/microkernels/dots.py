@@ -100,9 +100,14 @@ def accumulate(code: Frame, dot: Dot, total: Value, x: Value, w: Value) -> Value
     if code.target.byte_dot:
         return fused_dot(code, dot, total, x, w)
     # pmaddubsw on bytes would do twice the work, but it saturates.
-    name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[total.lanes]
-    pairs = [code.convert("bitcast", factor, "i16", 2 * total.lanes) for factor in (x, w)]
-    return code.binary("add", total, code.call(f"llvm.x86.{name}", total, *pairs))
+    return code.binary("add", total, pmaddwd(code, x, w, total.lanes))
+
+
+def pmaddwd(code: Frame, x: Value, w: Value, lanes: int) -> Value:
+    """Sum the products of each pair of int16, on x86."""
+    name = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}[lanes]
+    pairs = [code.convert("bitcast", factor, "i16", 2 * lanes) for factor in (x, w)]
+    return code.call(f"llvm.x86.{name}", Value("", "i32", lanes), *pairs)
 
 
 def fused_dot(code: Frame, dot: Dot, total: Value, x: Value, w: Value) -> Value:

@@ -24,6 +24,7 @@ from tflrun.ir.types import INT8, INT16, INT32, UINT8, DType
 WORD_BYTES = 4  # of packed weights, in one lane
 
 _PMADDUBSW = {16: "avx512.pmaddubs.w.512", 8: "avx2.pmadd.ub.sw", 4: "ssse3.pmadd.ub.sw.128"}
+_PACKSSDW = {16: "avx512.packssdw.512", 8: "avx2.packssdw", 4: "sse2.packssdw.128"}
 _PAIRS = dots.Dot(INT16, INT16, INT32, 2)
 
 Factors = Iterable[tuple[Value, Value]]  # a field and its x for each total, all as vectors of i32
@@ -48,6 +49,8 @@ class Fields(NamedTuple):
     def unpack(self, code: Frame, words: Value) -> list[Value]:
         """Return each field of a vector of words, plus `offset`."""
         width = 8 * self.container.itemsize
+        if self.bits < width == 8 and code.target.is_avx and "+gfni" in code.target.features:
+            return [self._pick_bits(code, words, place) for place in range(0, width, self.bits)]
         ones = sum(1 << place for place in range(0, 32, width))  # a 1 in each container
 
         def flipped(value: Value, places: Iterable[int]) -> Value:
@@ -84,6 +87,15 @@ class Fields(NamedTuple):
         pairs = zip(totals, halves, strict=True)
         return [dots.accumulate(code, _PAIRS, total, half, ones) for total, half in pairs]
 
+    def _pick_bits(self, code: Frame, words: Value, place: int) -> Value:
+        """Shift, mask and flip in one instruction, which multiplies each byte by a bit matrix."""
+        rows = sum(1 << place + bit << 8 * (7 - bit) for bit in range(self.bits))
+        matrix = code.splat(literal(rows, "i64"), words.lanes // 2)
+        factors = [code.convert("bitcast", x, "i8", 4 * words.lanes) for x in (words, matrix)]
+        name = f"llvm.x86.vgf2p8affineqb.{32 * words.lanes}"
+        field = code.call(name, factors[0], *factors, literal(self.offset, "i8"))
+        return code.convert("bitcast", field, "i32", words.lanes)
+
     def _dot(self, code: Frame, total: Value, field: Value, x: Value) -> Value:
         if self.container == INT8:
             dot = dots.Dot(UINT8 if code.target.is_x86 else INT8, INT8, INT32, 4)
@@ -94,6 +106,19 @@ class Fields(NamedTuple):
         products = code.binary("mul", *(code.convert("sext", half, "i32") for half in halves))
         even, odd = (code.shuffle(products, range(n, products.lanes, 2)) for n in (0, 1))
         return code.binary("add", total, code.binary("add", even, odd))
+
+
+def merge(code: Frame, sums: Sequence[Value]) -> Value:
+    """Add neighbouring lanes of two or four vectors into one, with AVX. Sums must fit 16 bits.
+
+    Each 128 bits of the result has the first vector's sums for those bits, then the second's.
+    """
+    if len(sums) == 1:
+        return sums[0]
+    half, lanes = len(sums) // 2, sums[0].lanes
+    parts = merge(code, sums[:half]), merge(code, sums[half:])
+    packed = code.call(f"llvm.x86.{_PACKSSDW[lanes]}", Value("", "i16", 2 * lanes), *parts)
+    return dots.pmaddwd(code, packed, code.splat(literal(1, "i16"), 2 * lanes), lanes)
 
 
 def _pmaddubsw(code: Frame, field: Value, x: Value) -> Value:

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from tflrun.backends.cpu.llvm.routine import Routine, element_of
 from tflrun.backends.cpu.llvm.transposes import lane_sums
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literals
-from tflrun.backends.cpu.microkernels.fields import WORD_BYTES
+from tflrun.backends.cpu.microkernels.fields import WORD_BYTES, merge
 from tflrun.backends.cpu.microkernels.packed.writer import PackedWriter
 from tflrun.backends.cpu.target import CACHE_LINE
-from tflrun.ir.types import ceil_div
 from tflrun.ir.view import View
 
 _STREAMS = 2  # outputs whose weights are read side by side; more of them confuse the prefetchers
-_CACHED_STREAMS = 4  # weights in the cache need no prefetching, so more can share each load of x
+_CACHED_STREAMS = 4  # for weights in the cache, where it counts more that they share each load of x
+_MERGED = 4  # vectors whose sums are added as integers, so that they share one scaling
 _PREFETCH_BYTES = 8192  # ahead of the stream: the hardware's own prefetching stops at each page
 
 
@@ -47,21 +47,30 @@ class Streamed(PackedWriter):
     def _totals(self, row: Offset, output: Offset, lanes: int) -> list[Value]:
         """Return a vector of partial sums for each of a few outputs."""
         code, (whole, rest) = self.code, divmod(self.words, lanes)
-        zeros = self.zeros(element_of(self.core.dtype), lanes, self._streams)
-        with code.loop(0, whole, zeros) as loop:
-            word = code.weighted_sum([(loop.index, lanes)])
-            self._prefetch(output, word, lanes)
-            loop.carried = self._step(loop.carried, row, output, word, lanes)
+        totals = self.zeros(element_of(self.core.dtype), lanes, self._streams)
+        merges = self.core.scales and self.core.bits < 8 and self.block_words % _MERGED == 0
+        merged = whole // _MERGED * _MERGED if merges and code.target.is_avx else 0
+        for first, end, vectors in ((0, merged, _MERGED), (merged, whole, 1)):
+            if first < end:
+                with code.loop(first // vectors, end // vectors, totals) as loop:
+                    word = code.weighted_sum([(loop.index, vectors * lanes)])
+                    loop.carried = self._step(loop.carried, row, output, word, lanes, vectors)
+                totals = loop.carried
         if not rest:
-            return loop.carried
+            return totals
         # The last vector steps back, and x is cleared in the lanes that it repeats.
-        self._prefetch(output, Offset(None, whole * lanes), rest)
-        return self._step(loop.carried, row, output, Offset(None, self.words - lanes), rest)
+        return self._step(totals, row, output, Offset(None, self.words - lanes), rest)
 
     def _step(
-        self, totals: Sequence[Value], row: Offset, output: Offset, word: Offset, fresh: int
+        self,
+        totals: Sequence[Value],
+        row: Offset,
+        output: Offset,
+        word: Offset,
+        fresh: int,
+        vectors: int = 1,
     ) -> list[Value]:
-        """Add one vector of the depth to each output's total. Only the last `fresh` lanes count."""
+        """Add some vectors of the depth to each output's total. Their last `fresh` lanes count."""
         code, core, lanes = self.code, self.core, totals[0].lanes
 
         def load(pointer: Value) -> Value:
@@ -69,38 +78,44 @@ class Streamed(PackedWriter):
             value = code.load(pointer, "i32", lanes)
             return value if fresh == lanes else code.binary("and", value, mask)
 
-        x = self.row_of(core.x, row)
-        planes = [load(self.plane(x, field, word)) for field in range(self.fields.per_container)]
-        (start,) = self.zeros("i32", lanes, 1)
-        if core.starts:
-            start = load(code.advanced(self.row_of(core.starts, row), "i32", word))
-        w, after = self.row_of(core.w, output), []
-        for number, total in enumerate(totals):
-            packed = code.load(
-                code.advanced(w, "i32", word.plus(number * self.words)), "i32", lanes
+        x, w = self.row_of(core.x, row), self.row_of(core.w, output)
+        sums: list[list[Value]] = [[] for _ in totals]
+        for at in (word.plus(vector * lanes) for vector in range(vectors)):
+            self._prefetch(output, at.plus(lanes - fresh), fresh)
+            planes = [load(self.plane(x, field, at)) for field in range(self.fields.per_container)]
+            starts = totals
+            if core.starts:
+                starts = [load(code.advanced(self.row_of(core.starts, row), "i32", at))] * len(sums)
+            elif core.scales:
+                starts = self.zeros("i32", lanes, len(sums))
+            for number, start in enumerate(starts):
+                place = code.advanced(w, "i32", at.plus(number * self.words))
+                fields = self.fields.unpack(code, code.load(place, "i32", lanes))
+                steps = ([pair] for pair in zip(fields, planes, strict=True))
+                sums[number] += self.fields.accumulate(code, [start], steps)
+        if not core.scales:
+            return [total for (total,) in sums]
+        # The word at which each lane's sum starts, in the order that merging leaves.
+        words = [n % vectors * lanes + n // vectors * vectors for n in range(lanes)]
+        return [
+            self.add_block(
+                total, merge(code, parts), self._scales(core.scales, output.plus(n), word, words)
             )
-            steps = ([pair] for pair in zip(self.fields.unpack(code, packed), planes, strict=True))
-            (sums,) = self.fields.accumulate(code, [start if core.scales else total], steps)
-            if core.scales:
-                scales = self._scales(core.scales, output.plus(number), word, lanes)
-                sums = self.add_block(total, sums, scales)
-            after.append(sums)
-        return after
+            for n, (total, parts) in enumerate(zip(totals, sums, strict=True))
+        ]
 
-    def _scales(self, scales: View, output: Offset, word: Offset, lanes: int) -> Value:
-        """Load the scale of each lane's block."""
+    def _scales(self, scales: View, output: Offset, first: Offset, words: Sequence[int]) -> Value:
+        """Load the scale of each word's block. The words count from `first`."""
         code, element, size = self.code, element_of(scales.dtype), self.block_words
-        first = code.advanced(self.row_of(scales, output), element, code.divided(word, size))
-        values = code.load(first, element, ceil_div(lanes, size))
+        start = code.advanced(self.row_of(scales, output), element, code.divided(first, size))
+        values = code.load(start, element, max(words) // size + 1)
         if values.lanes > 1:  # halves fit a narrower vector, whose shuffles are cheaper
-            values = code.shuffle(values, [lane // size for lane in range(lanes)])
+            values = code.shuffle(values, [word // size for word in words])
         return self.as_float(values)
 
     def _prefetch(self, output: Offset, word: Offset, words: int) -> None:
         """Fetch as many bytes as a step reads, from further on, in the order of their addresses."""
         code, core = self.code, self.core
-        if core.cached:
-            return
         ahead = self._streams * self.words + _PREFETCH_BYTES // WORD_BYTES
         at = code.weighted_sum([(word, self._streams)], ahead)
         start = code.advanced(self.row_of(core.w, output), "i32", at)
