@@ -42,9 +42,10 @@ from tflrun.ir.types import FLOAT32, FLOAT64, INT16, DType, ceil_div, round_up
 from tflrun.ir.view import View
 
 _LEAST_CYCLES = 100_000  # a cheaper direct layer is not worth compiling three more routines
-_LEAST_FREE_CYCLES = 25_000  # at the hint, since the same code serves far longer lengths
+_LEAST_FREE_CYCLES = 12_000  # at the hint, since the same code serves far longer lengths
 _LEAST_GAIN = 1.15
 _TRANSFORM_CYCLES = 3  # for each vector that goes into the products, or comes out
+_EXPOSED_SPILL = 0.5  # the products' arithmetic hides the rest of their cache misses
 
 
 @kernel_pass
@@ -104,7 +105,7 @@ def _cycles(core: Contract, tiling: Tiling, dot: Dot, target: Target) -> float:
     vectors = tiles * points * sum(ceil_div(n, dot.lanes(target)) for n in (channels, outputs))
     transforming: float = _TRANSFORM_CYCLES * vectors
     if is_free(tiling.tiles):  # no cascade then keeps them in the cache
-        transforming += spill_cycles(vectors * target.vector_bytes, target)
+        transforming += _EXPOSED_SPILL * spill_cycles(vectors * target.vector_bytes, target)
     return transforming + _product_cycles(points, tiles, channels, outputs, dot, target)
 
 
