@@ -118,3 +118,16 @@ def test_a_large_result_meets_the_limits():
             model.run([100_000])
     finally:
         tflrun.set_limits(tensor_bytes=None)
+
+
+def test_a_program_that_reads_the_results_of_another(walks):
+    net = Net()
+    x = net.input((8,))
+    negated = net.op("NEG", x)
+    mask = net.op("GREATER", x, np.float32(0), out=tensor((8,), "bool"))
+    positions = net.op("WHERE", mask, out=tensor((1, 1), "int64", dynamic=True))
+    kept = net.op("GATHER_ND", negated, positions, out=tensor((1,), dynamic=True))
+    model = warmed(net.model(kept), ROWS.ravel() - 4)
+    walks.clear()
+    assert model.run(3 - ROWS.ravel())[0].tolist() == [-3, -2, -1]
+    assert not walks

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from tflrun.backends.binding import Argument, FreeUse, value_pattern
-from tflrun.backends.values import placeholder
+from tflrun.backends.values import Value, placeholder
 from tflrun.ir.size_formulas import Pattern
 from tflrun.ir.types import INT8, Array
 from tflrun.runtime.plan import Guards, Plan, Step
@@ -18,7 +18,7 @@ def guarded_tensors(guards: Guards) -> list[int]:
 
 
 def guarded_arguments(
-    guards: Guards, tensors: Sequence[int], arrays: Sequence[Array]
+    guards: Guards, tensors: Sequence[int], arrays: Sequence[Value]
 ) -> list[Argument]:
     """Return what each tensor must be in later runs, given arrays for which the guards hold."""
     shapes: dict[int, Pattern] = {t: x.shape for t, x in zip(tensors, arrays, strict=True)}

@@ -9,11 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from numpy import ndarray
-
 from tflrun.backends.base import Program
 from tflrun.backends.binding import Use
-from tflrun.backends.values import Values
+from tflrun.backends.values import DeviceArray, Values
 from tflrun.ir.types import Array
 from tflrun.runtime.bound_guards import free_use, guarded_arguments, guarded_tensors
 from tflrun.runtime.free_guards import PARAMETERS
@@ -68,8 +66,9 @@ class BoundSteps:
         # State must stay resident, and an open loop needs the budget in force.
         if not self._state.isdisjoint((*tensors, *call.results)) or call.has_open_loops:
             return
-        arrays = [x for x in map(values.__getitem__, tensors) if type(x) is ndarray]
-        if len(arrays) < len(tensors) or not all(x.flags.c_contiguous for x in arrays):
+        # A resident operand will come as an array too, once the step that makes it is bound.
+        arrays = [values[tensor] for tensor in tensors]
+        if not all(isinstance(x, DeviceArray) or x.flags.c_contiguous for x in arrays):
             return
         use = Use(
             guarded_arguments(step.guards, tensors, arrays),
