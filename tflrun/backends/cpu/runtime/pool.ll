@@ -1,29 +1,31 @@
 ; Runs a table of phases (see executable.py) on a pool of threads (see pool.py).
 ;
-; The calling thread distributes each phase's tasks over the workers' queues, and then acts as
+; The calling thread distributes each phase's tasks over the first workers' queues, and then acts as
 ; worker 0. A worker takes tasks from the front of its own queue, so that it meets the same rows in
 ; layer after layer, and then steals from the back of the others. A phase ends when its tasks are
 ; done, not when every worker has arrived, so one that is asleep or has no core delays nothing.
 ;
+; A barrier's cost is the cache lines that pass between cores. So a worker watches only its own
+; queue, which has all that it needs. Where each has a single task, only the caller steals.
+;
 ; pool.py replaces PAUSE by the processor's hint for a spin loop.
 
 %Worker = type {
-  i64, [15 x i64],  ; 0: its queue: the tasks left, as end << 32 | first
-  i64,              ; 2: whether its thread is asleep
-  ptr,              ; 3: the lock that it sleeps on
-  ptr,              ; 4: the pool
-  i64, [12 x i64]   ; 5: its number
+  i64,              ; 0: its queue: the tasks left, as end << 32 | first
+  ptr, ptr,         ; 1: their program's cells; 2: their phase
+  i64, [12 x i64],  ; 3: how many queues it may steal from
+  i64,              ; 5: whether its thread is asleep
+  ptr,              ; 6: the lock that it sleeps on
+  ptr,              ; 7: the pool
+  i64, [12 x i64]   ; 8: its number
 }
 %Pool = type {
-  i64,              ; 0: how many phases have been distributed
-  ptr,              ; 1: the cells of the running program
-  ptr, [13 x i64],  ; 2: the running phase
-  i64, [15 x i64],  ; 4: how many of its tasks are not done
-  i64,              ; 6: the number of workers
-  ptr,              ; 7: acquire(lock, wait)
-  ptr,              ; 8: release(lock)
-  ptr, [12 x i64],  ; 9: yield()
-  [0 x %Worker]       ; 11
+  i64, [15 x i64],  ; 0: how many of the running phase's tasks are not done
+  i64,              ; 2: the number of workers
+  ptr,              ; 3: acquire(lock, wait)
+  ptr,              ; 4: release(lock)
+  ptr, [12 x i64],  ; 5: yield()
+  [0 x %Worker]     ; 7
 }
 %Jump = type {
   i64, i64,         ; 0: no tasks; 1: its words, with the moves that follow
@@ -62,8 +64,8 @@ alone:
   call void @run_tasks(ptr %cells, ptr %phase, i64 0, i64 %tasks, i64 0)
   br label %check
 shared:
-  call void @distribute(ptr %pool, ptr %cells, ptr %phase, i64 %tasks)
-  call void @work(ptr %pool, i64 0)
+  %width = call i64 @distribute(ptr %pool, ptr %cells, ptr %phase, i64 %tasks)
+  call void @work(ptr %pool, i64 0, i64 %width)
   call void @await_tasks(ptr %pool)
   br label %check
 exit:
@@ -134,25 +136,26 @@ declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 ; A worker thread's main loop: it spins for about a millisecond between phases, and then sleeps.
 define void @serve(ptr %worker) nounwind {
 entry:
-  %asleep = getelementptr %Worker, ptr %worker, i64 0, i32 2
-  %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
+  %reach.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
+  %asleep = getelementptr %Worker, ptr %worker, i64 0, i32 5
+  %lock.at = getelementptr %Worker, ptr %worker, i64 0, i32 6
   %lock = load ptr, ptr %lock.at
-  %pool.at = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %pool.at = getelementptr %Worker, ptr %worker, i64 0, i32 7
   %pool = load ptr, ptr %pool.at
-  %number.at = getelementptr %Worker, ptr %worker, i64 0, i32 5
+  %number.at = getelementptr %Worker, ptr %worker, i64 0, i32 8
   %number = load i64, ptr %number.at
-  %acquire.at = getelementptr %Pool, ptr %pool, i64 0, i32 7
+  %acquire.at = getelementptr %Pool, ptr %pool, i64 0, i32 3
   %acquire = load ptr, ptr %acquire.at
   br label %help
 help:
-  %seen = load atomic i64, ptr %pool acquire, align 8
-  call void @work(ptr %pool, i64 %number)
+  %reach = load atomic i64, ptr %reach.at monotonic, align 8
+  call void @work(ptr %pool, i64 %number, i64 %reach)
   br label %watch
 watch:
   %spins = phi i64 [0, %help], [%more, %idle]
-  %distributed = load atomic i64, ptr %pool monotonic, align 8
-  %same = icmp eq i64 %distributed, %seen
-  br i1 %same, label %idle, label %help
+  %range = load atomic i64, ptr %worker acquire, align 8
+  %empty = call i1 @is_empty(i64 %range)
+  br i1 %empty, label %idle, label %help
 idle:
   %more = call i64 @spin(ptr %pool, i64 %spins)
   %timed_out = icmp eq i64 %more, 16384
@@ -164,18 +167,16 @@ sleep:
   br label %help
 }
 
-; Fills the workers' queues with equal shares of the tasks, and wakes those that sleep.
-define internal void @distribute(ptr %pool, ptr %cells, ptr %phase, i64 %tasks) nounwind {
+; Gives equal shares of the tasks to as many workers as can have one, and returns their number.
+define internal i64 @distribute(ptr %pool, ptr %cells, ptr %phase, i64 %tasks) nounwind {
 entry:
-  %cells.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
-  store ptr %cells, ptr %cells.at
-  %phase.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
-  store ptr %phase, ptr %phase.at
-  %undone = getelementptr %Pool, ptr %pool, i64 0, i32 4
-  store atomic i64 %tasks, ptr %undone monotonic, align 8
-  %workers.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
+  store atomic i64 %tasks, ptr %pool monotonic, align 8
+  %workers.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %workers = load i64, ptr %workers.at
-  %spare = sub i64 %workers, 1
+  %plenty = icmp ugt i64 %tasks, %workers
+  %width = select i1 %plenty, i64 %workers, i64 %tasks
+  %reach = select i1 %plenty, i64 %workers, i64 0
+  %spare = sub i64 %width, 1
   br label %fill
 fill:
   %number = phi i64 [0, %entry], [%following, %fill]
@@ -183,54 +184,55 @@ fill:
   %following = add i64 %number, 1
   %share = mul i64 %following, %tasks
   %rounded = add i64 %share, %spare
-  %end = udiv i64 %rounded, %workers
+  %end = udiv i64 %rounded, %width
   %high = shl i64 %end, 32
   %range = or i64 %high, %first
-  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
+  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %number
+  %cells.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
+  store ptr %cells, ptr %cells.at
+  %phase.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
+  store ptr %phase, ptr %phase.at
+  %reach.at = getelementptr %Worker, ptr %worker, i64 0, i32 3
+  store atomic i64 %reach, ptr %reach.at monotonic, align 8
   store atomic i64 %range, ptr %worker release, align 8
-  %filled = icmp eq i64 %following, %workers
-  br i1 %filled, label %announce, label %fill
-announce:
-  atomicrmw add ptr %pool, i64 1 release
-  br label %visit
+  %filled = icmp eq i64 %following, %width
+  br i1 %filled, label %visit, label %fill
 visit:
-  %other = phi i64 [1, %announce], [%later, %visited]
-  %asleep = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %other, i32 2
+  %other = phi i64 [1, %fill], [%later, %visited]
+  %asleep = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %other, i32 5
   %state = load atomic i64, ptr %asleep acquire, align 8
   %awake = icmp eq i64 %state, 0
   br i1 %awake, label %visited, label %wake
 wake:
   store atomic i64 0, ptr %asleep monotonic, align 8
-  %lock.at = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %other, i32 3
+  %lock.at = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %other, i32 6
   %lock = load ptr, ptr %lock.at
-  %release.at = getelementptr %Pool, ptr %pool, i64 0, i32 8
+  %release.at = getelementptr %Pool, ptr %pool, i64 0, i32 4
   %release = load ptr, ptr %release.at
   call void %release(ptr %lock)
   br label %visited
 visited:
   %later = add i64 %other, 1
-  %all = icmp eq i64 %later, %workers
+  %all = icmp eq i64 %later, %width
   br i1 %all, label %exit, label %visit
 exit:
-  ret void
+  ret i64 %width
 }
 
-; Empties every queue, starting with this worker's own.
-define internal void @work(ptr %pool, i64 %own) nounwind {
+; Empties this worker's own queue, and then the first %reach queues, if it is among them.
+define internal void @work(ptr %pool, i64 %own, i64 %reach) nounwind {
 entry:
-  %workers.at = getelementptr %Pool, ptr %pool, i64 0, i32 6
-  %workers = load i64, ptr %workers.at
   br label %look
 look:
   %number = phi i64 [%own, %entry], [%number, %claim], [%number, %perform], [%wrapped, %move_on]
   %done = phi i64 [0, %entry], [%done, %claim], [%done.more, %perform], [%done, %move_on]
-  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 11, i64 %number
+  %worker = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %number
   %range = load atomic i64, ptr %worker monotonic, align 8
+  %empty = call i1 @is_empty(i64 %range)
+  br i1 %empty, label %emptied, label %claim
+claim:
   %first = and i64 %range, 4294967295
   %end = lshr i64 %range, 32
-  %empty = icmp eq i64 %first, %end
-  br i1 %empty, label %move_on, label %claim
-claim:
   %is_own = icmp eq i64 %number, %own
   %last = sub i64 %end, 1
   %task = select i1 %is_own, i64 %first, i64 %last
@@ -241,33 +243,41 @@ claim:
   br i1 %won, label %perform, label %look
 perform:
   ; Only now is the phase known: it cannot end while this thread holds one of its tasks.
-  %cells.at = getelementptr %Pool, ptr %pool, i64 0, i32 1
+  %cells.at = getelementptr %Worker, ptr %worker, i64 0, i32 1
   %cells = load ptr, ptr %cells.at
-  %phase.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
+  %phase.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
   %phase = load ptr, ptr %phase.at
   %after = add i64 %task, 1
   call void @run_tasks(ptr %cells, ptr %phase, i64 %task, i64 %after, i64 %own)
   %done.more = add i64 %done, 1
   br label %look
+emptied:
+  %steals = icmp ult i64 %own, %reach
+  br i1 %steals, label %move_on, label %report
 move_on:
   %following = add i64 %number, 1
-  %past = icmp eq i64 %following, %workers
+  %past = icmp eq i64 %following, %reach
   %wrapped = select i1 %past, i64 0, i64 %following
   %around = icmp eq i64 %wrapped, %own
   br i1 %around, label %report, label %look
 report:
-  %undone = getelementptr %Pool, ptr %pool, i64 0, i32 4
-  atomicrmw sub ptr %undone, i64 %done release
+  atomicrmw sub ptr %pool, i64 %done release
   ret void
+}
+
+define internal i1 @is_empty(i64 %range) nounwind {
+  %first = and i64 %range, 4294967295
+  %end = lshr i64 %range, 32
+  %empty = icmp eq i64 %first, %end
+  ret i1 %empty
 }
 
 define internal void @await_tasks(ptr %pool) nounwind {
 entry:
-  %undone = getelementptr %Pool, ptr %pool, i64 0, i32 4
   br label %watch
 watch:
   %spins = phi i64 [0, %entry], [%more, %idle]
-  %left = load atomic i64, ptr %undone acquire, align 8
+  %left = load atomic i64, ptr %pool acquire, align 8
   %none = icmp eq i64 %left, 0
   br i1 %none, label %exit, label %idle
 idle:
@@ -286,7 +296,7 @@ entry:
   %due = icmp eq i64 %low, 0
   br i1 %due, label %offer, label %exit
 offer:
-  %yield.at = getelementptr %Pool, ptr %pool, i64 0, i32 9
+  %yield.at = getelementptr %Pool, ptr %pool, i64 0, i32 5
   %yield = load ptr, ptr %yield.at
   call i32 %yield()
   br label %exit

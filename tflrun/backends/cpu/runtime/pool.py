@@ -40,7 +40,7 @@ class _Worker(ctypes.Structure):
 
 class _Pool(ctypes.Structure):
     _fields_ = (
-        ("native", c_int64 * 32),
+        ("native", c_int64 * 16),
         ("workers", c_int64),
         ("acquire", c_void_p),
         ("release", c_void_p),
