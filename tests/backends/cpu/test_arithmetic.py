@@ -48,20 +48,23 @@ def test_functions_are_accurate_everywhere(target):
 
 
 @np.errstate(all="ignore")
-def test_powers_and_remainders_match_the_c_library(target, rng):
+def test_functions_of_two_numbers_match_the_c_library(target, rng):
     special = [0, 1, 2, 3, 0.5, 2.5, 1e-45, 3e38, 2**23 + 1, 2**24 + 2, np.inf, np.nan]
     grid = np.meshgrid(*[np.float32([special, np.negative(special)])] * 2)
     drawn = rng.normal(size=(2, 20000)) * 10 ** rng.uniform(-2, 2, (2, 20000))
     x, y = (np.append(a, np.float32(b)) for a, b in zip(grid, drawn, strict=True))
     sketch = Sketch()
     given = sketch.given(x), sketch.given(y)
-    sketch.returning(*(sketch.apply(f, *given) for f in (functions.power, functions.remainder)))
-    powers, remainders = results(target, sketch)
+    formulas = functions.power, functions.remainder, functions.atan2
+    sketch.returning(*(sketch.apply(f, *given) for f in formulas))
+    powers, remainders, angles = results(target, sketch)
+    turned = np.arctan2(x, y, dtype=np.float64).astype(np.float32)
+    np.testing.assert_allclose(angles, turned, rtol=1.2e-7, atol=2e-45)
     exact = np.power(x, y, dtype=np.float64).astype(np.float32)
     np.testing.assert_allclose(powers, exact, rtol=1.2e-7, atol=2e-45)
     np.testing.assert_array_equal(powers[: grid[0].size], exact[: grid[0].size])
     np.testing.assert_array_equal(remainders, np.fmod(x, y))
-    for actual, expected in ((powers, exact), (remainders, np.fmod(x, y))):
+    for actual, expected in ((powers, exact), (remainders, np.fmod(x, y)), (angles, turned)):
         np.testing.assert_array_equal(
             np.signbit(actual[actual == 0]), np.signbit(expected[actual == 0])
         )

@@ -21,6 +21,7 @@ _ON_FLOAT32: dict[str, Callable[..., Expr]] = {
     "erf": elementary.erf,
     "sin": widened.sin,
     "cos": widened.cos,
+    "atan2": widened.atan2,
     "pow": widened.power,
     "rem": widened.remainder,
 }

@@ -9,8 +9,8 @@ import math
 from tflrun.backends.cpu.llvm.elementary import polynomial, split_exponent
 from tflrun.backends.cpu.llvm.native import fma, native, patched
 from tflrun.ir.expr import Expr
-from tflrun.ir.functions import clamp, equal, not_equal, where
-from tflrun.ir.types import FLOAT32, FLOAT64, INT64
+from tflrun.ir.functions import clamp, equal, maximum, not_equal, where
+from tflrun.ir.types import FLOAT32, FLOAT64, INT32, INT64
 
 # Adding this rounds to an integer, and leaves that in the low bits.
 _ROUNDER = 1.5 * 2**52
@@ -21,6 +21,7 @@ _LARGEST_ANGLE = 2.0**24
 
 # A minimax fit in r**2, whose relative error up to a quarter turn is 6e-9.
 _SIN = (1, -0.1666665954748, 0.008333066163679, -0.0001980959644262, 2.605765523479e-06)
+_ATAN = [(-1) ** k / (2 * k + 1) for k in range(10)]  # in t**2
 _LOG2 = [2 / math.log(2) / (2 * k + 1) for k in range(7)]  # in s**2, for log2((1 + s) / (1 - s))
 _EXP2 = [math.log(2) ** k / math.factorial(k) for k in range(10)]
 
@@ -43,6 +44,19 @@ def _sine(x: Expr, phase: float) -> Expr:
     sine = r * polynomial(_SIN, r * r)
     result = (sine.bitcast(INT64) ^ shifted.bitcast(INT64) << 63).bitcast(FLOAT64).cast(FLOAT32)
     return result if phase else where(equal(x, 0), x, result)  # which keeps a zero's sign
+
+
+def atan2(y: Expr, x: Expr) -> Expr:
+    """Reflect the angle to within a sixteenth of a turn from 0 or from the diagonal, and back."""
+    steep = abs(y) > abs(x)
+    low, high = (abs(where(steep, a, b)).cast(FLOAT64) for a, b in ((x, y), (y, x)))
+    diagonal = low > high * math.tan(math.pi / 8)
+    t = where(diagonal, low - high, low) / where(diagonal, low + high, maximum(high, 1e-300))
+    angle = t * polynomial(_ATAN, t * t)
+    angle = where(diagonal, angle + math.pi / 4, angle)
+    angle = where(steep, math.pi / 2 - angle, angle)
+    angle = where(x.bitcast(INT32) < 0, math.pi - angle, angle).cast(FLOAT32)
+    return patched("atan2f", native("copysign", angle, y), ~(abs(x) + abs(y) < math.inf), y, x)
 
 
 def power(x: Expr, y: Expr) -> Expr:
