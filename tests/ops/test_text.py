@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+import tflrun
+from tests.models import Net, tensor
 from tests.one_operator import One
 
 
@@ -20,3 +22,19 @@ def test_skip_grams_come_in_litert_s_order(size, every):
 
 def test_a_sentence_shorter_than_a_gram_has_none():
     One("SKIP_GRAM", np.array([b"a b"]), ngram_size=3, include_all_ngrams=True).gives([])
+
+
+@pytest.mark.parametrize("length", [0, 3, 3000])
+def test_strings_are_sliced_and_compared_at_any_length(length):
+    net = Net()
+    x = net.input((3, 2), "S1", dynamic=True)
+    bounds = {"begin_mask": 1, "end_mask": 1, "shrink_axis_mask": 2}
+    column = tensor((3,), "S1", dynamic=True)
+    net.op("STRIDED_SLICE", x, [0, 1], [0, 2], [-1, 1], out=column, **bounds)
+    is_one = net.op("EQUAL", column, np.array(b"1"), out=tensor((3,), "bool", dynamic=True))
+    model = tflrun.load(net.model(column, is_one))
+    for start in range(3):
+        words = np.arange(start, start + 2 * length).astype("S").reshape(-1, 2)
+        sliced, found = model.run(words)
+        assert sliced.tolist() == words[::-1, 1].tolist()
+        assert found.tolist() == (words[::-1, 1] == b"1").tolist()

@@ -4,7 +4,7 @@ Most variables never get here: `compiler/graph/variables.py` turns them into sta
 """
 
 from collections.abc import Hashable
-from typing import Any
+from itertools import repeat
 
 import numpy as np
 
@@ -57,14 +57,13 @@ def hashtable_import(
 def hashtable_find(
     runtime: Runtime, node: Node, handle: Array, keys: Array, default: Array
 ) -> Array:
-    if _key("table", handle) not in runtime.resources:
+    if not (imported := runtime.resources.get(_key("table", handle))):
         raise ModelError("the table is searched before anything is imported into it")
-    types, table = runtime.resources[_key("table", handle)]
+    types, table = imported
     if types != (keys.dtype, default.dtype):
         raise ModelError("the keys or the default differ in type from those of the table")
-    missing: Any = default.item(0)
-    found = [table.get(key, missing) for key in keys.ravel().tolist()]
-    return np.array(found, default.dtype).reshape(keys.shape)
+    found = map(table.get, keys.ravel().tolist(), repeat(default.item(0)))
+    return np.fromiter(found, default.dtype, keys.size).reshape(keys.shape)
 
 
 @operation("HASHTABLE_SIZE", effects=True)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from tflrun.backends.values import DeviceArray, Values, placeholder
 from tflrun.ir.graph import Node
 from tflrun.ops import Runtime, operation_of
+from tflrun.ops.strings import for_strings
 
 
 class HostOperator:
     def __init__(self, node: Node) -> None:
-        self.node, self.operation = node, operation_of(node)
+        operation = operation_of(node)
+        self.node = node
+        self.operation = replace(operation, reference=for_strings(node, operation.reference))
         forwards = self.operation.forwards
         self.calls_subgraphs = forwards is not None
         self._constants = [tensor and tensor.data for tensor in node.inputs]
