@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+from tflrun.forking import postponing_forks
+
 
 class SharedSettings:
     """Decorates a function that changes settings, and pushes their undoing onto an `ExitStack`.
@@ -38,3 +40,10 @@ def collector_paused(restore: ExitStack) -> None:
     if gc.isenabled():
         restore.callback(gc.enable)
         gc.disable()
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Enclose the parsing, planning or compiling of a model. It must not run users' code."""
+    with postponing_forks(), collector_paused():
+        yield

@@ -17,9 +17,9 @@ from tflrun.backends.table import REFERENCE
 from tflrun.backends.values import Values
 from tflrun.cache import StaleExecutable
 from tflrun.errors import BackendError
-from tflrun.forking import postponing_forks
 from tflrun.ir.types import Array
 from tflrun.limits import PYTHON_STEP, spend
+from tflrun.process_settings import compiling
 from tflrun.runtime.free_guards import PARAMETERS, Parameters
 from tflrun.runtime.plan import Plan, Step
 from tflrun.runtime.plan_store import PlanStore
@@ -42,7 +42,7 @@ class PlanCache:
     passed on to the `Planner`.
     """
 
-    @postponing_forks()
+    @compiling()
     def __init__(
         self,
         session: Session,
@@ -76,7 +76,7 @@ class PlanCache:
         if self.interface.stored_bytes > len(session.file.content):
             self._store = None  # the key does not cover the files that hold its weights
 
-    @postponing_forks()
+    @compiling()
     def plan_declared_shapes(self) -> None:
         """Make the forecast, unless it is stored. It raises if the signature cannot run."""
         if not self.restored:
@@ -109,7 +109,7 @@ class PlanCache:
 
     def plan(self, subgraph: int) -> Plan:
         if subgraph not in self.plans:
-            with postponing_forks():
+            with compiling():
                 self.plans[subgraph] = self.planner.new_plan(subgraph)
         return self.plans[subgraph]
 
@@ -124,14 +124,14 @@ class PlanCache:
         if self.frees_sizes:
             found = _free_step(variants, values)
             if not found:
-                with postponing_forks():
+                with compiling():
                     stop = self.planner.add_free_step(plan, start, values, self.prepare)
                 found = _free_step(plan.steps.get(start, []), values)
             if found and not self._is_hot(*found, input_shapes):
                 step, values[PARAMETERS], work = found  # type: ignore[assignment]
                 spend(work)
                 return step
-        with postponing_forks():
+        with compiling():
             return self.planner.add_step(plan, start, values, input_shapes, stop)
 
     def _is_hot(self, step: Step, parameters: Parameters, work: int, shapes: Hashable) -> bool:
@@ -156,7 +156,7 @@ class PlanCache:
         self._spent[key] = before + work + unseen + 2 * PYTHON_STEP
         return False
 
-    @postponing_forks()
+    @compiling()
     def start_compiling(self, step: Step) -> bool:
         """Return whether a step's program is being built in the background, for `prepare`."""
         if step.call and step.partition and step.partition.segment and not step.compiling:
@@ -168,7 +168,7 @@ class PlanCache:
             step.compiling = backend.start_compiling(segment, backend_passes(backend), weights)
         return step.compiling is not None
 
-    @postponing_forks()
+    @compiling()
     def prepare(self, step: Step, variant: str = "") -> bool:
         """Give a step its program or its operator.
 
@@ -202,7 +202,7 @@ class PlanCache:
                 return False
         return True
 
-    @postponing_forks()
+    @compiling()
     def for_retry(self, step: Step, retry: Retry, values: Values) -> Step:
         """Return the step that repeats this one's work with the variant that it asked for."""
         known = step.retries.get(retry.variant)
@@ -235,7 +235,7 @@ class PlanCache:
         self.unsaved = False
         # The next process may well meet only one of the shapes that this one gave up on.
         if self._store and not self.planner.has_given_up:
-            with postponing_forks():
+            with compiling():
                 self._store.write(self.interface, self.session.table, self.plans, self.forecast)
 
 

@@ -11,10 +11,10 @@ from tflrun.backends.table import BackendTable
 from tflrun.backends.values import Value
 from tflrun.backends.weights import WeightCache, cancel_prefault
 from tflrun.errors import InputError
-from tflrun.forking import postponing_forks, run_lock
+from tflrun.forking import run_lock
 from tflrun.log import warn
 from tflrun.model_file import ModelFile
-from tflrun.process_settings import collector_paused
+from tflrun.process_settings import compiling
 from tflrun.runtime.interface import Interface, describe
 from tflrun.runtime.options import Options, open_table
 
@@ -38,7 +38,7 @@ class Session:
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Enclose the opening of the first signature, which may call `warm_up`."""
-        with postponing_forks(), collector_paused(), self._after_loading:
+        with compiling(), self._after_loading:
             self._may_warm_up = True
             yield
             self._may_warm_up = False
@@ -55,7 +55,7 @@ class Session:
     def module(self) -> Module:
         """The parsed model, after the graph passes. A start from stored plans may never need it."""
         if self._module is None:
-            with postponing_forks():
+            with compiling():
                 from tflrun.compiler.pipeline import run_graph_passes
                 from tflrun.loader.module import read_module
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tflrun import records
 from tflrun.cache import DiskCache, cache_key, installation_key
-from tflrun.forking import postponing_forks
 from tflrun.ir.quantization import Quantization
 from tflrun.model_file import ModelFile
+from tflrun.process_settings import compiling
 from tflrun.runtime.ports import Port, ports
 
 
@@ -17,7 +17,7 @@ class Ports(NamedTuple):
     outputs: tuple[Port, ...]
 
 
-@postponing_forks()
+@compiling()
 def read_signatures(file: ModelFile) -> dict[str, Ports]:
     """Return each signature's ports. They are stored with the plans, so a warm start is quick."""
     disk, key = DiskCache("plans"), cache_key(file.identity, installation_key(), "signatures")

@@ -13,7 +13,6 @@ from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.weights import WeightBinder
 from tflrun.backends.weights import Block, WeightCache, cancel_prefault
 from tflrun.ir.types import FLOAT16
-from tflrun.process_settings import collector_paused
 
 if TYPE_CHECKING:
     from tflrun.ir.kernel import Kernel, Segment
@@ -40,7 +39,6 @@ class CpuBackend(Backend):
                 return "this processor has no float16 conversions"
         return None
 
-    @collector_paused()
     def compile(
         self, segment: Segment, run_passes: RunPasses, weights: WeightCache, variant: str = ""
     ) -> Program:
