@@ -38,6 +38,7 @@
 //   LANES, SUMS           adjacent channels that the epilogue takes at once, and a type for four of them
 //   ACC, PRODUCT          the sum's type, and one of ptx.cl's products
 //   PIXELS, CHANNELS      ptx.cl's conversions of loaded bytes to that product's operands
+//   PRODUCTS              how many are computed side by side
 //   ROWS, COLUMNS, DEPTH  one product's size, with the depth in bytes
 //   X_PIECE, W_PIECE      how many adjacent, aligned bytes one load may take
 //   X_FILL, W_ZERO        the padding and the weights' zero point, repeated to fill a word
@@ -178,8 +179,8 @@ INLINE float4 sum_of_block(Operand w, uint2 x EXCHANGE_PARAMETER) {
 #endif
 
 ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
-    const int product = (uint)group / (GROUPS_DOWN * GROUPS_ACROSS);
-    const int first_row = (uint)group / GROUPS_ACROSS % GROUPS_DOWN * GROUP_ROWS;
+    const int product = PRODUCTS > 1 ? (uint)group / (GROUPS_DOWN * GROUPS_ACROSS) : 0;
+    const int first_row = ((uint)group / GROUPS_ACROSS - product * GROUPS_DOWN) * GROUP_ROWS;
     const int first_column = (uint)group % GROUPS_ACROSS * GROUP_COLUMNS;
     const uint lane = THREAD % 32u, warp = THREAD / 32u;
     const int across = warp % WARPS_ACROSS, down = warp / WARPS_ACROSS % WARPS_DOWN;

@@ -13,8 +13,9 @@ from tests.models import Net
 from tflrun.backends.acl_cl import list_devices, tuner
 from tflrun.backends.acl_cl.codegen import sources
 from tflrun.backends.acl_cl.codegen.selection import Selector
+from tflrun.backends.acl_cl.grouping import group_into_launches
 from tflrun.backends.acl_cl.runtime import binaries, host_copies
-from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
+from tflrun.backends.acl_cl.schedule import schedule
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.cli import main

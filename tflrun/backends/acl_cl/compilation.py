@@ -15,13 +15,14 @@ from tflrun.backends.acl_cl.codegen.launches import Launch, plan_launches, table
 from tflrun.backends.acl_cl.codegen.routine import template
 from tflrun.backends.acl_cl.codegen.selection import Chooser, Selector
 from tflrun.backends.acl_cl.executable import Executable, LaunchEntry
+from tflrun.backends.acl_cl.grouping import group_into_launches
 from tflrun.backends.acl_cl.memory_map import MemoryMap
 from tflrun.backends.acl_cl.prologues import Prefaced
 from tflrun.backends.acl_cl.runtime.binaries import binary_key, build_programs, largest_group
 from tflrun.backends.acl_cl.runtime.devices import Device
 from tflrun.backends.acl_cl.runtime.parallel_build import build_ahead
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
-from tflrun.backends.acl_cl.schedule import group_into_launches, schedule
+from tflrun.backends.acl_cl.schedule import schedule
 from tflrun.backends.weights import Block, BlockLayout, WeightCache
 from tflrun.cores import usable_cores
 from tflrun.errors import BackendError

@@ -1,12 +1,11 @@
-"""Groups kernels into phases, and phases into launches.
+"""Groups kernels into phases.
 
-A launch costs several microseconds however little it does. So independent kernels form one
-phase, and where the device allows it, small phases share a persistent launch with barriers between.
+A phase costs microseconds however little it does, so independent kernels share one.
 """
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from tflrun.backends.acl_cl.executable import Loop
 from tflrun.backends.acl_cl.inlined_operands import with_inlined_operands
 from tflrun.backends.acl_cl.loops import runs
 from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
-from tflrun.backends.acl_cl.traits import WARP, Traits
+from tflrun.backends.acl_cl.traits import Traits
 from tflrun.classes import dataclass
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
@@ -24,12 +23,6 @@ from tflrun.ir.levels import levels
 
 _MOST_POINTERS = 200  # of a phase, however many arguments the device allows
 _MOST_SIBLINGS = 8
-# Programs are built in parallel, but each launch adds a phase's time to every run. So the distinct
-# routines are shared among about this many persistent launches, within these bounds for each.
-_PERSISTENT_LAUNCHES = 4
-_FEWEST_FUNCTIONS, _MOST_FUNCTIONS = 8, 16
-_MOST_RECURRING_FUNCTIONS = 32
-_OFTEN, _MANY_LAYERS = 4, 16  # times that a phase occurs
 # With more work than this for each unit, a launch's cost is negligible: the kernel runs alone.
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
@@ -110,52 +103,6 @@ def _phases(
             yield phase([kernel], min(traits.threads, _LARGE_THREADS), large=True)
         small = [kernel for kernel in members if kernel not in large]
         yield from (phase(siblings, traits.threads) for siblings in _batches(small, traits))
-
-
-def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[Phase]]:
-    """Group phases by launch. With `persistent`, consecutive small phases share one.
-
-    A loop lies within one launch, or else is whole launches, which the host repeats.
-    """
-    counts = Counter(phase.names for phase in phases)
-    distinct = {name for phase in phases if not phase.large for name in phase.names}
-    share = min(max(len(distinct) // _PERSISTENT_LAUNCHES + 1, _FEWEST_FUNCTIONS), _MOST_FUNCTIONS)
-    made: list[list[Phase]] = []
-    functions: set[str] = set()
-    in_layers = False
-    for part, may_join in _indivisible_parts(phases, persistent):
-        names = {name for phase in part for name in phase.names}
-        # Cutting between the equal layers of a deep model would compile them again.
-        recurs = all(counts[phase.names] >= _OFTEN for phase in part)
-        most = _MOST_RECURRING_FUNCTIONS if recurs else share
-        has_room = names <= functions or len(functions) < most
-        if not in_layers and counts[part[0].names] >= _MANY_LAYERS:
-            # Those layers take longest to compile, so what leads up to them is built beside them.
-            in_layers, has_room = True, has_room and len(functions) < _FEWEST_FUNCTIONS
-        if may_join and has_room and made[-1][-1].threads == part[0].threads:
-            made[-1] += part
-            functions |= names
-        else:
-            made.append(list(part))
-            functions = names
-    return made
-
-
-def _indivisible_parts(
-    phases: Sequence[Phase], persistent: bool
-) -> Iterator[tuple[Sequence[Phase], bool]]:
-    """Yield each loop that a launch can hold and each other phase, and if it may join the last."""
-    ends = {n + 1 - phase.loop.length: n + 1 for n, phase in enumerate(phases) if phase.loop}
-    start, is_open = 0, False
-    while start < len(phases):
-        part = phases[start : ends.get(start, start + 1)]
-        fits = persistent and not any(p.large or p.threads != part[0].threads for p in part)
-        fits &= part[0].threads >= 2 * WARP  # one arrives at a barrier, and one polls it
-        if fits:
-            yield part, is_open
-        else:
-            yield from (([phase], False) for phase in part)
-        start, is_open = start + len(part), fits
 
 
 def _batches(kernels: Sequence[Kernel], traits: Traits) -> Iterator[list[Kernel]]:

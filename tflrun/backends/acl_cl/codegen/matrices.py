@@ -178,6 +178,7 @@ def routine(
         "PRODUCT": f"product_{dtype}",
         "PIXELS": "truncated" if dtype == FLOAT32 else "whole",
         "CHANNELS": "whole" if dtype != FLOAT32 else "rounded" if constant else "truncated",
+        "PRODUCTS": gemm.products,
         "ROWS": gemm.rows,
         "COLUMNS": gemm.columns,
         "DEPTH": depth * dtype.itemsize,
