@@ -19,7 +19,7 @@ from tflrun.compiler.fuse import inline, inline_into_readers
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, rewrite, substitute, walk
 from tflrun.ir.functions import where
-from tflrun.ir.index import coordinates, ravel
+from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import ACCUMULATOR, Kernel, Segment, Store
 from tflrun.ir.layout import Layout
 from tflrun.ir.levels import levels
@@ -59,23 +59,24 @@ def _separate_siblings(kernels: Sequence[Kernel], kept: set[Buffer]) -> Iterator
 
 def _with_epilogue_cut(kernel: Kernel, late: set[Buffer]) -> list[Kernel]:
     """Return the core with the part of its epilogue that reads nothing late, and then the rest."""
-    (store,), in_order = kernel.stores, ravel(coordinates(kernel.shape), kernel.shape)
+    if not (store := kernel.dense_store):
+        return [kernel]
 
     def waits(expr: Expr) -> bool:
         return not late.isdisjoint(expr.buffers)
 
     operands = {arg for expr in walk([store.value], waits) for arg in expr.args}
     cuts = [arg for arg in operands if ACCUMULATOR in arg.variables and not waits(arg)]
-    if len(cuts) != 1 or store.address is not in_order or store.mask is not TRUE:
+    if len(cuts) != 1:
         return [kernel]
     early = Buffer(kernel.size, cuts[0].dtype)
     (rest,) = rewrite(
         [store.value],
-        lambda expr: load(early, in_order) if expr is cuts[0] else expr,
+        lambda expr: load(early, store.address) if expr is cuts[0] else expr,
         lambda expr: expr is cuts[0] or waits(expr),
     )
     return [
-        replace(kernel, stores=(Store(early, in_order, cuts[0]),)),
+        replace(kernel, stores=(Store(early, store.address, cuts[0]),)),
         replace(kernel, stores=(replace(store, value=rest),), core=None),
     ]
 

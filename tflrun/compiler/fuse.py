@@ -199,9 +199,7 @@ def inline_into_readers(kernels: Sequence[Kernel], outputs: set[Buffer]) -> list
 
 def inline(producer: Kernel, reader: Kernel) -> Kernel | None:
     """Replace the reader's loads with the producer's expression, unless that repeats much work."""
-    store = producer.stores[0]
-    in_order = store.address is ravel(coordinates(producer.shape), producer.shape)
-    if producer.core or len(producer.stores) > 1 or store.mask is not TRUE or not in_order:
+    if producer.core or not (store := producer.dense_store):
         return None
     if not reader.stores or any(view.buffer is store.buffer for view in reader.operands):
         return None

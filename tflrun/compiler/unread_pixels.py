@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.expr import TRUE, substitute
+from tflrun.ir.expr import substitute
 from tflrun.ir.index import coordinates, positioned, ravel
 from tflrun.ir.kernel import Contract, Kernel, Segment, Store, Window
 from tflrun.ir.layout import Layout
@@ -39,11 +39,8 @@ def drop_unread_pixels(segment: Segment) -> Segment:
 
 def _makes_feature_map(kernel: Kernel) -> bool:
     """Whether it is a sliding layer with a single, dense result."""
-    if not isinstance(kernel.core, Contract | Window) or len(kernel.shape) != 4:
-        return False
-    store, *others = kernel.stores
-    dense = store.address is ravel(coordinates(kernel.shape), kernel.shape)
-    return dense and store.mask is TRUE and not others
+    slides = isinstance(kernel.core, Contract | Window) and len(kernel.shape) == 4
+    return slides and kernel.dense_store is not None
 
 
 def _sampling(reader: Kernel, x: View) -> Sliding | None:

@@ -18,7 +18,7 @@ from tflrun.ir.attention import Attention
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, variable, walk
 from tflrun.ir.graph import Node
-from tflrun.ir.index import Index, has_free_sizes
+from tflrun.ir.index import Index, coordinates, has_free_sizes, ravel
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.reduction import reductions
 from tflrun.ir.sizes import FreeSizes, hint, is_free
@@ -120,6 +120,13 @@ class Kernel:
     @cached_property
     def expressions(self) -> list[Expr]:
         return [part for store in self.stores for part in (store.address, store.value, store.mask)]
+
+    @property
+    def dense_store(self) -> Store | None:
+        """Its only store, if that writes every position, in row-major order."""
+        if len(self.stores) != 1 or (store := self.stores[0]).mask is not TRUE:
+            return None
+        return store if store.address is ravel(coordinates(self.shape), self.shape) else None
 
     @cached_property
     def has_free_sizes(self) -> bool:

@@ -5,7 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends.acl_cl.variants import CONTRACTIONS, backend_with, check, with_drivers_of
+from tests.backends.acl_cl.variants import (
+    CASCADES,
+    CONTRACTIONS,
+    backend_with,
+    check,
+    with_drivers_of,
+)
 
 pytestmark = pytest.mark.opencl
 
@@ -57,6 +63,6 @@ def test_a_variance_is_split_as_its_mean_is():
 def test_the_device_own_path_on_every_contraction():
     """On NVIDIA this is the inline PTX, which the test above only emulates."""
     backend = backend_with()
-    program = check(backend, CONTRACTIONS)
+    program = check(backend, [*CONTRACTIONS, *CASCADES])
     templates = {routine.template for phase in program.phases for routine in phase.routines}
-    assert ("matrix" in templates) == backend.device.traits.matrix_units
+    assert ("matrix" in templates) == ("cascade" in templates) == backend.device.traits.matrix_units

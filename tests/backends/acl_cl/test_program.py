@@ -19,6 +19,8 @@ from tflrun.backends.acl_cl.schedule import schedule
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.cli import main
+from tflrun.ir.kernel import Window
+from tflrun.ir.types import FLOAT32
 
 pytestmark = pytest.mark.opencl
 
@@ -139,3 +141,33 @@ def test_without_a_driver_only_asking_for_opencl_fails(tmp_path):
     )
     assert asked.returncode == 4
     assert "pocl-opencl-icd" in asked.stderr
+
+
+def phases_on_a_large_gpu(sketch):
+    traits = Traits(132, 256, 48000, matrix_units=True, persistent=True)
+    segment, run_passes, weights = sketch.request(backend := backend_with())
+    selector = Selector(lambda key, tilings: tilings[0], weights)
+    return schedule(run_passes(segment, backend), traits, selector, {})
+
+
+def test_distinct_layers_are_shared_evenly_among_a_few_launches():
+    sketch = segments.Sketch()
+    x = sketch.input((16, 16))
+    for width in range(20, 20 + 4 * 48, 4):
+        x = sketch.matmul(x, sketch.weights((width, x.shape[-1])))
+    launches = group_into_launches(phases_on_a_large_gpu(sketch.returning(x)), persistent=True)
+    sizes = [len(launch) for launch in launches]
+    assert sum(sizes) == 48
+    assert 1 < len(sizes) <= 6
+    assert max(sizes) - min(sizes) <= 1
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_a_cascade_takes_only_a_result_that_nothing_else_reads(is_returned):
+    sketch = segments.Sketch()
+    x, w = sketch.input((1, 14, 14, 64)), sketch.weights((384, 1, 1, 64))
+    inner = sketch.contract(x, w, segments.sliding_over(x, 1), FLOAT32)
+    window = Window(inner, sketch.weights((3, 3, 384)), segments.sliding_over(inner, 3), FLOAT32)
+    phases = phases_on_a_large_gpu(sketch.returning(sketch.window(window), *[inner] * is_returned))
+    templates = [routine.template for phase in phases for routine in phase.routines]
+    assert templates == (["matrix", "window"] if is_returned else ["cascade"])

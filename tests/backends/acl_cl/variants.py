@@ -5,13 +5,17 @@ import random
 import sys
 from dataclasses import replace
 from functools import partial
+from itertools import product
+
+import numpy as np
 
 from tests import decoder_layers, segments
 from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.runtime.devices import open_device
 from tflrun.ir.control import counted_loop, write_slice
 from tflrun.ir.functions import maximum, tanh
-from tflrun.ir.types import FLOAT32
+from tflrun.ir.kernel import Window
+from tflrun.ir.types import FLOAT32, INT32
 from tflrun.ir.view import View
 from tflrun.ops.reduce_axes import reduce_axes
 
@@ -54,6 +58,23 @@ def excited(sketch):
     x, gate = sketch.input((2, 5, 6, 40)), sketch.input((2, 1, 1, 40))
     x, w = sketch.apply(lambda a, b: maximum(a * b, 0), x, gate), sketch.weights((12, 1, 1, 40))
     return sketch.contract(x, w, segments.sliding_over(x, 1, 2), FLOAT32)
+
+
+def cascade(sketch, dtype="float32", channels=(24, 40), size=(1, 3), stride=1, dilation=1):
+    """A convolution with an activation, and a window on its result. An even window pools."""
+    x = sketch.input((2, 7, 9, channels[0]), dtype)
+    w = sketch.weights((channels[1], size[0], size[0], channels[0]), dtype)
+    sums = FLOAT32 if dtype == "float32" else INT32
+    zeros = {"float32": (0, 0), "int8": (-7, 0), "uint8": (120, 133)}[dtype]
+    total = sketch.contract(x, w, segments.sliding_over(x, size[0]), sums, *zeros)
+    bias = sketch.weights((channels[1],), sums)
+    inner = sketch.apply(lambda a, b: maximum(a + b, 0).cast(dtype), total, bias)
+    sliding = segments.sliding_over(inner, size[1], stride, dilation)
+    if size[1] % 2 == 0:
+        return sketch.window(Window(inner, None, sliding, sums, "max", -np.inf))
+    taps = sketch.weights((size[1], size[1], channels[1]), dtype)
+    outer = sketch.window(Window(inner, taps, sliding, sums, fill=5))
+    return sketch.apply(lambda a, b: a + b, outer, sketch.input(outer.shape, sums))
 
 
 def recurrence(sketch, steps=5):
@@ -104,6 +125,12 @@ LAYERS = {
     "recurrence": recurrence,
     "excited": excited,
 }
+CASCADES = {
+    "cascade": cascade,
+    "cascade_strided": partial(cascade, dtype="int8", channels=(80, 20), size=(1, 5), stride=2),
+    "cascade_dilated": partial(cascade, dtype="uint8", channels=(8, 36), dilation=2),
+    "cascade_pool": partial(cascade, channels=(3, 8), size=(3, 2), stride=2),
+}
 # On two warps and one unit, these take the two kinds of tiling that have a ring.
 RING_LAYERS = {
     "ring_int8": partial(
@@ -129,7 +156,7 @@ def with_drivers_of(folder):
 def check(backend, layers, seed=None):
     """With a seed, each kernel takes a random one of its tilings."""
     sketch, draw = segments.Sketch(), random.Random(seed)
-    sketch.returning(*((LAYERS | RING_LAYERS)[name](sketch) for name in layers))
+    sketch.returning(*((LAYERS | CASCADES | RING_LAYERS)[name](sketch) for name in layers))
     choose = None if seed is None else lambda key, tilings: draw.choice(tilings[:60])
     compilation = backend.compilation(*sketch.request(backend), choose=choose)
     sketch.check(compilation.program(), 1e-5 if backend.precision == "float32" else 2e-3)
@@ -148,6 +175,10 @@ def main(style, seeds):
         check(backend_with("float16", **gpu), ["stem", "scores", "depthwise", "encoder"], seed)
     phases = check(backend_with("float16", **gpu), ["excited"]).phases
     assert len(phases) == (1 if style == "matrix" else 2)
+    for name, seed in product(CASCADES, range(seeds)) if style == "matrix" else ():
+        precision = "float16" if name == "cascade_pool" else "float32"
+        phases = check(backend_with(precision, **gpu), [name], f"{name}{seed}").phases
+        assert [routine.template for routine in phases[-1].routines] == ["cascade"]
     for name in RING_LAYERS if style == "matrix" else ():
         phases = check(backend_with("float16", **gpu | {"units": 1}), [name]).phases
         assert any("RING" in routine.tiling for phase in phases for routine in phase.routines)

@@ -11,9 +11,9 @@ from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.backends.acl_cl.traits import WARP
 
-_CUTS = 4
+_CUTS = 5
 # A launch's cost to compile, in small routines. NVIDIA's compiler takes about 0.1 s for each.
-_LEAST_COST = 8.5  # a cheaper launch is not worth cutting
+_LEAST_COST = 7.5  # a cheaper launch is not worth cutting
 _LEAST_SAVING = 0.7  # for which every run may take one more launch
 _MOST_COST = 20.0  # if the average would be higher, there are more cuts
 
@@ -43,7 +43,9 @@ def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[
 
 
 def _cost(routine: Routine) -> float:
-    """Estimate the time to compile a routine. Its code is unrolled over a work-item's outputs."""
+    """Estimate the time to compile a routine, which grows with what it unrolls."""
+    if routine.template == "cascade":
+        return 1.3 + int(routine.parameters["DEPTH"]) * routine.tiling["CHANNEL_TILES"] / 500
     outputs = routine.kernel.size / (routine.groups * routine.threads)
     return (0.4 if routine.template == "map" else 1) + min(outputs / 32, 1)
 

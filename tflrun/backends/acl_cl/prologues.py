@@ -31,7 +31,7 @@ class Prefaced(Kernel):
 
     prologue: tuple[Kernel, ...] = ()
     local: tuple[Buffer, ...] = ()  # those of their results that no other kernel reads from memory
-    # Whether the prologue is instead one map, which the contraction computes as it loads its x.
+    # Whether the prologue is instead the one producer of x, which the template computes in parts.
     is_inlined: bool = False
 
     @staticmethod
@@ -53,8 +53,8 @@ class Prefaced(Kernel):
         return [buffer for buffer in dict.fromkeys(writes) if buffer not in self.local]
 
 
-def inlined_map(kernel: Kernel) -> Kernel | None:
-    """Return the map that a contraction computes as it loads its x, if it has one."""
+def inlined_producer(kernel: Kernel) -> Kernel | None:
+    """Return the kernel that this one computes in place of loading its x, if it has one."""
     return kernel.prologue[0] if isinstance(kernel, Prefaced) and kernel.is_inlined else None
 
 

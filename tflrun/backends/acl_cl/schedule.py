@@ -14,7 +14,7 @@ from tflrun.backends.acl_cl.codegen.selection import Selector, takes_inlined_ope
 from tflrun.backends.acl_cl.executable import Loop
 from tflrun.backends.acl_cl.inlined_operands import with_inlined_operands
 from tflrun.backends.acl_cl.loops import runs
-from tflrun.backends.acl_cl.prologues import Prefaced, with_prologues
+from tflrun.backends.acl_cl.prologues import Prefaced, inlined_producer, with_prologues
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.classes import dataclass
 from tflrun.ir.buffer import Buffer
@@ -83,7 +83,12 @@ def _phases(
     def is_usual(kernel: Kernel) -> bool:
         return kernel.origin not in group_limits and not _is_large(kernel, traits)
 
-    kernels = block.kernels
+    def may_inline(kernel: Kernel) -> bool:
+        if kernel.kind == "window" and _is_large(kernel, traits):
+            return kernel.origin not in group_limits and takes_inlined_operand(kernel, for_large)
+        return is_usual(kernel) and takes_inlined_operand(kernel, traits)
+
+    kernels, for_large = block.kernels, replace(traits, threads=min(traits.threads, _LARGE_THREADS))
     if not traits.is_gpu:  # where a launch is cheap, and compiling a merged kernel is not
         yield from (phase([kernel], traits.threads) for kernel in kernels)
         return
@@ -91,16 +96,15 @@ def _phases(
         kernels = with_prologues(
             block, traits.threads, lambda k: is_usual(k) and takes_prologue(k, traits)
         )
-        kernels = with_inlined_operands(
-            block, kernels, lambda k: is_usual(k) and takes_inlined_operand(k, traits)
-        )
+        kernels = with_inlined_operands(block, kernels, may_inline)
     by_level: dict[int, list[Kernel]] = defaultdict(list)
     for kernel, level in levels(kernels).items():
         by_level[level].append(kernel)
     for _, members in sorted(by_level.items()):
-        large = [k for k in members if not isinstance(k, Prefaced) and _is_large(k, traits)]
+        plain = [k for k in members if not isinstance(k, Prefaced) or k.kind == "window"]
+        large = [kernel for kernel in plain if _is_large(kernel, traits)]
         for kernel in large:
-            yield phase([kernel], min(traits.threads, _LARGE_THREADS), large=True)
+            yield phase([kernel], for_large.threads, large=True)
         small = [kernel for kernel in members if kernel not in large]
         yield from (phase(siblings, traits.threads) for siblings in _batches(small, traits))
 
@@ -121,10 +125,13 @@ def _batches(kernels: Sequence[Kernel], traits: Traits) -> Iterator[list[Kernel]
 
 def _effort(kernel: Kernel) -> int:
     """Estimate a kernel's time, in units of one multiply-add on the matrix units."""
-    return kernel.flops * (1 if kernel.kind in ("contract", "packed") else 24) + 100 * kernel.size
+    own = kernel.flops * (1 if kernel.kind in ("contract", "packed") else 24) + 100 * kernel.size
+    return own + (_effort(producer) if (producer := inlined_producer(kernel)) else 0)
 
 
 def _is_large(kernel: Kernel, traits: Traits) -> bool:
+    if kernel.kind == "window" and (producer := inlined_producer(kernel)):
+        return _is_large(producer, traits)
     # A cache is large, but a token writes only a window of it, and attention skips most of it.
     moved = sum(min(b.nbytes, kernel.size * b.dtype.itemsize) for b in kernel.writes)
     if kernel.kind != "attention":

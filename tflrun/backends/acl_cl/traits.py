@@ -33,6 +33,11 @@ class Traits:
         return self.matrix_units and self.threads >= WARP
 
     @property
+    def exchanged_bytes(self) -> int:
+        """The local memory through which emulated matrix units pass their operands."""
+        return 24 * self.threads * self.emulated
+
+    @property
     def allocations(self) -> int:
         """The most that a program may have. Each is an argument of every launch."""
         return self.arguments // 4

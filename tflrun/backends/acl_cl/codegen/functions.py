@@ -15,7 +15,7 @@ from tflrun.backends.acl_cl.codegen.expressions import (
     register_type,
     stored_type,
 )
-from tflrun.backends.acl_cl.prologues import Prefaced, inlined_map
+from tflrun.backends.acl_cl.prologues import Prefaced, inlined_producer
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.expr import TRUE, Expr, constant, substitute, walk
 from tflrun.ir.index import Index, coordinate, positioned
@@ -56,7 +56,7 @@ class Pointers:
             accesses += [(load.payload, load.address.low) for load in each.loads]
             accesses += [(store.buffer, store.address.low) for store in each.stores]
         self.local = kernel.local if isinstance(kernel, Prefaced) else ()
-        if inlined_map(kernel):  # its result is never in memory
+        if inlined_producer(kernel):  # its result is never in memory
             accesses = [access for access in accesses if access[0] not in self.local]
             self.local = prologue = ()
         self.written = {*kernel.writes, *self.local}
@@ -158,8 +158,16 @@ class Function:
 
         A template can then start those loads before its loop.
         """
-        gather = Function(self._pointers, self._lanes)
         parts = [part for store in stores for part in (store.address, store.value, store.mask)]
+        gather = self.gathering("Operands", f"gather(BUFFERS, {place})", parts)
+        return f"{gather}\n{self.finishing(f'{place}, {sums}, Operands operands', stores)}"
+
+    def gathering(self, struct: str, signature: str, parts: Sequence[Expr]) -> str:
+        """Emit a function that returns the loads of `parts` that wait for nothing, as a `struct`.
+
+        This function must then take that as its parameter `operands`.
+        """
+        gather = Function(self._pointers, self._lanes)
         fields: dict[str, str] = {}
         for load in walk(parts, lambda expr: bool(expr.buffers)):
             exchanged = any(buffer in self._pointers.exchanged for buffer in load.buffers)
@@ -169,14 +177,9 @@ class Function:
                 for value in gather.values(load)[: self._lanes if _LANE in load.variables else 1]:
                     fields[value] = f"{register_type(load.dtype)} f{len(fields)};"
                 self.bind(load, [f"operands.f{n}" for n in range(first, len(fields))])
-        gather._lines.append(f"return (Operands){{{', '.join([*fields, '0'])}}};")
-        return "\n".join(
-            [
-                f"typedef struct {{ {' '.join(fields.values())} char unused; }} Operands;",
-                gather._text("Operands", f"gather(BUFFERS, {place})"),
-                self.finishing(f"{place}, {sums}, Operands operands", stores),
-            ]
-        )
+        gather._lines.append(f"return ({struct}){{{', '.join([*fields, '0'])}}};")
+        declaration = f"typedef struct {{ {' '.join(fields.values())} char unused; }} {struct};"
+        return f"{declaration}\n{gather._text(struct, signature)}"
 
     def bind(self, expr: Expr, names: Sequence[str]) -> None:
         """Say that an expression is already computed: one name for all lanes, or one for each."""

@@ -18,8 +18,8 @@ from tflrun.backends.acl_cl.codegen.matrix_tilings import (
     staged_tiles,
     tile_bytes,
 )
-from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
-from tflrun.backends.acl_cl.prologues import Prefaced, inlined_map
+from tflrun.backends.acl_cl.codegen.routine import Parameters, Routine, Tiling
+from tflrun.backends.acl_cl.prologues import Prefaced, inlined_producer
 from tflrun.backends.acl_cl.traits import WARP, Traits
 from tflrun.ir.expr import TRUE
 from tflrun.ir.index import Index, coordinate, unravel
@@ -68,21 +68,22 @@ def _operands(gemm: Gemm) -> Operands:
     return Operands(core.x, gemm.x_position, core.depth, core.w, padded, core.x_zero, core.w_zero)
 
 
-def _problem(gemm: Gemm, operands: Operands) -> Problem:
+def problem_of(kernel: Kernel, operands: Operands | None = None) -> Problem:
+    gemm = Gemm(kernel)
+    operands = operands or _operands(gemm)
     x = operands.x
     steps = ceil_div(operands.depth * x.dtype.itemsize, _STEP_BYTES)
     pieces = 16 // _piece(x, operands.x_position, operands.depth)
     split = x.dtype == FLOAT32
     has_bytes = operands.bits == 8 and not (operands.scales or operands.w_zero)
     plain = has_bytes and operands.w.buffer.data is not None and gemm.products == 1
-    plain &= not isinstance(gemm.kernel, Prefaced)  # a ring copies x from global memory
+    plain &= not isinstance(kernel, Prefaced)  # a ring copies x from global memory
     sizes = (gemm.products, gemm.rows, gemm.columns, steps)
     return Problem(*sizes, split, pieces, operands.padded, plain)
 
 
 def tilings(kernel: Kernel, traits: Traits, operands: Operands | None = None) -> list[Tiling]:
-    gemm = Gemm(kernel)
-    return ranked(_problem(gemm, operands or _operands(gemm)), traits.threads // WARP, traits.units)
+    return ranked(problem_of(kernel, operands), traits.threads // WARP, traits.units)
 
 
 def loads_whole_vectors(kernel: Kernel) -> bool:
@@ -123,13 +124,14 @@ def _repeated(value: int, dtype: DType) -> str:
     return f"{int(np.full(4 // dtype.itemsize, value, dtype).view(np.uint32)[0]):#x}u"
 
 
-def routine(
-    kernel: Kernel, tiling: Tiling, traits: Traits, operands: Operands | None = None
-) -> Routine:
-    gemm, pointers = Gemm(kernel, _most_lanes(kernel, tiling)), Pointers(kernel, kernel.operands)
+def operand_code(
+    kernel: Kernel, pointers: Pointers, operands: Operands | None = None
+) -> tuple[Parameters, list[str]]:
+    """Return the parameters and the generated functions of `matrix_operands.cl`."""
+    gemm = Gemm(kernel)
     operands = operands or _operands(gemm)
     x, w, depth, scales = operands.x, operands.w, operands.depth, operands.scales
-    dtype, kind = x.dtype, register_type(gemm.dtype)
+    dtype = x.dtype
 
     def address(name: str, view: View, position: Locate, size: int) -> str:
         count = size // dtype.itemsize
@@ -138,11 +140,10 @@ def routine(
             name, (view.layout.address(at) - pointers.starts[view.buffer]) // count
         )
 
-    problem = _problem(gemm, operands)
-    x_piece = 16 // problem.pieces
+    x_piece = _piece(x, operands.x_position, depth)
     count = x_piece // dtype.itemsize
     first = coordinate("piece", depth // count) * count
-    if source := inlined_map(kernel):
+    if source := inlined_producer(kernel):
         at = unravel(x.layout.address(operands.x_position(first + lane(count))), source.shape)
         signature = "compute_x(BUFFERS, int product, int row, int piece)"
         (store,) = stores_at(source, at)
@@ -153,7 +154,6 @@ def routine(
             Function(pointers).returning("x_inside(int row, int piece)", inside),
             address("x_address(int product, int row, int piece)", x, operands.x_position, x_piece),
         ]
-    functions.append(gemm.finish(pointers, in_two=True))
     w_piece = 16
     constant = w.buffer.data is not None
     if not constant:
@@ -162,27 +162,13 @@ def routine(
         functions.append(
             address("w_address(int product, int column, int piece)", w, position, w_piece)
         )
-
-    staged = staged_tiles(tiling)
-    tiles = staged * tiling["CHANNEL_TILES"] * tiling["WARPS_DOWN"] * tiling["WARPS_ACROSS"]
-    iterations = ceil_div(tiles * 8 * 16 // gemm.lanes, traits.threads)
-    batch, groups = _batch(kernel, iterations), group_count(problem, tiling)
-    # With several work-groups for each unit, the others hide the latency, and registers are scarce.
-    early = groups <= 2 * traits.units
-    exchanged = 24 * traits.threads * traits.emulated
-    parameters: dict[str, int | str] = {
-        "ACC": kind,
-        "ACC2": f"{kind}2",
-        "ACC4": f"{kind}4",
-        "SUMS": f"{kind}{min(gemm.lanes, 4) if gemm.lanes > 1 else ''}",
+    parameters: Parameters = {
         "PRODUCT": f"product_{dtype}",
         "PIXELS": "truncated" if dtype == FLOAT32 else "whole",
         "CHANNELS": "whole" if dtype != FLOAT32 else "rounded" if constant else "truncated",
-        "PRODUCTS": gemm.products,
         "ROWS": gemm.rows,
         "COLUMNS": gemm.columns,
         "DEPTH": depth * dtype.itemsize,
-        "LANES": gemm.lanes,
         "X": "" if source else pointers.names[x.buffer],
         "X_COMPUTED": int(bool(source)),
         "W": pointers.names[w.buffer],
@@ -196,6 +182,31 @@ def routine(
         "BITS": operands.bits,
         "SCALES": pointers.names[scales.buffer] if scales else "",
         "SCALE_BYTES": scales.dtype.itemsize if scales else 0,
+    }
+    return parameters, functions
+
+
+def routine(
+    kernel: Kernel, tiling: Tiling, traits: Traits, operands: Operands | None = None
+) -> Routine:
+    gemm, pointers = Gemm(kernel, _most_lanes(kernel, tiling)), Pointers(kernel, kernel.operands)
+    problem, kind = problem_of(kernel, operands), register_type(gemm.dtype)
+    parameters, functions = operand_code(kernel, pointers, operands)
+    functions.append(gemm.finish(pointers, in_two=True))
+    staged = staged_tiles(tiling)
+    tiles = staged * tiling["CHANNEL_TILES"] * tiling["WARPS_DOWN"] * tiling["WARPS_ACROSS"]
+    iterations = ceil_div(tiles * 8 * 16 // gemm.lanes, traits.threads)
+    batch, groups = _batch(kernel, iterations), group_count(problem, tiling)
+    # With several work-groups for each unit, the others hide the latency, and registers are scarce.
+    early = groups <= 2 * traits.units
+    exchanged = traits.exchanged_bytes
+    parameters |= {
+        "ACC": kind,
+        "ACC2": f"{kind}2",
+        "ACC4": f"{kind}4",
+        "SUMS": f"{kind}{min(gemm.lanes, 4) if gemm.lanes > 1 else ''}",
+        "PRODUCTS": gemm.products,
+        "LANES": gemm.lanes,
         "STAGED_TILES": staged,
         "BATCH": batch,
         "EARLY": int(early),

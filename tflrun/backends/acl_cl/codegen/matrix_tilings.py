@@ -9,7 +9,7 @@ from tflrun.ir.types import ceil_div
 
 _MOST_STAGED_BYTES = 42 * 1024  # NVIDIA has 48 kB of local memory, and a launch takes some itself
 _MOST_PREFETCHED_BYTES = 16 << 20
-_FULL_GROUP = 8  # warps. A layer that is large enough for a launch of its own gets fewer
+FULL_GROUP = 8  # warps. A layer that is large enough for a launch of its own gets fewer
 
 
 class Problem(NamedTuple):
@@ -59,7 +59,7 @@ def _with_ring(problem: Problem, warps: int, units: int) -> list[Tiling]:
     That takes a deep product of narrow types, which keeps every unit busy without slices.
     """
     suits = problem.plain and not problem.split and problem.pieces == 1
-    if not suits or problem.steps < 8 or warps >= _FULL_GROUP:
+    if not suits or problem.steps < 8 or warps >= FULL_GROUP:
         return []
 
     def tiling(channels: int, across: int, stages: int, ring: int) -> Tiling:
@@ -104,7 +104,7 @@ def _cycles(problem: Problem, tiling: Tiling, warps: int, units: int) -> float:
     ending = ceil_div(tiles, slices) * (105 + 54 * slices) + 790 * pixels // staged_tiles(tiling)
     ending += 435 * pixels // (slices * tiling["WARPS_ACROSS"])  # short rows store less well
     rounds = ceil_div(group_count(problem, tiling), units)
-    if warps < _FULL_GROUP:  # two such groups share a unit, and many run the same code
+    if warps < FULL_GROUP:  # two such groups share a unit, and many run the same code
         return (0.87 * ceil_div(rounds, 2) + 0.065 * rounds) * (loop + ending)
     # A warp waits for all of its loads at once, and only float32's products are long enough to
     # hide that in a further round.
@@ -116,7 +116,7 @@ def prefetched_bytes(problem: Problem, tiling: Tiling) -> int:
     """Return how much of its weights a large layer requests at its start."""
     warps = tiling["WARPS_DOWN"] * tiling["WARPS_ACROSS"] * tiling["SLICES"]
     size = ceil_div(problem.columns, 16) * problem.steps * 16 * 64
-    return min(size, _MOST_PREFETCHED_BYTES) * (problem.plain and warps < _FULL_GROUP)
+    return min(size, _MOST_PREFETCHED_BYTES) * (problem.plain and warps < FULL_GROUP)
 
 
 def ring_bytes(tiling: Tiling) -> int:

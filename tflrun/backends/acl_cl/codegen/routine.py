@@ -19,14 +19,18 @@ from tflrun.ir.types import round_up
 
 # The values of a template's tuning parameters, by their names.
 Tiling = Mapping[str, int]
+Parameters = dict[str, int | str]  # a template's macros
 
 _FUNCTION = re.compile(r"^(?:INLINE|ROUTINE) \w+ (\w+)\(", re.MULTILINE)
+_TYPE = re.compile(r"^typedef .* (\w+);$", re.MULTILINE)
+_INCLUDE = re.compile(r'^#include "(\w+)\.cl"$', re.MULTILINE)
 _MACRO = re.compile(r"^#define (\w+)", re.MULTILINE)
 
 
 @cache
 def template(name: str) -> str:
-    return Path(kernel_folder(), f"{name}.cl").read_text()
+    text = Path(kernel_folder(), f"{name}.cl").read_text()
+    return _INCLUDE.sub(lambda found: template(found[1]), text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +85,8 @@ class Routine:
     @property
     def source(self) -> str:
         """OpenCL C that defines the function `name`, and undefines all of its macros afterwards."""
-        renames = {name: f"{self.name}_{name}" for name in _FUNCTION.findall(self._body)}
-        renames |= {name: f"{self.name}_{name}" for name in ("Results", "Operands")}
+        defined = [*_FUNCTION.findall(self._body), *_TYPE.findall(self._body)]
+        renames = {name: f"{self.name}_{name}" for name in defined}
         renames["routine"] = self.name
         text = "".join(f"#define {old} {new}\n" for old, new in renames.items()) + self._body
         return text + "".join(f"#undef {name}\n" for name in dict.fromkeys(_MACRO.findall(text)))

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from tflrun.backends.acl_cl.codegen import (
     attention,
+    cascades,
     contracts,
     dot_products,
     maps,
@@ -21,7 +22,7 @@ from tflrun.backends.acl_cl.codegen import (
 from tflrun.backends.acl_cl.codegen.gemm import Gemm
 from tflrun.backends.acl_cl.codegen.packing import Packing
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
-from tflrun.backends.acl_cl.prologues import FEW_ROWS, Prefaced
+from tflrun.backends.acl_cl.prologues import FEW_ROWS, Prefaced, inlined_producer
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.values import placeholder
 from tflrun.backends.weights import WeightCache
@@ -59,7 +60,9 @@ def _template(kernel: Kernel, traits: Traits) -> tuple[Template, Mapping[str, Pa
     if isinstance(core, Attention):
         on_matrix_units = traits.has_warps and matrix_attention.takes(core)
         return matrix_attention if on_matrix_units else attention, {}
-    return {"window": windows, "reduce": rows}.get(kernel.kind, maps), {}
+    if isinstance(core, Window):
+        return cascades if inlined_producer(kernel) else windows, {}
+    return rows if kernel.kind == "reduce" else maps, {}
 
 
 def takes_prologue(kernel: Kernel, traits: Traits) -> bool:
@@ -72,6 +75,9 @@ def takes_prologue(kernel: Kernel, traits: Traits) -> bool:
 
 
 def takes_inlined_operand(kernel: Kernel, traits: Traits) -> bool:
+    """Return whether a kernel's template can compute its inlined producer."""
+    if kernel.kind == "window":
+        return cascades.takes(kernel, traits)
     return _template(kernel, traits)[0] is matrices and matrices.loads_whole_vectors(kernel)
 
 
@@ -85,8 +91,16 @@ class Selector:
         self._routines: dict[object, tuple[Routine, list[Buffer]]] = {}
 
     def routine(self, kernel: Kernel, traits: Traits) -> Routine:
-        key = _describe(kernel, traits)
+        key, (template, _) = _describe(kernel, traits), _template(kernel, traits)
+        kernel = self._with_packed_weights(kernel, traits)
+        tiling = self._choose(key, template.tilings(kernel, traits))
+        return replace(self._generated(template, kernel, tiling, traits), key=key, tiling=tiling)
+
+    def _with_packed_weights(self, kernel: Kernel, traits: Traits) -> Kernel:
         template, packings = _template(kernel, traits)
+        if template is cascades and isinstance(kernel, Prefaced):
+            (producer,) = kernel.prologue
+            return replace(kernel, prologue=(self._with_packed_weights(producer, traits),))
         if template in (matrices, dot_products):
             kernel = matrix_weights.with_zero_point_correction(kernel)
         if packings and (core := kernel.core):
@@ -95,8 +109,7 @@ class Selector:
                 for name, packing in packings.items()
             }
             kernel = replace(kernel, core=replace(core, **views))
-        tiling = self._choose(key, template.tilings(kernel, traits))
-        return replace(self._generated(template, kernel, tiling, traits), key=key, tiling=tiling)
+        return kernel
 
     def key_of(self, constant: Buffer) -> str:
         """Return the key in the weight cache of a constant that a routine reads."""
@@ -152,4 +165,6 @@ def _describe(kernel: Kernel, traits: Traits) -> str:
     elif core:
         parts += [core.k.dtype, *core.k.shape[-2:]]
     parts += [reduction.extent for reduction in reductions(kernel.expressions)]
+    if kernel.kind == "window" and (producer := inlined_producer(kernel)):
+        return " ".join(map(str, [*parts, "after", _describe(producer, traits)]))
     return " ".join(map(str, [*parts, "on", traits.units, traits.threads]))

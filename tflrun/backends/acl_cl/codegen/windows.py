@@ -5,11 +5,11 @@ from itertools import product
 
 from tflrun.backends.acl_cl.codegen.expressions import literal, multiply_add, register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
-from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
+from tflrun.backends.acl_cl.codegen.routine import Parameters, Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.ir.expr import constant
 from tflrun.ir.functions import where
-from tflrun.ir.index import coordinate
+from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Kernel, Window
 from tflrun.ir.reduction import identity
 from tflrun.ir.sliding import Pair, Sliding
@@ -18,6 +18,7 @@ from tflrun.ir.types import ceil_div
 _MOST_UNROLLED_LOADS = 96
 _MOST_PRELOADS = 48
 _REGISTERS = 176  # of a work-item on NVIDIA, apart from those for addresses
+_PLACE = "int y, int x, int vector"
 
 
 def _core(kernel: Kernel) -> Window:
@@ -76,38 +77,27 @@ def _cycles(kernel: Kernel, tiling: Tiling, traits: Traits) -> float:
     return rounds * (6.5 * loads + arithmetic + latency * max(waits, 1))
 
 
-def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
-    core = _core(kernel)
+def _channel(kernel: Kernel, lanes: int) -> Index:
+    return coordinate("vector", kernel.shape[-1] // lanes) * lanes + lane(lanes)
+
+
+def window_code(
+    kernel: Kernel, pointers: Pointers, lanes: int, traits: Traits
+) -> tuple[Parameters, list[str]]:
+    """Return the parameters and the functions of `window.cl` that do not concern its x."""
+    core, channel = _core(kernel), _channel(kernel, lanes)
     sliding, dtype, kind = core.sliding, core.dtype, register_type(core.dtype)
     batch, height, width, channels = kernel.shape
-    lanes = tiling["LANES"]
-    image = coordinate("image", batch)
-    channel = coordinate("vector", channels // lanes) * lanes + lane(lanes)
-
-    source = []
-    for axis, name in enumerate("yx"):
-        last = (sliding.output[axis] - 1) * sliding.stride[axis]
-        reach = last + (sliding.size[axis] - 1) * sliding.dilation[axis] + 1
-        source.append(coordinate(name, reach) - sliding.padding[axis])
-    at = (image, *source, channel)
-    x = core.x.get(at, 0).cast(dtype)
-    if core.fill:
-        x = where(core.x.contains(at), x, dtype.type(core.fill))
     tap = (coordinate("y", sliding.size[0]), coordinate("x", sliding.size[1]), channel)
     w = constant(1, dtype) if core.w is None else core.w[tap].cast(dtype)
-    stores = stores_at(kernel, (image, coordinate("y", height), coordinate("x", width), channel))
-
-    pointers = Pointers(kernel, kernel.operands)
-    place = "int y, int x, int vector"
+    pixel = (coordinate("image", batch), coordinate("y", height), coordinate("x", width))
     functions = [
-        Function(pointers, lanes).filling(f"load_x(BUFFERS, int image, {place}, {kind}* out)", x),
-        Function(pointers, lanes).filling(f"load_w(BUFFERS, {place}, {kind}* out)", w),
+        Function(pointers, lanes).filling(f"load_w(BUFFERS, {_PLACE}, {kind}* out)", w),
         Function(pointers, lanes).finishing_in_two(
-            f"int image, {place}", f"const {kind}* acc", stores
+            f"int image, {_PLACE}", f"const {kind}* acc", stores_at(kernel, (*pixel, channel))
         ),
     ]
-    at_once, early_w = _preloads(core, tiling, traits)
-    parameters: dict[str, int | str] = {
+    parameters: Parameters = {
         "ACC": kind,
         "COMBINE(acc, x, w)": multiply_add(dtype, traits.has_fma)
         if core.combine == "add"
@@ -117,11 +107,6 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
         "HEIGHT": height,
         "WIDTH": width,
         "VECTORS": channels // lanes,
-        "AT_ONCE": int(at_once),
-        "EARLY_W": int(early_w),
-        "PATCH_Y": min(tiling["PATCH_Y"], height),
-        "PATCH_X": min(tiling["PATCH_X"], width),
-        "LANES": lanes,
     }
     for name, pair in (
         ("TAPS", sliding.size),
@@ -129,5 +114,29 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
         ("DILATION", sliding.dilation),
     ):
         parameters[f"{name}_Y"], parameters[f"{name}_X"] = pair
+    return parameters, functions
+
+
+def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
+    core, lanes, pointers = _core(kernel), tiling["LANES"], Pointers(kernel, kernel.operands)
+    sliding, (batch, height, width, _) = core.sliding, kernel.shape
+    source = [
+        coordinate(name, sliding.reach(n)) - sliding.padding[n] for n, name in enumerate("yx")
+    ]
+    at = (coordinate("image", batch), *source, _channel(kernel, lanes))
+    x = core.x.get(at, 0).cast(core.dtype)
+    if core.fill:
+        x = where(core.x.contains(at), x, core.dtype.type(core.fill))
+    parameters, functions = window_code(kernel, pointers, lanes, traits)
+    signature = f"load_x(BUFFERS, int image, {_PLACE}, {register_type(core.dtype)}* out)"
+    functions.append(Function(pointers, lanes).filling(signature, x))
+    at_once, early_w = _preloads(core, tiling, traits)
+    parameters |= {
+        "AT_ONCE": int(at_once),
+        "EARLY_W": int(early_w),
+        "PATCH_Y": min(tiling["PATCH_Y"], height),
+        "PATCH_X": min(tiling["PATCH_X"], width),
+        "LANES": lanes,
+    }
     groups = _groups(kernel, tiling, traits.threads)
     return Routine(kernel, "window", parameters, functions, pointers, groups, traits.threads)
