@@ -4,6 +4,7 @@ An operator's own reference builds its lowering anew in each call, and that take
 moving or comparing the words of a sentence.
 """
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -19,26 +20,23 @@ _MOST_POSITIONS = 1 << 12  # that are kept for one shape
 
 def for_strings(node: Node, reference: Reference) -> Reference:
     """Return a reference for this node alone: a quicker one if there is any, or else its own."""
-    if not (node.inputs and all(node.inputs)) or node.input(0).dtype != STRING:
-        return reference
-    others = [tensor.data for tensor in node.inputs[1:] if tensor]
-    if any(data is None for data in others):
+    x, *others = node.inputs or [None]
+    constants = [tensor.data for tensor in others if tensor and tensor.data is not None]
+    if not x or x.dtype != STRING or len(constants) < len(others):
         return reference
     if node.op in _REARRANGING:
-        return _by_positions(node, reference, others)
-    if node.op in _COMPARING and [(t.dtype, t.shape) for t in node.inputs[1:] if t] == [
-        (STRING, ())
-    ]:
+        return _by_positions(node, reference, constants)
+    if node.op in _COMPARING and [(y.dtype, y.size) for y in constants] == [(STRING, 1)]:
         return lambda _, x, y: _COMPARING[node.op](x, y)
     return reference
 
 
-def _by_positions(node: Node, reference: Reference, constants: list[Array | None]) -> Reference:
+def _by_positions(node: Node, reference: Reference, constants: list[Array]) -> Reference:
     """Rearrange the elements' positions once for each shape, and then gather by those."""
 
     @lru_cache(maxsize=128)
     def positions(shape: Shape) -> tuple[Array, Shape]:
-        moved = reference(node, np.arange(np.prod(shape, dtype=int)).reshape(shape), *constants)
+        moved = reference(node, np.arange(math.prod(shape)).reshape(shape), *constants)
         (moved,) = moved if isinstance(moved, list) else [moved]
         return moved.ravel(), moved.shape
 
