@@ -125,7 +125,7 @@ def test_initialized_variables_become_state():
     assert remaining(programs.running_total()) == ["ADD"]
 
 
-def test_a_variable_that_a_loop_assigns_stays_a_resource(backend):
+def test_a_variable_that_a_loop_assigns_becomes_state(backend):
     def iteration(body, i):
         assign(body, "v", body.op("ADD", read(body, "v", (2,)), 1.0))
         return []
@@ -134,14 +134,14 @@ def test_a_variable_that_a_loop_assigns_stays_a_resource(backend):
     net.op("CALL_ONCE", out=[], init_subgraph_index=initializer(v=[0, 5], w=[1, 1]))
     counted_loop(net, constant(0), net.input((), "int32"), [], iteration)
     model = net.model(net.op("ADD", read(net, "v", (2,)), read(net, "w", (2,))))
-    assert remaining(model) == ["CALL_ONCE", "WHILE", "READ_VARIABLE", "ADD"]
+    assert remaining(model) == ["WHILE", "ADD"]
     loaded = tflrun.load(model, backend, strict=True)
     assert [loaded.run(2)[0].tolist() for _ in range(2)] == [[3, 8], [5, 10]]
     loaded.reset()
     assert loaded.run(0)[0].tolist() == [1, 6]
 
 
-def test_a_handle_may_be_passed_to_a_branch():
+def test_a_handle_may_be_passed_to_a_branch(backend):
     net, branch = Net(), Net()
     branch.op("ASSIGN_VARIABLE", branch.input((), "int32", storage="RESOURCE"), X, out=[])
     skip = Net()
@@ -149,9 +149,37 @@ def test_a_handle_may_be_passed_to_a_branch():
     net.op("CALL_ONCE", out=[], init_subgraph_index=initializer(v=[7, 7]))
     branches = {"then_subgraph_index": branch.graph, "else_subgraph_index": skip.graph}
     net.op("IF", net.input((), "bool"), variable(net, "v"), out=[], **branches)
-    model = tflrun.load(net.model(read(net, "v", (2,))), backend="reference")
+    content = net.model(read(net, "v", (2,)))
+    assert remaining(content) == ["IF"]
+    model = tflrun.load(content, backend)
     seen = [model.run(flag)[0].tolist() for flag in (False, True, False)]
     assert seen == [[7, 7], [1, -2], [1, -2]]
+
+
+@pytest.mark.parametrize("assigner", ["body", "condition"])
+def test_a_handle_may_pass_through_a_loop(backend, assigner):
+    """It adds 1 to a variable until that reaches x, and then reads it by the loop's result."""
+
+    def handle():
+        return tensor((), "int32", storage="RESOURCE")
+
+    parts = {"condition": Net(), "body": Net()}
+    for name, part in parts.items():
+        v, end = part.input((), "int32", storage="RESOURCE"), part.input(())
+        if name == assigner:
+            more = part.op("ADD", part.op("READ_VARIABLE", v, out=tensor()), 1.0)
+            part.op("ASSIGN_VARIABLE", v, more, out=[])
+        now = part.op("READ_VARIABLE", v, out=tensor())
+        is_below = part.op("LESS", now, end, out=tensor((), "bool"))
+        part.returning(*((v, end) if name == "body" else (is_below,)))
+    net = Net()
+    net.op("CALL_ONCE", out=[], init_subgraph_index=initializer(v=0))
+    graphs = {f"{name[:4]}_subgraph_index": part.graph for name, part in parts.items()}
+    v, _ = net.op("WHILE", variable(net, "v"), net.input(()), out=[handle(), tensor()], **graphs)
+    content = net.model(net.op("READ_VARIABLE", v, out=tensor()))
+    assert ("READ_VARIABLE" in remaining(content)) == (assigner == "condition")
+    model = tflrun.load(content, backend)
+    assert [model.run(end)[0] for end in (3, 7, 0)] == [3, 7, 7 + (assigner == "condition")]
 
 
 def test_an_assignment_before_call_once_is_overwritten_only_once():

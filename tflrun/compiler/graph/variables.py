@@ -1,11 +1,12 @@
 """Turns resource variables into state slots, so that a streaming model is one device segment.
 
-A variable qualifies if CALL_ONCE sets it to a constant, and if otherwise only the entry graphs read
-and assign it. Any other remains a resource on the host.
+A variable qualifies if CALL_ONCE sets it to a constant, and if otherwise only the entry graphs and
+their own loops and branches read and assign it. Any other remains a resource on the host.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import dropwhile
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from tflrun.ops import Alias
 
 # Operands and outputs of the operators that use a variable.
 _ARITY = {"READ_VARIABLE": (1, 1), "ASSIGN_VARIABLE": (2, 0)}
+
+_Calls = Mapping[Node, list[Graph]]  # the loops and branches that may be given more operands
 
 
 def expose_variables(module: Module) -> None:
@@ -28,19 +31,27 @@ def expose_variables(module: Module) -> None:
     if len(targets) != 1 or any(node.inputs or node.outputs for node in once):
         return
     (target,) = targets
+    from tflrun.compiler.graph.handles import specialize_calls
+
+    later = (n for graph in roots for n in dropwhile(lambda n: n not in once, graph.nodes))
+    calls = specialize_calls(module, later)
+    inner = [graph for graphs in calls.values() for graph in graphs]
     live = (node for index in entries | called for node in module.graphs[index].nodes)
-    others = {callee for node in live if node not in once for callee in callees(node)}
+    others = {i for node in live if node not in once and node not in calls for i in callees(node)}
     initializer = module.graphs[target]
     initial = _constant_assignments(initializer)
     for index in others:
         for node in module.graphs[index].nodes:
             _drop(initial, node.inputs)
-    for graph in [initializer, *roots, *(module.graphs[index] for index in others)]:
+    for graph in [initializer, *roots, *inner, *(module.graphs[index] for index in others)]:
         _drop(initial, graph.outputs)
+    for graph in [*roots, *inner]:
+        _drop_irregular(initial, graph, initialized=graph not in roots)
+    for condition in (graphs[0] for call, graphs in calls.items() if call.op == "WHILE"):
+        for name in _used(condition.nodes, calls, "ASSIGN_VARIABLE"):  # it can return only a bool
+            initial.pop(name, None)
     for graph in roots:
-        _drop_irregular(initial, graph)
-    for graph in roots:
-        _make_slots(graph, initial)
+        _make_slots(graph, initial, calls)
     _fold_away(initializer, {node for node in initializer.nodes if _variable(node) in initial})
     if not initializer.nodes:
         for graph in roots:
@@ -80,9 +91,8 @@ def _constant_assignments(initializer: Graph) -> dict[str, Tensor]:
     return initial
 
 
-def _drop_irregular(initial: dict[str, Tensor], graph: Graph) -> None:
+def _drop_irregular(initial: dict[str, Tensor], graph: Graph, initialized: bool) -> None:
     """Drop variables used before CALL_ONCE, as another type, or other than to read and assign."""
-    initialized = False
     for node in graph.nodes:
         initialized |= node.op == "CALL_ONCE"
         name, regular = _variable(node), False
@@ -91,20 +101,57 @@ def _drop_irregular(initial: dict[str, Tensor], graph: Graph) -> None:
         _drop(initial, node.inputs[1:] if regular else node.inputs)
 
 
-def _make_slots(graph: Graph, initial: Mapping[str, Tensor]) -> None:
-    before: dict[str, Tensor] = {}
-    latest: dict[str, Tensor] = {}
+def _used(nodes: Iterable[Node], calls: _Calls, *ops: str) -> Iterator[str]:
+    """Yield the variables that the operators of these types use, in subgraphs too."""
+    for node in nodes:
+        if node.op in ops and (name := _variable(node)):
+            yield name
+        for graph in calls.get(node, ()):
+            yield from _used(graph.nodes, calls, *ops)
+
+
+def _version(name: str, like: Tensor) -> Tensor:
+    return replace(like, name=name, data=None, index=-1)
+
+
+def _thread(graph: Graph, before: Mapping[str, Tensor], calls: _Calls) -> dict[str, Tensor]:
+    """Give each assignment to these variables a tensor of its own, and return the last ones."""
+    latest = dict(before)
     for position, node in enumerate(graph.nodes):
-        name = _variable(node)
-        if name is None or name not in initial:
+        if node in calls:
+            _thread_call(node, latest, calls)
+        elif (name := _variable(node)) is None or name not in latest:
             continue
-        if name not in before:
-            before[name] = latest[name] = replace(initial[name], name=name, data=None, index=-1)
-        if node.op == "READ_VARIABLE":
+        elif node.op == "READ_VARIABLE":
             graph.nodes[position] = Alias.of(node, latest[name], node.output)
         else:
-            latest[name] = replace(node.input(1), name=name, data=None, index=-1)
+            latest[name] = _version(name, node.input(1))
             graph.nodes[position] = Alias.of(node, node.input(1), latest[name])
+    return latest
+
+
+def _thread_call(call: Node, latest: dict[str, Tensor], calls: _Calls) -> None:
+    """Make operands of the variables that a call uses, and results of those that it assigns."""
+    is_loop = call.op == "WHILE"
+    used, assigned = (set(_used([call], calls, *ops)) for ops in (_ARITY, ["ASSIGN_VARIABLE"]))
+    taken = [name for name in latest if name in used]
+    given = [name for name in taken if is_loop or name in assigned]
+    for number, graph in enumerate(calls[call]):
+        parameters = {name: _version(name, latest[name]) for name in taken}
+        last = _thread(graph, parameters, calls)
+        graph.inputs += tuple(parameters.values())
+        if number or not is_loop:
+            graph.outputs += tuple(last[name] for name in given)
+    results = {name: _version(name, latest[name]) for name in given}
+    call.inputs += tuple(latest[name] for name in taken)
+    call.outputs += tuple(results.values())
+    latest.update({name: results[name] for name in given if name in assigned})
+
+
+def _make_slots(graph: Graph, initial: Mapping[str, Tensor], calls: _Calls) -> None:
+    names = dict.fromkeys(_used(graph.nodes, calls, *_ARITY))
+    before = {name: _version(name, initial[name]) for name in names if name in initial}
+    latest = _thread(graph, before, calls)
     for name, tensor in before.items():
         dense = np.asarray(initial[name].data, order="C")
         dense.flags.writeable = False
