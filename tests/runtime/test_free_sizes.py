@@ -185,6 +185,46 @@ def test_positions_from_a_range_do_not_split_a_step():
     assert step.guards.free
 
 
+def _padded(op, **options):
+    def build(net, x, length):
+        after = net.op("FLOOR_DIV", length, 3)
+        amounts = net.op("MUL", np.int32([[0, 1]]), after, out=tensor((1, 2), "int32"))
+        return net.op(op, x, amounts, **options)
+
+    return build
+
+
+def _top(net, x, count):
+    return net.op("TOPK_V2", x, count, out=[tensor((1,)), tensor((1,), "int32")])[0]
+
+
+def _positions(net, x, length):
+    odd = net.op("RANGE", 1.0, net.op("CAST", length, out=tensor()), 2.0, out=tensor((1,)))
+    return net.op("MUL", odd, net.op("GATHER", x, 0, out=()))
+
+
+USES_OF_A_LENGTH = {
+    "padding": _padded("PAD"),
+    "mirroring": _padded("MIRROR_PAD", mode=0),
+    "sorting": _top,
+    "top two": lambda net, x, length: _top(net, x, 2),
+    "running sum": lambda net, x, length: net.op("CUMSUM", x, 0, reverse=True),
+    "float range": _positions,
+}
+
+
+@pytest.mark.parametrize("lengths", [(20, 30, 40, 41, 42, 99), (7, 8, 9, 10, 14)])
+@pytest.mark.parametrize("use", USES_OF_A_LENGTH)
+def test_operands_that_follow_from_a_length_are_parameters_too(use, lengths):
+    net = Net()
+    x = net.input((4,), dynamic=True)
+    extents = net.op("SHAPE", x, out=tensor((1,), "int32"), out_type=2)
+    content = net.model(USES_OF_A_LENGTH[use](net, x, net.op("GATHER", extents, 0, out=())))
+    variants = later_steps(content, [floats(n) for n in lengths])
+    assert len(variants) <= 2  # rounding down tests for a remainder
+    assert all(step.guards.free for (step,) in variants)
+
+
 def test_a_quantized_mean_is_exact_over_any_count():
     net = Net()
     x = net.input((1, 4), "int8", scale=0.1, zero_point=3, dynamic=True)

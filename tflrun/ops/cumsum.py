@@ -11,7 +11,7 @@ from tflrun.ir.graph import Node
 from tflrun.ir.index import Index
 from tflrun.ir.reduction import reduce
 from tflrun.ir.sequential_builder import sequential
-from tflrun.ir.sizes import is_free
+from tflrun.ir.sizes import hint, is_free
 from tflrun.ir.types import FLOAT16, FLOAT32, FLOAT64, Array, ceil_div
 from tflrun.ir.view import View
 from tflrun.ops.operands import axis_of, check_kind, narrowed, widened
@@ -35,8 +35,9 @@ def cumsum(node: Node, x: Array, given: Array) -> Array:
 @lowering("CUMSUM")
 def lower_cumsum(build: Builder, node: Node, x: View, given: View) -> View:
     axis = _axis(node, x, build.value(given))
-    in_order = not (build.for_gpu or is_free(*x.shape)) and x.size >= _LEAST_IN_ORDER
-    if in_order and math.prod(x.shape[axis + 1 :]) < _TERMS_PER_PASS < x.shape[axis]:
+    length, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    is_long = is_free(length) or (hint(x.size) >= _LEAST_IN_ORDER and length > _TERMS_PER_PASS)
+    if is_long and not (build.for_gpu or is_free(inner)) and inner < _TERMS_PER_PASS:
         return _scanned_in_order(build, node, x, axis)
     return _scanned_in_passes(build, node, x, axis)
 

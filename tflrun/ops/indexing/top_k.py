@@ -12,6 +12,7 @@ from tflrun.ir.functions import equal, minimum, not_equal, where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, clamped
 from tflrun.ir.reduction import reduce
+from tflrun.ir.sizes import hint, integer, is_free
 from tflrun.ir.types import INT32, INT64, Array, ceil_div
 from tflrun.ir.view import View
 from tflrun.ops.indexing.indices import is_quadratic, refuse_if_quadratic, take
@@ -33,7 +34,7 @@ def sort_key(x: Expr) -> Expr:
 
 
 def _count(node: Node, x: Array | View, k: Array) -> int:
-    count = int(k.item())
+    count = integer(k.item())
     if not 0 <= count <= x.shape[-1]:
         raise mismatch_error(node, f"cannot take the top {count} of {x.shape[-1]}", 1)
     return count
@@ -54,8 +55,10 @@ def top_k(node: Node, x: Array, k: Array) -> list[Array]:
 def lower_top_k(build: Builder, node: Node, x: View, k: View) -> list[View]:
     count = _count(node, x, build.value(k))
     keys, length = build.apply(sort_key, x), x.shape[-1]
-    pairs = math.prod(x.shape[:-1]) * min(length, _longest_ranked(count)) ** 2
-    parallel = not is_quadratic(pairs, x.size) if build.for_gpu else length <= _SHORT_ROW_ON_CPU
+    pairs = math.prod(x.shape[:-1]) * min(hint(length), _longest_ranked(hint(count))) ** 2
+    parallel = not is_free(length, count) and (
+        not is_quadratic(pairs, x.size) if build.for_gpu else length <= _SHORT_ROW_ON_CPU
+    )
     if parallel or keys.dtype.itemsize > 4:  # a tournament has no room for a 64-bit key
         refuse_if_quadratic(pairs, x.size)
         order = _least(build, keys, count)

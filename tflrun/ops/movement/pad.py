@@ -8,6 +8,7 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.functions import where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import Index, clamped
+from tflrun.ir.sizes import is_free
 from tflrun.ir.types import Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
@@ -19,7 +20,8 @@ from tflrun.ops.registry import lowering, operation
 
 def _margins(node: Node, x: Array | View, amounts: Array) -> list[list[int]]:
     margins: list[list[int]] = amounts.tolist()
-    if amounts.shape != (x.ndim, 2) or amounts.dtype.kind not in "iu" or (amounts < 0).any():
+    whole = node.input(1).dtype.kind in "iu"
+    if amounts.shape != (x.ndim, 2) or not whole or any(amount < 0 for amount in amounts.flat):
         raise mismatch_error(
             node, f"the padding {margins} does not fit a tensor of rank {x.ndim}", 1
         )
@@ -43,7 +45,8 @@ def lower_pad(
     margins = _margins(node, x, build.value(amounts))
     value = value or View.of(zero_of(node), x.dtype)
     padded = pad_and_dilate(build, x, margins, scalar(build, value))
-    if x.ndim == 4 and not any(margins[0] + margins[3]) and padded != x and value.data is not None:
+    is_image = x.ndim == 4 and not any(is_free(*margin) for margin in margins)
+    if is_image and not any(margins[0] + margins[3]) and padded != x and value.data is not None:
         build.borders[padded] = Border(x, (margins[1][0], margins[2][0]), value.data.item())
     return padded
 

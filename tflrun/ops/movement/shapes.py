@@ -1,5 +1,7 @@
 """Operators that read shapes, and that make tensors of a given shape."""
 
+from typing import Any
+
 import numpy as np
 
 from tflrun.errors import ModelError
@@ -7,7 +9,7 @@ from tflrun.ir.builder import Builder, Position
 from tflrun.ir.expr import Expr
 from tflrun.ir.functions import equal, where
 from tflrun.ir.graph import Node
-from tflrun.ir.sizes import integer, is_free
+from tflrun.ir.sizes import NeedsConstant, integer, is_free
 from tflrun.ir.types import INT32, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
@@ -77,12 +79,12 @@ def tile(build: Builder, node: Node, x: View, multiples: View) -> View:
 @in_primitives("RANGE")
 def range_(build: Builder, node: Node, *operands: View) -> View:
     """Every operand affects the length, so the range is a constant unless one is a free size."""
-    start, limit, delta = given = [build.value(operand).flat[0] for operand in operands]
+    given = [build.value(operand).flat[0] for operand in operands]
+    start, limit, delta = map(_whole, given) if is_free(*given) else given
     heading = (delta > 0 and start <= limit) or (delta < 0 and start >= limit)
     if not heading or not (is_free(*given) or np.isfinite(given).all()):
         raise mismatch_error(node, f"steps of {delta} do not lead from {start} to {limit}", 0, 1, 2)
     if is_free(*given):
-        start, limit, delta = map(integer, given)
         length, dtype = -((start - limit) // delta), operands[0].dtype
         check_tensor([length], dtype.itemsize)
         if dtype != INT32:  # an index has 32 bits
@@ -97,6 +99,13 @@ def range_(build: Builder, node: Node, *operands: View) -> View:
     steps = np.full(length, delta)
     steps[:1] = start
     return View.of(np.cumsum(steps, dtype=delta.dtype))
+
+
+def _whole(number: Any) -> Any:
+    """Return a bound or a step as an integer. Adding floats is exact only if they are whole."""
+    if isinstance(number, np.floating) and not (number.is_integer() and abs(number) <= 2**24):
+        raise NeedsConstant
+    return integer(number)
 
 
 @in_primitives("ONE_HOT")
