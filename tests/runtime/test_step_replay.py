@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tflrun
 from tests.models import Net, tensor
+from tests.programs import assign, initializer, read
 from tflrun.ops import registry
 from tflrun.runtime.executor import Executor
 
@@ -131,3 +132,20 @@ def test_a_program_that_reads_the_results_of_another(walks):
     walks.clear()
     assert model.run(3 - ROWS.ravel())[0].tolist() == [-3, -2, -1]
     assert not walks
+
+
+def test_state_changes_once_in_each_run_that_succeeds(walks):
+    net = Net()
+    at = net.input((1,), "int32")
+    net.op("CALL_ONCE", out=[], init_subgraph_index=initializer(count=[0]))
+    count = net.op("ADD", read(net, "count", (1,)), 1.0)
+    assign(net, "count", count)
+    model = warmed(net.model(count, net.op("GATHER", WORDS, at, out=(1,))), [0])
+    walks.clear()
+    model.run([1])[0][:] = 100
+    assert not walks
+    with pytest.raises(tflrun.InputError, match="outside"):
+        model.run([3])
+    assert [model.run([2])[0].item() for _ in range(3)] == [6, 7, 8]
+    model.reset()
+    assert model.run([2])[0] == 1

@@ -31,6 +31,18 @@ def on_host(value: Value) -> Array:
     return value.download() if isinstance(value, DeviceArray) else value
 
 
+def frozen(value: Value) -> Value:
+    """Return the value in a form that neither the caller nor an operator can change."""
+    if isinstance(value, DeviceArray):
+        return value
+    flags = value.flags
+    if flags.owndata and flags.c_contiguous and not flags.writeable:
+        return value
+    kept = value.copy()
+    kept.setflags(write=False)
+    return kept
+
+
 def storage_order(value: Value) -> Order:
     """Return how a transposed array is stored, so that it can be read in place; else None."""
     if isinstance(value, DeviceArray) or value.flags.c_contiguous:

@@ -6,16 +6,20 @@ small program runs. A bound program does all that itself, and declines if its gu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tflrun.backends.base import Program
 from tflrun.backends.binding import Use
-from tflrun.backends.values import DeviceArray, Values
+from tflrun.backends.values import DeviceArray, Value, Values
 from tflrun.ir.types import Array
 from tflrun.runtime.bound_guards import free_use, guarded_arguments, guarded_tensors
 from tflrun.runtime.free_guards import PARAMETERS
 from tflrun.runtime.plan import Call, Plan, Step
+
+# Of one tensor of state. A larger one may be updated in place, and is not worth copying.
+_MOST_COPIED_BYTES = 1 << 13
 
 
 class BoundStep(NamedTuple):
@@ -40,8 +44,13 @@ class BoundSteps:
         self._bound: dict[Step, BoundStep] = {}
         self._tried: dict[Step, Program] = {}  # a retry can give a step another program
 
-    def find(self, step: Step) -> BoundStep | None:
-        return self._bound.get(step)
+    def __contains__(self, step: Step) -> bool:
+        return step in self._bound
+
+    def alike(self, step: Step) -> list[BoundStep]:
+        """Return the bindings that can stand in for a step, with its own first."""
+        found = [bound for bound in self._bound.values() if bound.step.outline == step.outline]
+        return sorted(found, key=lambda bound: bound.step is not step)
 
     def run(self, values: Values) -> BoundStep | None:
         """Add the results to `values` and return the binding, or else change nothing."""
@@ -54,22 +63,23 @@ class BoundSteps:
                 return bound
         return None
 
-    def add(self, step: Step, values: Values) -> None:
-        """Bind a step that has just run on these values, if it is a call that can be bound."""
+    def add(self, step: Step, values: Values) -> bool:
+        """Bind a step that has just run on these values if it can be, and return whether it was."""
         call, program = step.call, step.program
         if not (call and program) or self._tried.get(step) is program:
-            return
+            return False
         operands = [tensor for tensor, _ in call.inputs if tensor != PARAMETERS]
         tensors = list(dict.fromkeys([*operands, *guarded_tensors(step.guards)]))
         self._tried[step] = program
         self._bound.pop(step, None)
-        # State must stay resident, and an open loop needs the budget in force.
-        if not self._state.isdisjoint((*tensors, *call.results)) or call.has_open_loops:
-            return
+        state = [values[tensor] for tensor in self._state.intersection((*tensors, *call.results))]
+        # An open loop needs the budget in force.
+        if call.has_open_loops or not all(self._may_leave_on_host(step, x) for x in state):
+            return False
         # A resident operand will come as an array too, once the step that makes it is bound.
         arrays = [values[tensor] for tensor in tensors]
         if not all(isinstance(x, DeviceArray) or x.flags.c_contiguous for x in arrays):
-            return
+            return False
         use = Use(
             guarded_arguments(step.guards, tensors, arrays),
             inputs=[*map(tensors.index, operands)],
@@ -79,3 +89,9 @@ class BoundSteps:
         )
         if bound := program.bind(use):
             self._bound[step] = BoundStep(step, call, bound.run, tensors)
+        return bound is not None
+
+    def _may_leave_on_host(self, step: Step, state: Value) -> bool:
+        """A step that is the whole plan gets a `Replay`, which binds only resident state."""
+        is_whole = (step.start, step.end) == (0, self._plan.length)
+        return not is_whole and math.prod(state.shape) * state.dtype.itemsize <= _MOST_COPIED_BYTES

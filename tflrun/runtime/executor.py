@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tflrun.backends.base import Program, Retry, Timing
 from tflrun.backends.placement import Placement
-from tflrun.backends.values import DeviceArray, Value, Values, on_host
+from tflrun.backends.values import Value, Values, frozen, on_host
 from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.types import Array
 from tflrun.limits import CYCLE_CHECK_INTERVAL, Budget
@@ -52,7 +52,7 @@ class Executor:
         self._budget = Budget(self.interface.stored_bytes)
         self._replay: Replay | StepReplay | None = None  # of the last run
         self._replays: dict[Program | None, Replay | None] = {}
-        self._step_replays: dict[Hashable, StepReplay | None] = {}
+        self._step_replays: dict[Hashable, StepReplay] = {}
         self._bound: dict[int, dict[int, BoundSteps]] = defaultdict(dict)  # by subgraph and start
         self._first_runs: list[Step] = []  # the steps that this run was the first to take
         self._names = [port.name for port in self.interface.inputs]
@@ -106,7 +106,7 @@ class Executor:
                 if last.call and len(self.trace) == 1 and may_recur and last in plan.steps[0]:
                     self._replay = self._replay_of_call(plan, last, inputs)
                 if not (self._replay or self._first_runs or self.timeline is not None):
-                    self._replay = self._replay_of_steps(plan, previous)
+                    self._replay = self._replay_of_steps(plan)
             if self._first_runs:
                 self._after_first_runs()
             return outputs
@@ -190,17 +190,18 @@ class Executor:
             self._replays[step.program] = Replay.of(plan, step, inputs, self._state, self._budget)
         return self._replays[step.program]
 
-    def _replay_of_steps(self, plan: Plan, previous: Mapping[Step, None]) -> StepReplay | None:
-        """Return a replay of a short run, once the same steps have run twice in a row."""
-        steps, replays, budget = self.trace, self._step_replays, self._budget
-        if plan.state or budget.spent > _MOST_REPLAYED_WORK * len(steps):
+    def _replay_of_steps(self, plan: Plan) -> StepReplay | None:
+        """Return a replay of the run that has just ended, if it was short and can have one."""
+        steps, replays, bound = self.trace, self._step_replays, self._bound[plan.subgraph]
+        if self.interface.carried or self._budget.spent > _MOST_REPLAYED_WORK * len(steps):
             return None
-        key = tuple([step.program or step for step in steps])  # a retry can replace a program
-        if key not in replays and steps == previous and len(replays) < _MOST_STEP_REPLAYS:
-            from tflrun.runtime.step_replay import StepReplay
+        from tflrun.runtime.step_replay import StepReplay, can_replay
 
-            bound, ports = self._bound[plan.subgraph], self.interface.inputs
-            replays[key] = StepReplay.of(plan, steps, bound, ports, budget, self)
+        if not can_replay(plan, steps, bound):
+            return None
+        key = tuple([step.outline for step in steps])
+        if key not in replays and len(replays) < _MOST_STEP_REPLAYS:
+            replays[key] = StepReplay(self, plan, bound, self._budget)
         return replays.get(key)
 
     def _forget_replays(self) -> None:
@@ -225,7 +226,7 @@ class Executor:
         keys = {carried.position: carried.key for carried in interface.carried}
         given = bind_some(interface.all_inputs, ordered, named, optional=keys)
         inputs = [array for position, array in given.items() if position not in keys]
-        return inputs, {key: _frozen(given[at]) for at, key in keys.items() if at in given}
+        return inputs, {key: frozen(given[at]) for at, key in keys.items() if at in given}
 
     def _execute_from(self, carried: dict[Hashable, Value], inputs: Sequence[Array]) -> list[Array]:
         """Run with these carried values. If the run fails, those that it had before come back."""
@@ -269,7 +270,7 @@ class Executor:
                 values.pop(tensor, None)
             position = step.end
         if plan.state:  # in one update, so that neither Ctrl-C nor a fork sees half of it
-            self._state.update({slot.key: _frozen(values[slot.after]) for slot in plan.state})
+            self._state.update({slot.key: frozen(values[slot.after]) for slot in plan.state})
         return values, step
 
     def _find_and_run(self, plan: Plan, start: int, values: Values) -> Step | None:
@@ -287,7 +288,8 @@ class Executor:
                     bindings = self._bound[plan.subgraph]
                     if start not in bindings:
                         bindings[start] = BoundSteps(plan)
-                    bindings[start].add(step, values)
+                    if bindings[start].add(step, values):
+                        self._step_replays.clear()  # they would never try the new binding
                 return ran
             self._bound[plan.subgraph].pop(start, None)
             self._forget_replays()
@@ -382,18 +384,6 @@ class Executor:
 
 def _operands(call: Call, values: Mapping[int, Any]) -> list[Value]:
     return [values[t] if order is None else values[t].transpose(order) for t, order in call.inputs]
-
-
-def _frozen(value: Value) -> Value:
-    """Return the value in a form that neither the caller nor an operator can change."""
-    if isinstance(value, DeviceArray):
-        return value
-    flags = value.flags
-    if flags.owndata and flags.c_contiguous and not flags.writeable:
-        return value
-    kept = value.copy()
-    kept.setflags(write=False)
-    return kept
 
 
 def _unshared(results: Sequence[Value], inputs: Sequence[Array]) -> list[Array]:

@@ -115,6 +115,13 @@ class Step:
     input_shapes: tuple[Shape, ...] | None = field(default=None, init=False)  # of its first run
     has_run: bool = field(default=False, init=False)
 
+    @property
+    def outline(self) -> Hashable:
+        """It is equal for steps that give the same tensors in the same way, at different shapes."""
+        if self.constants or not (call := self.call):
+            return self
+        return self.start, self.end, self.gives_outputs, call.backend, call.results, call.counted
+
 
 class StateSlot(NamedTuple):
     """A value that outlives a run: the run finds it in `before`, and leaves it in `after`."""
