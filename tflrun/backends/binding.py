@@ -56,6 +56,18 @@ class BoundRun(NamedTuple):
     resident: Sequence[Any]  # by position, the `DeviceArray` in which it leaves each other result
 
 
+def suit(arrays: Sequence[Any], arguments: Sequence[Argument]) -> bool:
+    """Check the guards in Python. They must have no free sizes."""
+    if len(arrays) != len(arguments):
+        return False
+    for x, (dtype, shape, values) in zip(arrays, arguments):  # noqa: B905
+        if type(x) is not np.ndarray or x.shape != shape or x.dtype != dtype:
+            return False
+        if not x.flags.c_contiguous or (values and value_pattern(x) != values):
+            return False
+    return True
+
+
 def value_pattern(array: Array) -> Pattern:
     """Return `Argument.values` for exactly these elements."""
     return tuple(np.frombuffer(array.tobytes(), f"i{min(array.itemsize, 8)}").tolist())

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from tflrun.backends.base import Program, Retry
-from tflrun.backends.binding import Use, value_pattern
+from tflrun.backends.binding import Use, suit
 from tflrun.backends.values import Value
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
@@ -119,7 +119,7 @@ class Replay:
         def feed() -> Iterator[Sequence[Value]]:
             for inputs in samples:
                 unfinished.append(inputs)
-                if not self._suit(inputs):
+                if not suit(inputs, self._arguments):
                     return
                 yield [inputs[at] for at in self._operands]
 
@@ -145,7 +145,7 @@ class Replay:
         try:
             run, written = self._bindings[self._buffers_of(self._state)]
         except (KeyError, TypeError):  # new buffers, or else state that is absent or on the host
-            if not (self._free or self._suit(inputs)):
+            if not (self._free or suit(inputs, self._arguments)):
                 return None
             self._may_bind = self._bind()
             return self._run(inputs)
@@ -154,7 +154,7 @@ class Replay:
         return outputs
 
     def _run_unbound(self, inputs: Sequence[Any]) -> list[Array] | None:
-        if self._free or not self._suit(inputs) or (state := self._read_state()) is None:
+        if self._free or not suit(inputs, self._arguments) or (state := self._read_state()) is None:
             return None
         given = [*inputs, *state]
         results = self.program.run([given[at] for at in self._operands])
@@ -180,17 +180,6 @@ class Replay:
         self._bindings[self._buffers_of(self._state)] = _Binding(bound.run, written)
         if not (state or written or self._call.has_open_loops):
             self._stateless = bound.run
-        return True
-
-    def _suit(self, inputs: Sequence[Any]) -> bool:
-        """Return whether these arrays are like the first run's."""
-        if len(inputs) != len(self._arguments):
-            return False
-        for x, (dtype, shape, values) in zip(inputs, self._arguments):  # noqa: B905
-            if type(x) is not ndarray or x.shape != shape or x.dtype != dtype:
-                return False
-            if not x.flags.c_contiguous or (values and value_pattern(x) != values):
-                return False
         return True
 
     def _read_state(self) -> list[Value] | None:

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from tflrun.backends.acl_cl.runtime.donation import DonatedArray, DonatedBuffers
 from tflrun.backends.base import Retry
-from tflrun.backends.binding import BoundRun, Use
+from tflrun.backends.binding import BoundRun, Use, suit
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
 
@@ -18,20 +16,17 @@ Execute = Callable[[Sequence[Array]], list[Any]]
 
 
 def bind(use: Use, buffers: DonatedBuffers, execute: Execute) -> BoundRun | None:
-    """Return None unless the state is all donated, and only shapes and types are guarded."""
+    """Return None unless the state is all donated, and no size is free."""
     donated, positions = use.inputs[: len(buffers)], use.inputs[len(buffers) :]
     is_plain = all(isinstance(x, DonatedArray) for x in donated) and not use.free
-    is_plain &= all(isinstance(at, int) for at in positions)
-    if not is_plain or any(argument.values for argument in use.arguments):
+    if not (is_plain and all(isinstance(at, int) for at in positions)):
         return None
-    expected = [(argument.shape, argument.dtype, True) for argument in use.arguments]
     outputs = [at - len(donated) if isinstance(at, int) else at for at in use.outputs]
     first_check, version = use.first_check - len(donated), -1
 
     def run(*arrays: Any) -> list[Array] | None:
         nonlocal version
-        given = [type(x) is ndarray and (x.shape, x.dtype, x.flags.c_contiguous) for x in arrays]
-        if given != expected:
+        if not suit(arrays, use.arguments):
             return None
         try:
             if buffers.version != version:
