@@ -8,7 +8,9 @@ import pytest
 from tests.backends.cpu.sketches import inverted_residual, layer, requantized, sketched
 from tests.backends.cpu.targets import compile_for
 from tests.segments import Sketch, sliding_over, softmax
-from tflrun.backends.cpu import cascades
+from tflrun.backends.cpu import cascades, codegen
+from tflrun.backends.cpu.backend import CpuBackend
+from tflrun.backends.cpu.schedule import Call
 from tflrun.ir.kernel import Window
 from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
@@ -23,6 +25,37 @@ def test_cascaded_layers(run, stride, batch, threads, monkeypatch):
     monkeypatch.setattr(cascades._Cascade, "cycles", lambda cascade, *_: cascade.band)
     sketch = sketched(lambda s: inverted_residual(s, stride=stride, batch=batch))
     assert "+ window +" in "".join(run(sketch, threads, SMALL_CACHE // 4))
+
+
+@pytest.fixture
+def phases(monkeypatch):
+    """Holds the phases of the latest compilation."""
+    arranged, arrange = [], codegen.arrange
+
+    def recorded(*arguments):
+        arranged[:] = arrange(*arguments)
+        return list(arranged)
+
+    monkeypatch.setattr(codegen, "arrange", recorded)
+    return arranged
+
+
+def test_a_cascade_prefetches_each_band_before_it_reads_it(phases, target, monkeypatch):
+    monkeypatch.setattr(cascades._Cascade, "cycles", lambda cascade, *_: cascade.band)
+    sketch = sketched(lambda s: layer(s, layer(s, s.input((1, 40, 24, 32)), size=(3, 3)), 32))
+    sketch.check(sketch.compiled(CpuBackend(target._replace(cache_bytes=SMALL_CACHE), 1)))
+    ((task,),) = (phase.tasks for phase in phases)
+    window = task[0].routine
+    x, line = window.kernel.core.x.buffer, 24 * 32 * 4
+    lines = window.row_axes[-1].tile
+    fetched = (task[0].rows[1] * lines + 1) * line  # what the first band reads
+    for call in (call for call in task if isinstance(call, Call)):
+        if call.routine is window:
+            assert fetched >= min(call.rows[1] * lines + 1, 40) * line
+        for _, start, step in (stream for stream in call.streams if stream.buffer is x):
+            assert start <= fetched
+            fetched = start + step * (call.rows[1] - call.rows[0]) * call.routine.columns
+    assert x.nbytes <= fetched < x.nbytes + line
 
 
 @pytest.mark.parametrize("size", [(3, 3), (1, 7), (5, 5)])

@@ -7,15 +7,14 @@ start.
 """
 
 from bisect import bisect_left, bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
-import numpy as np
-
-from tflrun.backends.cpu.llvm.access import family
 from tflrun.backends.cpu.llvm.routine import Routine
+from tflrun.backends.cpu.lookahead import Lookahead
+from tflrun.backends.cpu.reach import Reach, reach
 from tflrun.backends.cpu.schedule import (
     FAR_BYTES_PER_CYCLE,
     Phase,
@@ -33,8 +32,6 @@ from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.pages import ALIGNMENT
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.index import Index, coordinate, coordinates
-from tflrun.ir.kernel import Contract, Window
 from tflrun.ir.types import ceil_div
 
 _LONGEST = 6  # routines in a cascade
@@ -42,13 +39,6 @@ _SAMPLED_BANDS = 4
 _CALL_CYCLES = 150
 _BARRIER_CYCLES = 1500
 _SLID_BYTES_PER_CYCLE = 16
-
-
-class Reach(NamedTuple):
-    """For each row of a routine, the range of a buffer that it touches. Both lists are sorted."""
-
-    first: list[int]
-    end: list[int]
 
 
 class Link(NamedTuple):
@@ -107,7 +97,7 @@ def arrange(
     phases, end = [], len(routines)
     while end:
         end, last = endings[end - 1]
-        phases.append(last.phase() if isinstance(last, _Cascade) else alone(last, threads))
+        phases.append(last.phase(target) if isinstance(last, _Cascade) else alone(last, threads))
     return phases[::-1]
 
 
@@ -145,53 +135,9 @@ def _link(
     if (
         key := (producer.layer, consumer.layer, consumer.kernel.reads.index(buffer))
     ) not in reaches:
-        stored = [store.address for store in producer.kernel.stores if store.buffer is buffer]
-        loaded = list(_read_addresses(consumer, buffer))
-        reaches[key] = _reach(producer, buffer, stored), _reach(consumer, buffer, loaded)
+        reaches[key] = reach(producer, buffer), reach(consumer, buffer)
     written, read = reaches[key]
     return Link(buffer, written, read, key) if written and read else None
-
-
-def _read_addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
-    kernel, core = routine.kernel, routine.kernel.core
-    yield from (load.address for load in kernel.loads if load.payload is buffer)
-    if isinstance(core, Contract | Window) and core.x.buffer is buffer:
-        *leading, y, x, _ = coordinates(kernel.shape)
-        y, x = (
-            core.sliding.source(axis, index, coordinate(f"tap{axis}", core.sliding.size[axis]))
-            for axis, index in enumerate((y, x))
-        )
-        if x.low < 0 or x.high >= core.x.shape[-2]:
-            x = coordinate("column", core.x.shape[-2])  # padding reads nothing of other lines
-        yield core.x.layout.address([*leading, y, x, coordinate("channel", core.x.shape[-1])])
-
-
-def _reach(routine: Routine, buffer: Buffer, addresses: Sequence[Index]) -> Reach | None:
-    """Bound the addresses that each row touches, or return None if they are not affine in it."""
-    axes, at = routine.row_axes, coordinates(routine.kernel.shape)
-    if routine.rows < 2 or not axes or routine.kernel.is_one_row:
-        return None
-    firsts, ends = [], []
-    families = defaultdict(list)
-    for address in addresses:
-        families[family(address)].append(address)
-    for alike in families.values():
-        address = min(alike, key=lambda each: each.offset)
-        spread = max(each.offset for each in alike) - address.offset
-        start, low, high = np.zeros((), np.int64), address.low, address.high + spread
-        for axis in axes:
-            if (stride := address.stride(at[axis.number])) is None:
-                return None
-            last = axis.extent - axis.tile  # where the last tile starts
-            positions = np.minimum(np.arange(0, axis.extent, axis.tile), last)
-            start = np.add.outer(start, stride * positions)
-            # Within one row, the axis spans a tile instead of its whole extent.
-            low, high = low - min(stride * last, 0), high - max(stride * last, 0)
-        firsts.append(start.ravel() + low)
-        ends.append(start.ravel() + high + 1)
-    first = np.minimum.accumulate(np.min(firsts, axis=0)[::-1])[::-1]
-    end = np.maximum.accumulate(np.max(ends, axis=0))
-    return Reach(first.clip(0, buffer.size).tolist(), end.clip(0, buffer.size).tolist())
 
 
 def _variants(
@@ -241,14 +187,16 @@ class _Cascade(NamedTuple):
     spans: Sequence[Span]
     band: int
 
-    def phase(self) -> Phase:
+    def phase(self, target: Target) -> Phase:
         held: Counter[Buffer] = Counter()
-        tasks: list[Task] = [[] for _ in self.spans]
-        for task, span in zip(tasks, self.spans, strict=True):
-            for band in self._bands(span, held):
-                task += band.slides
-                for routine, rows in band.work:
-                    task += calls(routine, rows, (0, routine.columns), band.origins)
+        bands = [list(self._bands(span, held)) for span in self.spans]
+        lookahead = Lookahead(self.routines, held, target)
+        coming = (band.work for band in islice(chain(*bands), 1, None))
+        tasks: list[Task] = [[] for _ in bands]
+        for task, own in zip(tasks, bands, strict=True):
+            for slides, work, origins in own:
+                made = [c for r, rows in work for c in calls(r, rows, (0, r.columns), origins)]
+                task += [*slides, *lookahead.added_to(made, next(coming, ()))]
         return Phase(self.routines, tasks, held)
 
     def cycles(self, target: Target, threads: int) -> float:

@@ -10,7 +10,7 @@ Native code finds everything through *cells*, a program's table of addresses:
     phase: task count, the word at which each task starts and the last one ends, the tasks
     task: calls, to be made in order by one thread
     call: word count, routine's cell, first row, end row, first column, end column,
-          and then the routine's pointers
+          and then the routine's pointers, after those of its streams if it takes any
     pointer: cell, byte offset, and the stride between the threads' private copies
 
 A jump takes the place of a phase, and has no tasks:

@@ -18,7 +18,7 @@ from tflrun.backends.cpu.executable import (
     PhaseEntry,
 )
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
-from tflrun.backends.cpu.llvm.routine import PARAMETER_WORDS, Frame, Routine
+from tflrun.backends.cpu.llvm.routine import PARAMETER_WORDS, STREAMS, Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, literal
 from tflrun.backends.cpu.schedule import Call, Phase, Slide
 from tflrun.backends.cpu.target import Target
@@ -63,6 +63,7 @@ class Linker:
         self._slots: dict[int, dict[int, None]] = defaultdict(dict)  # its buffers' bytes, by cell
         self._literals: dict[bytes, int] = {}
         self._table: list[int] = []
+        self._unmoved: dict[Routine, list[int]] = {}  # the pointers of calls outside cascades
         self._jumps: dict[Jump, int] = {}  # the word at which each starts
 
     @property
@@ -167,21 +168,30 @@ class Linker:
         if isinstance(call, Slide):
             size = call.buffer.dtype.itemsize
             cell = self._cell(*_sliding_code(self._target))
-            ranges = [call.source * size, call.length * size, 0, 0]
-            pointers = [(call.buffer, 0)]
+            words = [cell, call.source * size, call.length * size, 0, 0, *self._place(call.buffer)]
         else:
             routine = call.routine
-            cell = self._cell(routine.body, routine.declarations)
-            ranges = [*call.rows, *call.columns]
-            pointers = [
-                (buffer, offset - call.origins.get(buffer, 0) * buffer.dtype.itemsize)
-                for buffer, offset in routine.pointers
-            ]
-        words = [cell, *ranges]
+            words = [self._cell(routine.body, routine.declarations), *call.rows, *call.columns]
+            if routine.streaming_tiles:
+                words += self._pointers(_stream_ends(call), {})
+            if call.origins:
+                words += self._pointers(routine.pointers, call.origins)
+            else:
+                if routine not in self._unmoved:
+                    self._unmoved[routine] = self._pointers(routine.pointers, {})
+                words += self._unmoved[routine]
+        return [len(words) + 1, *words]
+
+    def _pointers(
+        self, pointers: Iterable[tuple[Buffer, int]], origins: Mapping[Buffer, int]
+    ) -> list[int]:
+        words = []
         for buffer, offset in pointers:
             cell, start, stride = self._place(buffer)
+            if buffer in origins:
+                offset -= origins[buffer] * buffer.dtype.itemsize
             words += [cell, start + offset, stride]
-        return [len(words) + 1, *words]
+        return words
 
     def _cell(self, body: str, declarations: Iterable[str]) -> int:
         return self._first_routine + self._module.add(body, declarations)
@@ -207,6 +217,12 @@ def _laid_out(
             to_block[len(phases)] = number + jump.distance
             phases.append(jump)
     return phases, {position: starts[block] for position, block in to_block.items()}
+
+
+def _stream_ends(call: Call) -> list[tuple[Buffer, int]]:
+    """Return the pointers to both ends of each stream's first step. Unused streams stand still."""
+    ends = [(b, start + n * step) for b, start, step in call.streams for n in range(2)]
+    return ends + [(FLAG_WORDS, 0)] * (2 * STREAMS - len(ends))
 
 
 def _touched(phase: Phase | Jump) -> list[Buffer]:

@@ -22,6 +22,14 @@ FAR_BYTES_PER_CYCLE = 8  # to and from the caches that cores share
 _SHARED_CACHE_BYTES, _FARTHEST_BYTES_PER_CYCLE = 8 << 20, 3  # and past those, to and from memory
 
 
+class Stream(NamedTuple):
+    """Bytes of a buffer that a call prefetches: from `start` on, `step` more with each tile."""
+
+    buffer: Buffer
+    start: int
+    step: int
+
+
 class Call(NamedTuple):
     """One call of a routine, for a block of its rows and columns."""
 
@@ -29,6 +37,7 @@ class Call(NamedTuple):
     rows: Span
     columns: Span
     origins: Mapping[Buffer, int]  # the element at which each rolling buffer starts
+    streams: Sequence[Stream] = ()
 
 
 class Slide(NamedTuple):
@@ -103,10 +112,10 @@ def alone(routine: Routine, threads: int) -> Phase:
         down = _split_rows(routine, min(tasks, few) if by_columns else tasks, threads)
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
-    return Phase([routine], [calls(routine, *block, {}) for block in blocks])
+    return Phase([routine], [[*calls(routine, *block, {})] for block in blocks])
 
 
-def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:
+def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> list[Call]:
     """Split a block into calls of at most `routine.band` rows."""
     bands = split(rows, ceil_div(rows[1] - rows[0], routine.band))
     return [Call(routine, band, columns, origins) for band in bands]

@@ -25,6 +25,7 @@ PARAMETERS = "ptr %ranges, ptr %pointers"  # both are arrays, which pool.ll fill
 Bindings = dict[str, Offset]  # a value for each coordinate, by name
 
 PARAMETER_WORDS = Buffer(0, INT64)  # a run's free sizes; the linker binds it to the SIZES cell
+STREAMS = 2  # that a call can prefetch. Each takes two pointers, before those to its buffers.
 
 _RANGES, _POINTERS = Value("%ranges", "ptr"), Value("%pointers", "ptr")
 
@@ -112,13 +113,15 @@ class Routine:
     layer: object = field(default_factory=object)  # shared by kernels that differ only in buffers
     scratch: Mapping[Buffer, int] = field(default_factory=dict)  # sizes; each thread has a copy
     least_rows: int = 1  # a call with fewer loses over a sixth of its time to loading weights
+    streaming_tiles: int = 0  # in one row of one column, if its calls take streams
 
 
 class Frame(Writer):
     """A routine that is being written, with access to the arguments of its call."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, streaming_tiles: int = 0) -> None:
         super().__init__()
+        self.streaming_tiles = streaming_tiles
         self.target = target
         self._pointers: dict[Buffer, tuple[Value, int]] = {}
         self._discard: Value | None = None
@@ -146,6 +149,11 @@ class Frame(Writer):
             return given
         return self.binary("udiv", self.binary("mul", given, count), hint(count))
 
+    def stream(self, number: Offset) -> list[Value]:
+        """Return where the call keeps the two ends of a stream's next step. It may move them."""
+        first = self.weighted_sum([(number, 2)])
+        return [self.advanced(_POINTERS, "ptr", first.plus(end)) for end in range(2)]
+
     def free_size(self, size: Size) -> Value:
         """Compute a free size from the run's parameters, once, on entry."""
         terms = [
@@ -171,7 +179,8 @@ class Frame(Writer):
         The first constant offset goes into that argument, so that more routines have the same code.
         """
         if buffer not in self._pointers:
-            start = self.load(self.advanced(_POINTERS, "ptr", len(self._pointers)), "ptr")
+            number = len(self._pointers) + 2 * STREAMS * bool(self.streaming_tiles)
+            start = self.load(self.advanced(_POINTERS, "ptr", number), "ptr")
             self._pointers[buffer] = start, 0 if is_free(at.constant) else at.constant
         start, included = self._pointers[buffer]
         return self.advanced(start, element_of(buffer.dtype), at.plus(-included))
@@ -232,6 +241,7 @@ class Frame(Writer):
             hint(weight_bytes),
             band or hint(tile_count(rows)),
             scratch=self._scratch,
+            streaming_tiles=self.streaming_tiles,
         )
 
     def _over_range(self, word: int, count: int) -> AbstractContextManager[Loop]:

@@ -13,7 +13,7 @@ from tflrun.backends.cpu.llvm.routine import Frame, Routine, element_of
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.microkernels.grid import Grid
-from tflrun.backends.cpu.microkernels.prefetch import Prefetch, next_panel
+from tflrun.backends.cpu.microkernels.prefetch import Prefetch, advance_streams, next_panel
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
 from tflrun.ir.kernel import Kernel
@@ -23,12 +23,14 @@ _BLOCK_TRIPLES = 128
 
 
 def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
-    code, grid = Frame(target), Grid(kernel, target)
+    grid = Grid(kernel, target)
+    code = Frame(target, grid.streaming_tiles)
     with (
         code.each_column(grid.columns) as column,
         code.each_row(grid.rows) as row,
         code.loop(0, grid.line) as across,
     ):
+        advance_streams(code)
         x, w, vectors = grid.place(code, column, row, across.index)
         totals = grid.epilogue.initial(code, vectors, grid.lanes)
         prefetch = next_panel(code, grid, w, row, across.index)

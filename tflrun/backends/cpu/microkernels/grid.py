@@ -52,6 +52,14 @@ class Grid:
         down, across = core.sliding.stride
         self._corner = core.x.layout.address([*leading, y * down, x * across, as_index(0)])
 
+    @property
+    def streaming_tiles(self) -> int:
+        """The tiles in a row of a column, or 0 if the layer is too small to need streams."""
+        kernel = self._kernel
+        largest = max(hint(buffer.nbytes) for buffer in (self.core.x.buffer, *kernel.writes))
+        exceeds = largest > self._target.cache_bytes * 3 // 4
+        return self.line if exceeds and not kernel.has_free_sizes else 0
+
     def place(self, code: Frame, column: Offset, row: Offset, across: Offset) -> Place:
         core, panels, count = self.core, self._panels, self.core.tile.vectors
         bound = code.unravel(code.divided(column, panels), self._column_groups)

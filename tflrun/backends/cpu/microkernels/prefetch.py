@@ -1,9 +1,9 @@
-"""Prefetches the next panel of weights. Each tile that uses the current panel fetches a share."""
+"""Prefetches the next panel of weights, and the streams of a call. Each tile fetches a share."""
 
 import math
 from typing import NamedTuple
 
-from tflrun.backends.cpu.llvm.routine import Frame
+from tflrun.backends.cpu.llvm.routine import STREAMS, Frame
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels.grid import Grid
 from tflrun.backends.cpu.target import CACHE_LINE
@@ -50,3 +50,18 @@ def next_panel(
     tile = code.weighted_sum([(row, grid.line), (Offset(first), -grid.line), (across, 1)])
     before = code.binary("mul", code.binary("mul", share, steps), code.materialize(tile))
     return Prefetch(code.advanced(panel, "i8", Offset(before, steps * step_bytes)), share, lines)
+
+
+def advance_streams(code: Frame) -> None:
+    """Prefetch one step of each of the call's streams, if it takes any."""
+    if not code.streaming_tiles:
+        return
+    with code.loop(0, STREAMS) as stream:
+        ends = code.stream(stream.index)
+        first, end = (code.reload(pointer, "i64", 1) for pointer in ends)
+        code.store(ends[0], end)
+        code.store(ends[1], code.binary("add", end, code.binary("sub", end, first)))
+        with code.loop(0, 2, [first]) as line:
+            code.prefetch(code.convert("inttoptr", line.carried[0], "ptr"))
+            line.carried = [code.binary("add", line.carried[0], CACHE_LINE)]
+            line.again = code.binary("icmp ult", line.carried[0], end)

@@ -22,6 +22,7 @@ from tflrun.backends.cpu.cost_model import LEAST_SPARSE_PIXELS
 from tflrun.backends.cpu.llvm.routine import Axis, Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels.grid import Grid, Place
+from tflrun.backends.cpu.microkernels.prefetch import advance_streams
 from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.sizes import hint
@@ -39,7 +40,8 @@ class _Sparse:
     """Scratch memory has a band's words, [chunk, pixel], and its totals, [pixel, vector, lane]."""
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.code, self.grid = code, grid = Frame(target), Grid(kernel, target)
+        self.grid = grid = Grid(kernel, target)
+        self.code = code = Frame(target, grid.streaming_tiles)
         self.core = core = grid.core
         self.run = Axis(0, core.runs.steps, core.tile.chunk)  # its tiles are the chunks
         self.chunks = math.prod(core.runs.counts) * self.run.tiles
@@ -108,6 +110,7 @@ class _Sparse:
             starts = range(0, self.outputs, lanes)
             kept = [code.advanced(self.totals, "float", at.plus(start)) for start in starts]
             if first:
+                advance_streams(code)
                 totals = epilogue.initial(code, place.vectors, lanes)
             else:
                 totals = [code.reload(pointer, "float", lanes) for pointer in kept]
