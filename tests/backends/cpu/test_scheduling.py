@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.backends.cpu.sketches import inverted_residual, layer, requantized, sketched
-from tests.backends.cpu.targets import compile_for
+from tests.backends.cpu.targets import RUNNABLE, compile_for
 from tests.segments import Sketch, sliding_over, softmax
 from tflrun.backends.cpu import cascades, codegen
 from tflrun.backends.cpu.backend import CpuBackend
@@ -56,6 +56,24 @@ def test_a_cascade_prefetches_each_band_before_it_reads_it(phases, target, monke
             assert start <= fetched
             fetched = start + step * (call.rows[1] - call.rows[0]) * call.routine.columns
     assert x.nbytes <= fetched < x.nbytes + line
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8])
+@pytest.mark.parametrize(("pixels", "outputs"), [(3000, 40), (50, 2000), (700, 300)])
+def test_each_threads_last_task_is_short(phases, threads, pixels, outputs):
+    sketch = sketched(lambda s: layer(s, s.input((1, 1, pixels, 256)), outputs))
+    sketch.check(sketch.compiled(CpuBackend(RUNNABLE["host"], threads)))
+    (phase,) = phases
+    visits = np.zeros((phase.routines[0].rows, phase.routines[0].columns), int)
+    sizes = []
+    for task in phase.tasks:
+        blocks = [visits[slice(*call.rows), slice(*call.columns)] for call in task]
+        sizes.append(sum(block.size for block in blocks))
+        for block in blocks:
+            block += 1
+    assert (visits == 1).all()
+    shares = np.reshape(sizes, (threads, -1))
+    assert (shares[:, -1] <= shares.sum(axis=1) / 5).all()
 
 
 @pytest.mark.parametrize("size", [(3, 3), (1, 7), (5, 5)])

@@ -35,6 +35,7 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.types import ceil_div
 
 _LONGEST = 6  # routines in a cascade
+_TASKS_PER_THREAD = 4  # so that a fast thread can steal from a slow one
 _SAMPLED_BANDS = 4
 _CALL_CYCLES = 150
 _BARRIER_CYCLES = 1500
@@ -148,7 +149,7 @@ def _variants(
     fitting = rows * target.cache_bytes / sum(link.buffer.nbytes for link in links)
     # Bands that cover whole rows of every earlier routine leave nothing to slide.
     whole = max(ceil_div(rows, routine.rows) for routine in routines)
-    most = task_count(sum(routine.cycles for routine in routines), threads)
+    most = task_count(sum(routine.cycles for routine in routines), threads, _TASKS_PER_THREAD)
     for count in sorted({min(most, threads), most}):
         spans = [
             (a * whole, min(b * whole, rows)) for a, b in split((0, ceil_div(rows, whole)), count)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import field
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
 from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import Routine
@@ -14,9 +14,10 @@ from tflrun.ir.sizes import hint
 from tflrun.ir.types import ceil_div, round_up
 
 Span = tuple[int, int]  # a half-open range
+_Block = tuple[Span, Span]  # of rows and columns
 
 _LEAST_TASK_CYCLES = 5000  # handing a task over and waiting for it takes about a fifth of this
-_TASKS_PER_THREAD = 4  # so that a fast thread can steal from a slow one
+_HALVINGS = 4  # of each thread's last task
 MEMORY_BYTES_PER_CYCLE = 6
 FAR_BYTES_PER_CYCLE = 8  # to and from the caches that cores share
 _SHARED_CACHE_BYTES, _FARTHEST_BYTES_PER_CYCLE = 8 << 20, 3  # and past those, to and from memory
@@ -88,9 +89,9 @@ def spill_cycles(size: float, target: Target) -> float:
     return 2 * size * missed / rate
 
 
-def task_count(cycles: float, threads: int) -> int:
-    """Return how many tasks to make: a multiple of `threads`, unless there is too little work."""
-    worthwhile = min(int(cycles // _LEAST_TASK_CYCLES), threads * _TASKS_PER_THREAD)
+def task_count(cycles: float, threads: int, each: int) -> int:
+    """Return a multiple of `threads`, up to `each` times it, unless there is too little work."""
+    worthwhile = min(int(cycles // _LEAST_TASK_CYCLES), threads * each)
     return 1 if threads == 1 else worthwhile // threads * threads or max(worthwhile, 1)
 
 
@@ -99,7 +100,8 @@ def alone(routine: Routine, threads: int) -> Phase:
 
     Each thread gets neighbouring tasks, so they are ordered to share the larger of the operands.
     """
-    tasks = task_count(routine.cycles + routine.weight_bytes / MEMORY_BYTES_PER_CYCLE, threads)
+    cycles = routine.cycles + routine.weight_bytes / MEMORY_BYTES_PER_CYCLE
+    tasks = task_count(cycles, threads, each=2)
     columns = (0, routine.columns)
     if 2 * routine.weight_bytes > hint(routine.kernel.traffic):
         across = split(columns, tasks)
@@ -112,6 +114,8 @@ def alone(routine: Routine, threads: int) -> Phase:
         down = _split_rows(routine, min(tasks, few) if by_columns else tasks, threads)
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
+    if 1 < threads <= len(blocks):
+        blocks = _tapered(blocks, routine, cycles, threads)
     return Phase([routine], [[*calls(routine, *block, {})] for block in blocks])
 
 
@@ -119,6 +123,35 @@ def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, 
     """Split a block into calls of at most `routine.band` rows."""
     bands = split(rows, ceil_div(rows[1] - rows[0], routine.band))
     return [Call(routine, band, columns, origins) for band in bands]
+
+
+def _tapered(blocks: list[_Block], routine: Routine, cycles: float, threads: int) -> list[_Block]:
+    """Halve each thread's last task a few times, since those are the ones that others steal.
+
+    Threads then finish together, even if some are slower. The pool gives each as many tasks.
+    """
+    least = _LEAST_TASK_CYCLES * routine.rows * routine.columns / max(cycles, 1)
+    cuts = [ceil_div(len(blocks) * thread, threads) for thread in range(threads + 1)]
+    shares = [blocks[first:end] for first, end in pairwise(cuts)]
+    for count in range(cuts[1], cuts[1] + _HALVINGS + 1):
+        for share in shares:
+            if len(share) < count:
+                share[-1:] = _halves(share[-1], routine, least)
+        if min(map(len, shares)) < count:
+            break
+        blocks = list(chain(*shares))
+    return blocks
+
+
+def _halves(block: _Block, routine: Routine, least: float) -> list[_Block]:
+    """Split a block in two, unless it has fewer than `least` pairs of a row and a column."""
+    rows, columns = block
+    height, width = rows[1] - rows[0], columns[1] - columns[0]
+    if height * width < least:
+        return [block]
+    if height < 2 * routine.least_rows or (routine.weight_bytes and width > 1):
+        return [(rows, half) for half in split(columns, 2)]
+    return [(half, columns) for half in split(rows, 2)]
 
 
 def _split_rows(routine: Routine, parts: int, threads: int) -> list[Span]:
