@@ -6,7 +6,7 @@ Each rule returns a cheaper expression, or None if range analysis cannot prove t
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from itertools import product
+from itertools import permutations, product
 
 import numpy as np
 
@@ -128,8 +128,17 @@ def _sum(expr: Expr) -> Expr | None:
     elif x.op == "shr" and _is_product(x.args[0], 32):
         (a, b, addend, _), count = x.args[0].args, x.args[1]
         if reach(addend) + (abs(number) << 32 + min(reach(count), 31)) < 2**62:
-            return wide_product(a, b, addend + (number << 32 << count.cast(INT64)), 32) >> count
+            return wide_product(a, b, _plus_shifted(addend, number << 32, count), 32) >> count
     return None
+
+
+def _plus_shifted(addend: Expr, number: int, count: Expr) -> Expr:
+    """Return addend + (number << count), with a single shift if the addend has one already."""
+    count = count.cast(INT64)
+    for shifted, rest in permutations(addend.args) if addend.op == "add" else ():
+        if shifted.op == "shl" and shifted.args[0].is_constant and shifted.args[1] is count:
+            return rest + (shifted.args[0] + number << count)
+    return addend + (number << count)
 
 
 def _plus(x: Expr, term: Expr) -> Expr:

@@ -254,11 +254,11 @@ class _ByteTile(_Tile):
     def _interleaved(self, rows: Sequence[Value]) -> Value:
         """Return each channel's bytes of up to four rows as one word, filled up with zeros."""
         code, lanes = self._code, rows[0].lanes
-        zeros = [Value("zeroinitializer", "i8", lanes)] * (_GROUP - len(rows))
-        whole = concatenate(code, [*rows, *zeros])
+        words = [code.convert("bitcast", row, "i32", lanes // _GROUP) for row in rows]
+        words += [Value("zeroinitializer", "i32", lanes // _GROUP)] * (_GROUP - len(rows))
         # One shuffle of words and one within 128 bits, which any AVX-512 has instructions for.
-        words = code.convert("bitcast", whole, "i32", lanes)
-        words = code.shuffle(words, [n % 4 * 4 + n // 4 for n in range(lanes)])
+        first, second = concatenate(code, words[:2]), concatenate(code, words[2:])
+        whole = code.shuffle(first, [n % 4 * 4 + n // 4 for n in range(lanes)], second)
+        whole = code.convert("bitcast", whole, "i8", _GROUP * lanes)
         picks = [n // 16 * 16 + n % 4 * 4 + n % 16 // 4 for n in range(whole.lanes)]
-        mixed = code.shuffle(code.convert("bitcast", words, "i8", whole.lanes), picks)
-        return code.convert("bitcast", mixed, "i32", lanes)
+        return code.convert("bitcast", code.shuffle(whole, picks), "i32", lanes)
