@@ -10,7 +10,9 @@ from tests.backends.cpu.targets import RUNNABLE, compile_for
 from tests.segments import Sketch, sliding_over, softmax
 from tflrun.backends.cpu import cascades, codegen
 from tflrun.backends.cpu.backend import CpuBackend
+from tflrun.backends.cpu.cost_model import choose_tile
 from tflrun.backends.cpu.schedule import Call
+from tflrun.backends.cpu.target import Target
 from tflrun.ir.kernel import Window
 from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
@@ -116,6 +118,25 @@ def test_a_deep_product_goes_in_passes(run):
 def test_few_outputs_share_a_vector_with_their_neighbours(run, dtype, outputs, stride):
     sketch = sketched(lambda s: layer(s, s.input((2, 5, 37, 3), dtype), outputs, (3, 11), stride))
     assert "pixels" in "".join(run(sketch))
+
+
+@pytest.fixture
+def adders(monkeypatch):
+    monkeypatch.setattr(Target, "has_adders", property(lambda target: target.is_avx))
+    choose_tile.cache_clear()
+    yield
+    choose_tile.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vectors", "rest", "size"),
+    [("float32", 1, 1 / 2, 1), ("float32", 2, 1 / 8, 3), ("int8", 1, 3 / 8, 1)],
+)
+def test_two_pixels_share_a_half_empty_vector(run, target, adders, dtype, vectors, rest, size):
+    outputs = int((vectors + rest) * max(target.vector_bytes // 4, 8))
+    sketch = sketched(lambda s: layer(s, s.input((1, 7, 31, 70), dtype), outputs, (size, size), 2))
+    labels = "".join(run(sketch))
+    assert "halved" in labels or target.family != "avx512" or "amx" in labels
 
 
 def test_small_groups_share_a_vector_too(run):

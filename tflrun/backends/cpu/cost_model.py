@@ -31,14 +31,14 @@ class Tile(NamedTuple):
     depth: int = 1  # the dots that one step adds to a total
     chunk: int = 0  # if zeros are skipped, the channels whose weights are in L1 together
     paired: bool = False
+    halved: bool = False  # whether two pixels share the last vector, which is half empty
 
     def __str__(self) -> str:
         vectors = f"{self.vectors} vector{'s' * (self.vectors > 1)}"
         amx = f" in strips of {self.strip}" if self.strip else ""
         sparse = f" in sparse chunks of {self.chunk}" if self.chunk else ""
-        return (
-            f"{self.height}x{self.width} pixels by {vectors}{amx}{sparse}{', paired' * self.paired}"
-        )
+        how = ", paired" * self.paired + ", the last halved" * self.halved
+        return f"{self.height}x{self.width} pixels by {vectors}{amx}{sparse}{how}"
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,13 +50,18 @@ def choose_tile(
     dot: Dot,
     target: Target,
     panel: int = 0,
+    free_outputs: bool = False,
 ) -> Tile:
     """Return the tile with the least estimated cycles.
 
     `steps` dots go into each total, and neighbouring pixels of x are `pixel_bytes` apart. `panel`
     fixes the number of vectors, for weights that are already packed.
     """
-    needed = ceil_div(outputs, dot.lanes(target))
+    lanes = dot.lanes(target)
+    needed = ceil_div(outputs, lanes)
+    # Halving trades a dot for a blend, which gains only if units other than the multipliers do it.
+    half_empty = target.has_adders and needed > 1 and 0 < 2 * (outputs % lanes) <= lanes
+    half_empty &= not free_outputs
     # Reserve registers for x and a product. On NEON, LLVM loads several x ahead, and would spill.
     spare = 3 if target.family == "neon" else min(dot.instructions, 2)
     # Pixels a multiple of a large power of two apart compete for the same few cache lines.
@@ -64,21 +69,25 @@ def choose_tile(
     most_in_row = min(MOST_PIXELS, (_L1_WAYS - 1) * _L1_WAY_BYTES // apart)
     best = Tile(1, 1, 1, math.inf)
     for vectors in [panel] if panel else range(1, min(needed, _MOST_VECTORS) + 1):
-        room = min((target.registers - spare - vectors) // vectors, most_in_row)
-        panels = ceil_div(needed, vectors)
-        by_size = [_tile_cycles(size + 1, vectors, steps, dot, target) for size in range(room)]
+        free = target.registers - spare - vectors
+        halved = half_empty and vectors == needed and pixels[1] > 1 and free > 2 * vectors
+        room = (free - 2) // (2 * vectors - 1) * 2 if halved else free // vectors
+        room, panels = min(room, most_in_row), ceil_div(needed, vectors)
+        by_size = [_tile_cycles(n + 1, vectors, halved, steps, dot, target) for n in range(room)]
         for width in range(1, min(room, pixels[1]) + 1):
             for height in range(1, min(room // width, pixels[0]) + 1):
                 count = ceil_div(pixels[0], height) * ceil_div(pixels[1], width)
                 cycles = count * panels * (by_size[height * width - 1] + height)
-                if cycles < best.cycles:
-                    best = Tile(height, width, vectors, cycles)
+                if cycles < best.cycles and not (halved and height * width % 2):
+                    best = Tile(height, width, vectors, cycles, halved=halved)
     return best
 
 
-def _tile_cycles(pixels: int, vectors: int, steps: int, dot: Dot, target: Target) -> float:
+def _tile_cycles(
+    pixels: int, vectors: int, halved: bool, steps: int, dot: Dot, target: Target
+) -> float:
     """Estimate one tile, if a cycle can issue two dots, two loads and four instructions."""
-    dots, loads = pixels * vectors * dot.instructions, pixels + vectors
+    dots, loads = (pixels * vectors - halved * (pixels // 2)) * dot.instructions, pixels + vectors
     weight_bytes = vectors * target.vector_bytes
     streamed = 4 * pixels + weight_bytes * (steps * weight_bytes > _L1_BYTES)
     streaming = streamed / _L2_BYTES_PER_CYCLE

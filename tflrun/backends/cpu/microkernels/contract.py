@@ -11,7 +11,7 @@ from itertools import product
 from tflrun.backends.cpu.cost_model import TRIPLE
 from tflrun.backends.cpu.llvm.routine import Frame, Routine, element_of
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
-from tflrun.backends.cpu.microkernels import dots
+from tflrun.backends.cpu.microkernels import dots, halves
 from tflrun.backends.cpu.microkernels.grid import Grid
 from tflrun.backends.cpu.microkernels.prefetch import Prefetch, advance_streams, next_panel
 from tflrun.backends.cpu.target import Target
@@ -24,7 +24,7 @@ _BLOCK_TRIPLES = 128
 
 def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
     grid = Grid(kernel, target)
-    code = Frame(target, grid.streaming_tiles)
+    code, tile = Frame(target, grid.streaming_tiles), grid.core.tile
     with (
         code.each_column(grid.columns) as column,
         code.each_row(grid.rows) as row,
@@ -34,9 +34,14 @@ def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
         x, w, vectors = grid.place(code, column, row, across.index)
         totals = grid.epilogue.initial(code, vectors, grid.lanes)
         prefetch = next_panel(code, grid, w, row, across.index)
-        summed = _sum_pairs if grid.core.tile.paired else _sum_tile
-        grid.epilogue.finish(code, vectors, summed(code, grid.core, x, w, totals, prefetch))
-    return grid.routine(code, label + " paired" * grid.core.tile.paired)
+        summed = _sum_pairs if tile.paired else _sum_tile
+        if tile.halved:
+            totals = halves.shared(code, totals, tile.vectors)
+        totals = summed(code, grid.core, x, w, totals, prefetch)
+        if tile.halved:
+            totals = halves.separated(code, totals, tile.vectors, kernel.shape[-1])
+        grid.epilogue.finish(code, vectors, totals)
+    return grid.routine(code, label + " paired" * tile.paired + " halved" * tile.halved)
 
 
 def _sum_tile(
@@ -54,10 +59,15 @@ def _sum_tile(
             dots.load_w(code, dot, code.advanced(w, w_type, number * vector), lanes)
             for number in range(tile.vectors)
         ]
+        last = halves.upper_half_twice(code, weights.pop()) if tile.halved else None
         before, after = iter(totals), []
+        values: list[Value] = []
         for pixel in pixels:
-            value = dots.load_x(code, dot, code.advanced(x, x_type, pixel), lanes)
-            after += [dots.accumulate(code, dot, next(before), value, v) for v in weights]
+            values.append(dots.load_x(code, dot, code.advanced(x, x_type, pixel), lanes))
+            factors = [(values[-1], vector) for vector in weights]
+            if last and len(values) % 2 == 0:
+                factors.append((halves.blended(code, *values[-2:]), last))
+            after += [dots.accumulate(code, dot, next(before), *both) for both in factors]
         return after
 
     def run(tap: Sequence[Offset], totals: Sequence[Value]) -> list[Value]:

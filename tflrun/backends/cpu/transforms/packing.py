@@ -110,7 +110,8 @@ def _best(
     pixels = _planned(problem.pixels[0]), _planned(problem.pixels[1])
     pixel_bytes = hint(problem.pixel_bytes)
     panel, padded = (fixed.vectors, fixed.steps) if fixed else (0, steps)
-    tile = choose_tile(pixels, hint(outputs), hint(runs * padded), pixel_bytes, dot, target, panel)
+    sizes = hint(outputs), hint(runs * padded), pixel_bytes
+    tile = choose_tile(pixels, *sizes, dot, target, panel, is_free(outputs))
     best = tile, Packing(dot.w, tile.vectors, padded)
     if dot.amx and not is_free(outputs, runs, steps):
         amx = choose_amx_tile(pixels, outputs, runs, steps)
