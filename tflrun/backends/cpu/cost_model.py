@@ -11,6 +11,9 @@ from tflrun.ir.types import FLOAT32, ceil_div, round_up
 MOST_PIXELS, _MOST_VECTORS = 16, 8
 _L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # weights can count on 24 KB of L1
 _L2_BYTES_PER_CYCLE = 24
+# A shallow product of bytes spends most of its time requantizing. A tile with this few totals
+# leaves registers for that, and does it without a trip through the stack.
+_SHALLOW_STEPS, _MOST_SHALLOW_TOTALS = 16, 16
 _AMX_SETUP_CYCLES = 2000  # to configure the registers, and to fill and drain the pipeline
 LEAST_SPARSE_PIXELS = 36  # that share a chunk; fewer do not repay bringing its weights into L1
 _MOST_SPARSE_VECTORS, _LONGEST_CHUNK = 12, 64  # a chunk's channels are the bits of one word
@@ -70,6 +73,8 @@ def choose_tile(
     best = Tile(1, 1, 1, math.inf)
     for vectors in [panel] if panel else range(1, min(needed, _MOST_VECTORS) + 1):
         free = target.registers - spare - vectors
+        if dot.group == 4 and steps <= _SHALLOW_STEPS:
+            free = min(free, _MOST_SHALLOW_TOTALS)
         halved = half_empty and vectors == needed and pixels[1] > 1 and free > 2 * vectors
         room = (free - 2) // (2 * vectors - 1) * 2 if halved else free // vectors
         room, panels = min(room, most_in_row), ceil_div(needed, vectors)
