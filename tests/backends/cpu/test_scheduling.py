@@ -31,15 +31,15 @@ def test_cascaded_layers(run, stride, batch, threads, monkeypatch):
 
 @pytest.fixture
 def phases(monkeypatch):
-    """Holds the phases of the latest compilation."""
-    arranged, arrange = [], codegen.arrange
+    """Collects the phases that are compiled."""
+    recorded, with_lookahead = [], codegen.with_lookahead
 
-    def recorded(*arguments):
-        arranged[:] = arrange(*arguments)
-        return list(arranged)
+    def record(*arguments):
+        recorded.append(with_lookahead(*arguments))
+        return recorded[-1]
 
-    monkeypatch.setattr(codegen, "arrange", recorded)
-    return arranged
+    monkeypatch.setattr(codegen, "with_lookahead", record)
+    return recorded
 
 
 def test_a_cascade_prefetches_each_band_before_it_reads_it(phases, target, monkeypatch):

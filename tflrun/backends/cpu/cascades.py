@@ -9,11 +9,10 @@ start.
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import Routine
-from tflrun.backends.cpu.lookahead import Lookahead
 from tflrun.backends.cpu.reach import Reach, reach
 from tflrun.backends.cpu.schedule import (
     FAR_BYTES_PER_CYCLE,
@@ -98,7 +97,7 @@ def arrange(
     phases, end = [], len(routines)
     while end:
         end, last = endings[end - 1]
-        phases.append(last.phase(target) if isinstance(last, _Cascade) else alone(last, threads))
+        phases.append(last.phase() if isinstance(last, _Cascade) else alone(last, threads))
     return phases[::-1]
 
 
@@ -188,16 +187,14 @@ class _Cascade(NamedTuple):
     spans: Sequence[Span]
     band: int
 
-    def phase(self, target: Target) -> Phase:
+    def phase(self) -> Phase:
         held: Counter[Buffer] = Counter()
-        bands = [list(self._bands(span, held)) for span in self.spans]
-        lookahead = Lookahead(self.routines, held, target)
-        coming = (band.work for band in islice(chain(*bands), 1, None))
-        tasks: list[Task] = [[] for _ in bands]
-        for task, own in zip(tasks, bands, strict=True):
-            for slides, work, origins in own:
-                made = [c for r, rows in work for c in calls(r, rows, (0, r.columns), origins)]
-                task += [*slides, *lookahead.added_to(made, next(coming, ()))]
+        tasks: list[Task] = [[] for _ in self.spans]
+        for task, span in zip(tasks, self.spans, strict=True):
+            for band in self._bands(span, held):
+                task += band.slides
+                for routine, rows in band.work:
+                    task += calls(routine, rows, (0, routine.columns), band.origins)
         return Phase(self.routines, tasks, held)
 
     def cycles(self, target: Target, threads: int) -> float:

@@ -19,6 +19,7 @@ from tflrun.backends.cpu.executable import FIRST_BUFFER, Binary, OpenLoop, Packe
 from tflrun.backends.cpu.fingerprint import kernel_fingerprint
 from tflrun.backends.cpu.link import Linker
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
+from tflrun.backends.cpu.lookahead import with_lookahead
 from tflrun.backends.cpu.microkernels.selection import routines_for
 from tflrun.backends.cpu.schedule import alone
 from tflrun.backends.cpu.target import Target
@@ -76,7 +77,8 @@ def _without_code(
         if segment.sizes:  # a cascade's bands are worked out for exact shapes
             arranged.append([alone(routine, threads) for routine in own])
         else:
-            arranged.append(arrange(own, kept, target, threads))
+            grouped = arrange(own, kept, target, threads)
+            arranged.append([with_lookahead(phase, target) for phase in grouped])
     phases, arena_bytes = linker.link(arranged, segment.jumps)
     return Binary(
         b"",

@@ -1,20 +1,20 @@
-"""Has a cascade's products prefetch the input and the result of its next band.
+"""Has a phase's products prefetch the input and the result of its next band of rows.
 
-Those two tensors are too large for the cache. Windows, maps and Winograd's transforms do so little
-arithmetic that they would wait for them, while products leave the memory idle.
+Windows, epilogues and Winograd's transforms do so little arithmetic that they would wait for a
+tensor beyond the cache, while the products' hot loops leave the memory idle.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from math import ceil
 from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import STREAMS, Routine
 from tflrun.backends.cpu.reach import Reach, reach
-from tflrun.backends.cpu.schedule import Call, Span, Stream
+from tflrun.backends.cpu.schedule import Call, Phase, Stream
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.buffer import Buffer
-
-_Work = Sequence[tuple[Routine, Span]]
 
 
 class _Far(NamedTuple):
@@ -25,57 +25,64 @@ class _Far(NamedTuple):
     reach: Reach
 
 
-class Lookahead:
-    """Gives streams to the calls of one cascade."""
-
-    def __init__(
-        self, routines: Sequence[Routine], rolling: Collection[Buffer], target: Target
-    ) -> None:
-        self._far: list[_Far] = []
-        if any(routine.streaming_tiles for routine in routines):
-            far = (each for r in routines for each in _far_tensors(r, rolling, target))
-            self._far = sorted(far, key=lambda each: -each.buffer.nbytes)[:STREAMS]
-
-    def added_to(self, band: list[Call], coming: _Work) -> list[Call]:
-        """Share out what the coming band needs among this band's products, by their times."""
-        if not (needs := list(self._needs(band, coming))):
-            return band
-        cycles = list(map(_streaming_cycles, band))
-        total, done, calls = sum(cycles), 0.0, []
-        for call, own in zip(band, cycles, strict=True):
-            if own:
-                routine, (first, end) = call.routine, call.rows
-                share = own / total / ((end - first) * routine.columns * routine.streaming_tiles)
-                streams = [
-                    Stream(buffer, start + int(size * done), ceil(size * share))
-                    for buffer, start, size in needs
-                ]
-                call, done = call._replace(streams=streams), done + own / total
-            calls.append(call)
-        return calls
-
-    def _needs(self, band: list[Call], coming: _Work) -> Iterator[tuple[Buffer, int, int]]:
-        """Yield the start and the size, in bytes, of what only the coming band touches."""
-        for buffer, routine, (firsts, ends) in self._far:
-            if rows := dict(coming).get(routine):
-                touched = (ends[call.rows[1] - 1] for call in band if call.routine is routine)
-                first, size = max([firsts[rows[0]], *touched]), buffer.dtype.itemsize
-                yield buffer, first * size, max(ends[rows[1] - 1] - first, 0) * size
+def with_lookahead(phase: Phase, target: Target) -> Phase:
+    """Return the phase with streams for the calls that take them."""
+    if not any(routine.streaming_tiles for routine in phase.routines):
+        return phase
+    far = sorted(_far_tensors(phase, target), key=lambda each: -each.buffer.nbytes)[:STREAMS]
+    streaming: dict[int, Call] = {}
+    for band, coming in pairwise(_bands(phase)):
+        needs = [need for each in far if (need := _need(each, band, coming))]
+        streaming |= _with_streams(band, needs)
+    tasks = [[streaming.get(id(call), call) for call in task] for task in phase.tasks]
+    return replace(phase, tasks=tasks)
 
 
-def _far_tensors(routine: Routine, rolling: Collection[Buffer], target: Target) -> Iterator[_Far]:
-    kernel = routine.kernel
-    weights = [view.buffer for view in kernel.operands[1:]]
-    for buffer in (*kernel.reads, *kernel.writes):
-        if buffer.nbytes < target.cache_bytes // 2 or buffer in rolling or buffer in weights:
-            continue
-        # A part of a concatenation would bring in the other parts too.
-        stores = sum(store.buffer is buffer for store in kernel.stores)
-        is_part = stores and 2 * stores * kernel.size <= buffer.size
-        if not is_part and (rows := reach(routine, buffer)):
-            yield _Far(buffer, routine, rows)
+def _far_tensors(phase: Phase, target: Target) -> Iterator[_Far]:
+    for routine in phase.routines:
+        kernel = routine.kernel
+        near = {*phase.held, *(weights.buffer for weights in kernel.operands[1:])}
+        for buffer in (*kernel.reads, *kernel.writes):
+            if buffer.nbytes < target.cache_bytes // 2 or buffer in near:
+                continue
+            # A part of a concatenation would bring in the other parts too.
+            stores = sum(store.buffer is buffer for store in kernel.stores)
+            is_part = stores and 2 * stores * kernel.size <= buffer.size
+            if not is_part and (rows := reach(routine, buffer)):
+                yield _Far(buffer, routine, rows)
 
 
-def _streaming_cycles(call: Call) -> float:
-    routine, (first, end) = call.routine, call.rows
-    return routine.cycles * (end - first) / routine.rows if routine.streaming_tiles else 0
+def _bands(phase: Phase) -> list[list[Call]]:
+    """Group the calls. A cascade's band ends with those of its last routine."""
+    bands: list[list[Call]] = []
+    last, is_alone = phase.routines[-1], len(phase.routines) == 1
+    for call in (call for task in phase.tasks for call in task if isinstance(call, Call)):
+        if is_alone or not bands or (bands[-1][-1].routine is last and call.routine is not last):
+            bands.append([])
+        bands[-1].append(call)
+    return bands
+
+
+def _need(far: _Far, band: Sequence[Call], coming: Sequence[Call]) -> Stream | None:
+    """Return what the coming band touches beyond this one's reach, as a single step."""
+    buffer, routine, (firsts, ends) = far
+    before, after = ([c for c in calls if c.routine is routine] for calls in (band, coming))
+    if not after or after[0].columns != (0, routine.columns):  # others may write the rest of a row
+        return None
+    first = max([firsts[after[0].rows[0]], *(ends[call.rows[1] - 1] for call in before)])
+    count, size = ends[after[-1].rows[1] - 1] - first, buffer.dtype.itemsize
+    return Stream(buffer, first * size, count * size) if count > 0 else None
+
+
+def _with_streams(band: Sequence[Call], needs: Sequence[Stream]) -> dict[int, Call]:
+    """Share the needs out among a band's products, by their times. Return those by their `id`."""
+    products = [call for call in band if call.routine.streaming_tiles] if needs else []
+    cycles = [c.routine.cycles * (c.rows[1] - c.rows[0]) / c.routine.rows for c in products]
+    done, streaming = 0.0, {}
+    for call, own in zip(products, cycles, strict=True):
+        routine, rows, columns = call[:3]
+        tiles = (rows[1] - rows[0]) * (columns[1] - columns[0]) * routine.streaming_tiles
+        share = own / sum(cycles)
+        streams = [Stream(b, at + int(n * done), ceil(n * share / tiles)) for b, at, n in needs]
+        streaming[id(call)], done = call._replace(streams=streams), done + share
+    return streaming

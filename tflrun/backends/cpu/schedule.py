@@ -116,10 +116,10 @@ def alone(routine: Routine, threads: int) -> Phase:
         blocks = list(product(down, split(columns, more)))
     if 1 < threads <= len(blocks):
         blocks = _tapered(blocks, routine, cycles, threads)
-    return Phase([routine], [[*calls(routine, *block, {})] for block in blocks])
+    return Phase([routine], [calls(routine, *block, {}) for block in blocks])
 
 
-def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> list[Call]:
+def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:
     """Split a block into calls of at most `routine.band` rows."""
     bands = split(rows, ceil_div(rows[1] - rows[0], routine.band))
     return [Call(routine, band, columns, origins) for band in bands]
