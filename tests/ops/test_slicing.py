@@ -92,3 +92,9 @@ def test_an_update_is_moved_inside_from_any_distance():
     One("DYNAMIC_UPDATE_SLICE", numbered(2, 3), -numbered(1, 2), start).gives(
         [[1, 2, 3], [-1, -2, 6]]
     )
+
+
+@pytest.mark.parametrize("start", [(1, 2, 0), (9, 9, 9), (0, -1, 1)])
+def test_a_patch_of_whole_pixels(start):
+    x, patch = numbered(5, 11, 3), -numbered(2, 7, 3)
+    One("DYNAMIC_UPDATE_SLICE", x, patch, ints(*start)).matches_litert()

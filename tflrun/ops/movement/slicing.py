@@ -15,7 +15,7 @@ from tflrun.ir.expr import TRUE, Expr
 from tflrun.ir.functions import where
 from tflrun.ir.graph import Node
 from tflrun.ir.index import clamped
-from tflrun.ir.sizes import integer, slice_of
+from tflrun.ir.sizes import below, equals, integer, slice_of
 from tflrun.ir.types import BOOL, Array
 from tflrun.ir.view import View
 from tflrun.ops.operands import mismatch_error
@@ -23,6 +23,7 @@ from tflrun.ops.primitives import in_primitives
 from tflrun.ops.registry import lowering, operation
 
 _MASK_BITS = 32
+_FEW_CHANNELS = 16
 
 
 class _Cut(NamedTuple):
@@ -160,8 +161,14 @@ def lower_dynamic_update_slice(
     build: Builder, node: Node, x: View, update: View, start: View
 ) -> View:
     starts = [clamped(start[i], 0, last) for i, last in enumerate(_last_starts(x, update, start))]
+    shape, channels = x.shape, x.shape[-1] if x.ndim > 1 else _FEW_CHANNELS
+    dense = x.layout.is_dense and update.layout.is_dense
+    # A few channels would leave most of a vector idle, so a row of whole pixels becomes one axis.
+    if dense and below(channels, _FEW_CHANNELS) and equals(channels, update.shape[-1]):
+        starts[-2:] = [starts[-2] * channels]
+        x, update = (build.reshape(v, (*v.shape[:-2], v.shape[-2] * channels)) for v in (x, update))
 
     def element(at: Position) -> Expr:
         return update.get([index - first for index, first in zip(at, starts, strict=True)], x[at])
 
-    return build.map(x.shape, x.dtype, element)
+    return build.reshape(build.map(x.shape, x.dtype, element), shape)
