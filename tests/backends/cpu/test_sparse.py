@@ -48,6 +48,14 @@ def test_skipping_zeros_changes_no_bit(target, name):
         np.testing.assert_array_equal(result, results[0])
 
 
+@pytest.mark.skipif(host_target().family != "avx512", reason="narrower vectors are compute-bound")
+@pytest.mark.parametrize(("side", "channels", "label"), [(7, 512, "sparse"), (28, 64, "winograd")])
+def test_only_a_small_image_prefers_skipping_zeros_to_winograd(side, channels, label):
+    sketch = rectified_layer((1, side, side, channels), 512, (3, 3), 1, sparse=True)
+    program = sketch.compiled(CpuBackend(host_target(), 1)).program
+    assert any(label in phase.label for phase in program.phases)
+
+
 @needs_avx
 def test_each_thread_of_a_cascade_has_its_own_totals(monkeypatch):
     sketch = Sketch()

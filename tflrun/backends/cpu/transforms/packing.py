@@ -77,8 +77,9 @@ def is_shared(w: View, context: Context) -> bool:
 
 
 def direct_cycles(core: Contract, pixels: int, target: Target) -> float:
-    """Estimate a pointwise contraction on one thread, if it is not paired."""
-    problem = Problem((1, pixels), core.w.shape[-4], 1, core.depth, CACHE_LINE)
+    """Estimate a contraction on one thread, without Winograd's methods."""
+    runs = core.sliding.size[0]
+    problem = Problem((1, pixels), core.w.shape[-4], runs, core.depth // runs, CACHE_LINE)
     tile = (
         _sparse_tile(core, problem, target) or _best(problem, choose_dot(core, target), target)[0]
     )

@@ -25,6 +25,7 @@ from tflrun.backends.cpu.microkernels.dots import Dot, choose_dot
 from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, overlapped, spill_cycles
 from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.backends.cpu.transforms.operands import element_or, odd_pitch, stores_at
+from tflrun.backends.cpu.transforms.packing import direct_cycles
 from tflrun.backends.cpu.transforms.recode import Recode
 from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
@@ -75,7 +76,14 @@ def _choose_tiling(kernel: Kernel, target: Target) -> Tiling | None:
     pixels, outputs = hint(math.prod(kernel.shape[:3])), kernel.shape[3]
     direct = _product_cycles(1, pixels, core.depth, outputs, dot, target)
     least = _LEAST_FREE_CYCLES if is_free(*kernel.shape) else _LEAST_CYCLES
-    return best if direct >= max(least, _LEAST_GAIN * cycles) else None
+    if direct < max(least, _LEAST_GAIN * cycles):
+        return None
+    # On a small image, fetching the larger weights can make it slower than skipping zeros.
+    if core.sparse_input:
+        fetching = core.depth * outputs * dot.w.itemsize / MEMORY_BYTES_PER_CYCLE
+        if overlapped(direct_cycles(core, pixels, target), fetching) < cycles:
+            return None
+    return best
 
 
 def _schemes(taps: int, most_points: int) -> list[Scheme]:
