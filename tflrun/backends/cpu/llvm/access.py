@@ -23,6 +23,7 @@ VARYING = frozenset([LANE, ACCUMULATOR])
 _WIDEST_BYTES = 4096  # of any one access
 _MOST_SHUFFLED = 4  # elements that a shuffled load may read for each lane
 _MOST_RUNS = 16
+_PREFETCHED_BYTES = 2048
 _ZEROS = f"@zeros = private constant [{_WIDEST_BYTES} x i8] zeroinitializer, align 64"
 
 
@@ -141,6 +142,8 @@ def _load_run(code: Frame, pointer: Value, element: str, lanes: int, mask: Value
     masked = code.masked_load(pointer, mask, zeros)
     family = code.target.family
     if family == "avx512" or (family == "avx2" and element not in ("i8", "i16")):
+        with code.outside(pointer.depth):  # masked loads do not start Zen's own prefetcher
+            code.prefetch(code.advanced(pointer, "i8", _PREFETCHED_BYTES), level=1)
         return code.pure(element, lanes, masked, pointer, mask)
     # This target emulates a masked load with a branch for each lane, so avoid it if all are true.
     whole = code.call(f"llvm.vector.reduce.and.{mask.mangled}", literal(0, "i1"), mask)
