@@ -16,6 +16,7 @@ from tflrun.ir.reduction import reduce
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import FLOAT32, INT32
 from tflrun.ir.view import View
+from tflrun.ops.quant.requantize import scale_in_fixed_point
 
 EXACT = {
     "exp": np.exp,
@@ -79,6 +80,13 @@ def test_requantizing_is_exact_for_every_scale_and_the_largest_sums(run):
         sketch.returning(requantized(sketch, total, 100, -128, exponents))
         sketch.returning(requantized(sketch, total, -128, -128, exponents))
     run(sketch)
+
+
+@pytest.mark.parametrize("real", [2.0**-2, 0.375, 2.0**-7, 0.0123, 2.0**-9 * (1 - 2.0**-31)])
+def test_requantizing_rounds_ties_of_either_sign_with_one_scale(run, real):
+    sketch, limits = Sketch(), np.iinfo(INT32)
+    total = sketch.given(np.int32([*range(-1024, 1024), limits.min, limits.max]))
+    run(sketch.returning(scale_in_fixed_point(sketch, total, np.array(real))))
 
 
 def test_quantizing_saturates_and_rounds_as_written(run):

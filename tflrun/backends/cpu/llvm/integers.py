@@ -99,19 +99,39 @@ def _scaled_product(total: Expr, count: Expr) -> Expr | None:
 
 
 def _shift(expr: Expr) -> Expr | None:
-    """Fold the rounding in ((h >> n) + 1) >> 1 into h, where h is a product shifted right by 31."""
+    """Fold the rounding in ((h >> n) + 1) >> 1 into h, where h is a product shifted right by 31.
+
+    Where results may be negative, h has its sign added first, so that ties round away from zero.
+    """
     total, one = expr.args
     if one is not constant(1, INT32) or total.op != "add" or total.args[1] is not one:
         return None
     shifted = total.args[0]
     high, count = shifted.args if shifted.op == "shr" else (shifted, constant(0, INT32))
+    signed = high.op == "add" and high.args[1] is high.args[0] >> 31
+    high = high.args[0] if signed else high
     if not _is_product(high, 31) or bounds(count)[1] > 30:
         return None
     a, b, addend, _ = high.args
+    if signed:
+        return _signed_rounding(a, b, count) if addend is constant(2**30, INT64) else None
     # Otherwise h, or h + 1, could have wrapped.
     if reach(b) >= 2**31 - 1 or reach(addend) > 2**30:
         return None
     return wide_product(a, b, addend + (2**31 << count.cast(INT64)), 32) >> count
+
+
+def _signed_rounding(a: Expr, b: Expr, count: Expr) -> Expr | None:
+    """Take h from the high half of a product, which needs no shifts.
+
+    For b >= 2**30, the int32 b + b is 2b - 2**32, so a must be added back. The sign of a serves for
+    that of h: where they differ, h is 0, and so is the result either way.
+    """
+    least, most = bounds(b)
+    if least < 2**30 or most + (1 << bounds(count)[1]) >= 2**31:  # h and its rounding could wrap
+        return None
+    addend = (2**32 << count.cast(INT64)) + 2**31
+    return (wide_product(a, b + b, addend, 32) + (a + (a >> 31))) >> (count + 1)
 
 
 def _sum(expr: Expr) -> Expr | None:
@@ -137,7 +157,7 @@ def _plus_shifted(addend: Expr, number: int, count: Expr) -> Expr:
     count = count.cast(INT64)
     for shifted, rest in permutations(addend.args) if addend.op == "add" else ():
         if shifted.op == "shl" and shifted.args[0].is_constant and shifted.args[1] is count:
-            return rest + (shifted.args[0] + number << count)
+            return rest + ((shifted.args[0] + number) << count)
     return addend + (number << count)
 
 
