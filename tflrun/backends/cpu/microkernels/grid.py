@@ -94,7 +94,10 @@ class Grid:
         read = hint(core.x.size) * core.x.dtype.itemsize
         written = hint(kernel.size) * sum(buffer.dtype.itemsize for buffer in kernel.writes)
         if hint(core.w.buffer.nbytes) // groups <= cache_bytes // 4:
-            bands = ceil_div((read + written) // groups, cache_bytes // 16)
+            # Short bands keep x in L1. But the first one waits for all the weights, and a sparse
+            # tile loads them into L1 again for each.
+            fraction = 1 if read + written <= cache_bytes else 4 if core.tile.chunk else 16
+            bands = ceil_div((read + written) // groups, cache_bytes // fraction)
         elif read // groups > cache_bytes // 2:
             bands = ceil_div(read // groups, cache_bytes // 4)
         else:
