@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.backends.cpu.sketches import inverted_residual, sketched
+from tests.backends.cpu.sketches import inverted_residual, layer, sketched
+from tflrun.backends.cpu import codegen
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.host import host_target
 from tflrun.cores import usable_cores
@@ -30,6 +31,30 @@ def test_many_threads_and_programs_at_once_give_the_same_bits():
 
     with ThreadPoolExecutor(3) as callers:
         assert all(callers.map(agrees, [runner(2), runner(2), runner(4 * os.cpu_count())]))
+
+
+def widths_of(side, monkeypatch):
+    """Return the widths on 16 threads of three convolutions and their padding."""
+
+    def layers(sketch):
+        x = sketch.input((1, side, side, 8))
+        for _ in range(3):
+            x = layer(sketch, x, 8, (3, 3))
+        return x
+
+    chosen, choose = {}, codegen.choose_widths
+    monkeypatch.setattr(codegen, "choose_widths", lambda *a: chosen.update(choose(*a)) or chosen)
+    sketch = sketched(layers)
+    sketch.check(sketch.compiled(CpuBackend(host_target()._replace(cache_bytes=1 << 20), 16)))
+    return list(chosen.values())
+
+
+def test_tiny_layers_stay_on_one_thread(monkeypatch):
+    assert set(widths_of(4, monkeypatch)) == {1}
+
+
+def test_a_cheap_step_between_shared_layers_is_shared_alike(monkeypatch):
+    assert set(widths_of(64, monkeypatch)[1:]) == {16}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks, and reads process times")

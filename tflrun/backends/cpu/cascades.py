@@ -8,7 +8,7 @@ start.
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -54,12 +54,18 @@ _Reaches = dict[Hashable, tuple[Reach | None, Reach | None]]
 
 
 def arrange(
-    routines: Sequence[Routine], kept: Collection[Buffer], target: Target, threads: int
+    routines: Sequence[Routine],
+    kept: Collection[Buffer],
+    target: Target,
+    pool: int,
+    widths: Mapping[Routine, int],
 ) -> list[Phase]:
     """Group routines into the phases with the least estimated time, by dynamic programming.
 
-    The `kept` buffers must be stored whole, so they never become rolling buffers.
+    The `kept` buffers must be stored whole, so they never become rolling buffers. A cascade gets
+    the greatest of the routines' `widths`, which are out of a `pool` of threads.
     """
+    threads = max(widths.values(), default=1)
     users = Counter([*kept, *(b for r in routines for b in (*r.kernel.reads, *r.kernel.writes))])
     users.update(
         w.buffer for r in routines for w in r.kernel.operands[1:]
@@ -97,7 +103,9 @@ def arrange(
     phases, end = [], len(routines)
     while end:
         end, last = endings[end - 1]
-        phases.append(last.phase() if isinstance(last, _Cascade) else alone(last, threads))
+        phases.append(
+            last.phase() if isinstance(last, _Cascade) else alone(last, pool, widths[last])
+        )
     return phases[::-1]
 
 

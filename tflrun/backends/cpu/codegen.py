@@ -25,6 +25,7 @@ from tflrun.backends.cpu.schedule import alone
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.cpu.transforms.rewriter import Context
+from tflrun.backends.cpu.widths import choose_widths
 from tflrun.backends.weights import content_key
 from tflrun.cache import cache_key
 from tflrun.ir.blocks import basic_blocks, loops, repeats
@@ -74,10 +75,11 @@ def _without_code(
     for block in blocks:
         own = list(islice(remaining, len(block.kernels)))
         kept = [*(view.buffer for view in block.outputs), *block.inputs, *packed]
+        widths = choose_widths(own, target, threads)
         if segment.sizes:  # a cascade's bands are worked out for exact shapes
-            arranged.append([alone(routine, threads) for routine in own])
+            arranged.append([alone(routine, threads, widths[routine]) for routine in own])
         else:
-            grouped = arrange(own, kept, target, threads)
+            grouped = arrange(own, kept, target, threads, widths)
             arranged.append([with_lookahead(phase, target) for phase in grouped])
     phases, arena_bytes = linker.link(arranged, segment.jumps)
     return Binary(

@@ -82,11 +82,15 @@ def overlapped(computing: float, fetching: float) -> float:
     return max(computing, fetching) + 0.3 * min(computing, fetching)
 
 
+def miss_rate(size: float, target: Target) -> float:
+    """Estimate the part of a result of `size` bytes that leaves the cache before it is read."""
+    return min(max(2 * size / target.cache_bytes - 0.4, 0), 1)
+
+
 def spill_cycles(size: float, target: Target) -> float:
     """Estimate the cycles lost to cache misses in writing `size` bytes and reading them again."""
-    missed = min(max(2 * size / target.cache_bytes - 0.4, 0), 1)
     rate = FAR_BYTES_PER_CYCLE if size < _SHARED_CACHE_BYTES else _FARTHEST_BYTES_PER_CYCLE
-    return 2 * size * missed / rate
+    return 2 * size * miss_rate(size, target) / rate
 
 
 def task_count(cycles: float, threads: int, each: int) -> int:
@@ -95,15 +99,24 @@ def task_count(cycles: float, threads: int, each: int) -> int:
     return 1 if threads == 1 else worthwhile // threads * threads or max(worthwhile, 1)
 
 
-def alone(routine: Routine, threads: int) -> Phase:
-    """Schedule one routine as a phase of its own.
+def divides_weights(routine: Routine) -> bool:
+    """Whether its weights outweigh the rest, so that threads take columns rather than rows."""
+    return 2 * routine.weight_bytes > hint(routine.kernel.traffic)
+
+
+def alone(routine: Routine, threads: int, width: int | None = None) -> Phase:
+    """Schedule one routine as a phase of its own, for `width` threads or as many as it is worth.
 
     Each thread gets neighbouring tasks, so they are ordered to share the larger of the operands.
     """
     cycles = routine.cycles + routine.weight_bytes / MEMORY_BYTES_PER_CYCLE
     tasks = task_count(cycles, threads, each=2)
+    # Spare tasks would go to the rest of the pool, and each repeats a whole tensor's reductions.
+    has_spares = width in (None, threads) and not routine.kernel.is_one_row
+    if width:
+        tasks, threads = max(tasks, width) if has_spares else width, width
     columns = (0, routine.columns)
-    if 2 * routine.weight_bytes > hint(routine.kernel.traffic):
+    if divides_weights(routine):
         across = split(columns, tasks)
         down = _split_rows(routine, _more_parts(len(across), tasks, threads), threads)
         blocks = [(row, column) for column in across for row in down]
@@ -114,7 +127,7 @@ def alone(routine: Routine, threads: int) -> Phase:
         down = _split_rows(routine, min(tasks, few) if by_columns else tasks, threads)
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
-    if 1 < threads <= len(blocks):
+    if has_spares and 1 < threads <= len(blocks):
         blocks = _tapered(blocks, routine, cycles, threads)
     return Phase([routine], [calls(routine, *block, {}) for block in blocks])
 

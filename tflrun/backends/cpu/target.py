@@ -56,6 +56,11 @@ class Target(NamedTuple):
         return self.family == "avx512" and self.processor == "znver5"
 
     @property
+    def has_mesh(self) -> bool:
+        """Whether it is probably one of Intel's servers, on which even two cores are far apart."""
+        return self.family == "avx512" and not self.processor.startswith("znver")
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
