@@ -32,7 +32,7 @@ from tflrun.backends.cpu.microkernels import dots
 from tflrun.backends.cpu.microkernels.epilogue import Epilogue
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.window_operands import ByteWindow
-from tflrun.ir.expr import TRUE
+from tflrun.ir.expr import FALSE, TRUE
 from tflrun.ir.index import Index, as_index, coordinate
 from tflrun.ir.kernel import Kernel, Window
 from tflrun.ir.reduction import identity
@@ -195,9 +195,12 @@ class _Tile:
         unrolled_taps = sliding.size[axis] // self._iterations[axis]
         for place, tap in product(range(self._axes[1 + axis].tile), range(unrolled_taps)):
             uses[place * sliding.stride[axis] + tap * sliding.dilation[axis]].append((place, tap))
+        adds_zeros = x.dtype.kind == "f" and (self._core.combine, self._core.fill) == ("add", 0)
         lines = []
         for step in sorted(uses):
             inside = (first + step).within(x.shape[1 + axis])
+            if inside is FALSE and adds_zeros:
+                continue
             check = None if inside is TRUE else emitter.value(inside)
             lines.append(_Line(step * x.layout.strides[1 + axis], check, uses[step]))
         return lines
