@@ -31,9 +31,9 @@ def with_lookahead(phase: Phase, target: Target) -> Phase:
         return phase
     far = sorted(_far_tensors(phase, target), key=lambda each: -each.buffer.nbytes)[:STREAMS]
     streaming: dict[int, Call] = {}
-    for band, coming in pairwise(_bands(phase)):
-        needs = [need for each in far if (need := _need(each, band, coming))]
-        streaming |= _with_streams(band, needs)
+    for band, coming in pairwise(_bands(phase) if far else ()):
+        if needs := [need for each in far if (need := _need(each, band, coming))]:
+            streaming.update(_with_streams(band, needs))
     tasks = [[streaming.get(id(call), call) for call in task] for task in phase.tasks]
     return replace(phase, tasks=tasks)
 
@@ -66,23 +66,26 @@ def _bands(phase: Phase) -> list[list[Call]]:
 def _need(far: _Far, band: Sequence[Call], coming: Sequence[Call]) -> Stream | None:
     """Return what the coming band touches beyond this one's reach, as a single step."""
     buffer, routine, (firsts, ends) = far
-    before, after = ([c for c in calls if c.routine is routine] for calls in (band, coming))
+    after = [call for call in coming if call.routine is routine]
     if not after or after[0].columns != (0, routine.columns):  # others may write the rest of a row
         return None
-    first = max([firsts[after[0].rows[0]], *(ends[call.rows[1] - 1] for call in before)])
+    first = firsts[after[0].rows[0]]
+    for call in band:
+        if call.routine is routine:
+            first = max(first, ends[call.rows[1] - 1])
     count, size = ends[after[-1].rows[1] - 1] - first, buffer.dtype.itemsize
     return Stream(buffer, first * size, count * size) if count > 0 else None
 
 
-def _with_streams(band: Sequence[Call], needs: Sequence[Stream]) -> dict[int, Call]:
-    """Share the needs out among a band's products, by their times. Return those by their `id`."""
-    products = [call for call in band if call.routine.streaming_tiles] if needs else []
+def _with_streams(band: Sequence[Call], needs: Sequence[Stream]) -> Iterator[tuple[int, Call]]:
+    """Share the needs out among a band's products, by their times. Yield old ids and new calls."""
+    products = [call for call in band if call.routine.streaming_tiles]
     cycles = [c.routine.cycles * (c.rows[1] - c.rows[0]) / c.routine.rows for c in products]
-    done, streaming = 0.0, {}
+    total, done = sum(cycles), 0.0
     for call, own in zip(products, cycles, strict=True):
-        routine, rows, columns = call[:3]
+        routine, rows, columns, origins, _ = call
         tiles = (rows[1] - rows[0]) * (columns[1] - columns[0]) * routine.streaming_tiles
-        share = own / sum(cycles)
+        share = own / total
         streams = [Stream(b, at + int(n * done), ceil(n * share / tiles)) for b, at, n in needs]
-        streaming[id(call)], done = call._replace(streams=streams), done + share
-    return streaming
+        yield id(call), Call(routine, rows, columns, origins, streams)
+        done += share

@@ -1,7 +1,8 @@
 """Finds the part of a buffer that each row of a routine reads or writes."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,10 @@ from tflrun.ir.kernel import Contract, Window
 
 
 class Reach(NamedTuple):
-    """For each row of a routine, the range of a buffer that it touches. Both lists are sorted."""
+    """For each row of a routine, the range of a buffer that it touches. Both are sorted."""
 
-    first: list[int]
-    end: list[int]
+    first: Sequence[int]
+    end: Sequence[int]
 
 
 def reach(routine: Routine, buffer: Buffer) -> Reach | None:
@@ -45,14 +46,17 @@ def reach(routine: Routine, buffer: Buffer) -> Reach | None:
         ends.append(start.ravel() + high + 1)
     if not firsts:
         return None
-    first = np.minimum.accumulate(np.min(firsts, axis=0)[::-1])[::-1]
-    end = np.maximum.accumulate(np.max(ends, axis=0))
-    return Reach(first.clip(0, buffer.size).tolist(), end.clip(0, buffer.size).tolist())
+    first = np.minimum.accumulate(reduce(np.minimum, firsts)[::-1])[::-1]
+    end = np.maximum.accumulate(reduce(np.maximum, ends))
+    # Few of the rows are ever looked up, so views cost less than lists would.
+    return Reach(*(np.minimum(np.maximum(each, 0), buffer.size).data for each in (first, end)))
 
 
 def _addresses(routine: Routine, buffer: Buffer) -> Iterator[Index]:
     kernel, core = routine.kernel, routine.kernel.core
-    yield from (store.address for store in kernel.stores if store.buffer is buffer)
+    if buffer in kernel.writes:
+        yield from (store.address for store in kernel.stores if store.buffer is buffer)
+        return
     yield from (load.address for load in kernel.loads if load.payload is buffer)
     if isinstance(core, Contract | Window) and core.x.buffer is buffer:
         *leading, y, x, _ = coordinates(kernel.shape)

@@ -134,6 +134,8 @@ def alone(routine: Routine, threads: int, width: int | None = None) -> Phase:
 
 def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, int]) -> Task:
     """Split a block into calls of at most `routine.band` rows."""
+    if rows[1] - rows[0] <= routine.band:
+        return [Call(routine, rows, columns, origins)]
     bands = split(rows, ceil_div(rows[1] - rows[0], routine.band))
     return [Call(routine, band, columns, origins) for band in bands]
 
