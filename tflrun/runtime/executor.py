@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 # For each step, on average. A longer run gains little, and loses more when its replay gives up.
 _MOST_REPLAYED_WORK = 20_000_000
+_MOST_REPLAYED_STEPS = 1024  # compiling a far longer function would take seconds
 _MOST_STEP_REPLAYS = 64
 
 
@@ -193,7 +194,8 @@ class Executor:
     def _replay_of_steps(self, plan: Plan) -> StepReplay | None:
         """Return a replay of the run that has just ended, if it was short and can have one."""
         steps, replays, bound = self.trace, self._step_replays, self._bound[plan.subgraph]
-        if self.interface.carried or self._budget.spent > _MOST_REPLAYED_WORK * len(steps):
+        is_short = self._budget.spent <= _MOST_REPLAYED_WORK * len(steps)
+        if self.interface.carried or len(steps) > _MOST_REPLAYED_STEPS or not is_short:
             return None
         from tflrun.runtime.step_replay import StepReplay, can_replay
 
