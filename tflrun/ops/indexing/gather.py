@@ -32,7 +32,7 @@ def _gather_axes(node: Node, x: Array | View, indices: Array | View) -> tuple[in
     """Return the axis that is indexed, and the number of batch axes."""
     axis, shared = axis_of(node.options["axis"], x.ndim), node.options["batch_dims"]
     shared += indices.ndim if shared < 0 else 0
-    if shared and (not 0 < shared <= axis or x.shape[:shared] != indices.shape[:shared]):
+    if not 0 <= shared <= axis or x.shape[:shared] != indices.shape[:shared]:
         raise ModelError(f"{list(x.shape)} and {list(indices.shape)} share no {shared} batch axes")
     return axis, shared
 
@@ -41,9 +41,8 @@ def _gather_axes(node: Node, x: Array | View, indices: Array | View) -> tuple[in
 def gather(node: Node, x: Array, indices: Array) -> Array:
     """Gather without building expressions, which would take far longer than a few strings do."""
     axis, shared = _gather_axes(node, x, indices)
-    check_within(indices, extent := x.shape[axis])
-    if indices.size > extent:  # or else the result is no larger than x
-        check_tensor((*x.shape[:axis], *indices.shape[shared:], *x.shape[axis + 1 :]), x.itemsize)
+    check_within(indices, x.shape[axis])
+    check_tensor((*x.shape[:axis], *indices.shape[shared:], *x.shape[axis + 1 :]), x.itemsize)
     return take_values(x, indices, axis, shared)
 
 

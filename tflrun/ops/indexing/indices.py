@@ -54,9 +54,8 @@ def require_within(build: Builder, indices: View, extents: int | Shape) -> None:
 def check_within(indices: Array, extent: int) -> None:
     """Do as `require_within`, for an array."""
     _check_integers(indices)
-    # Sorting a few numbers in Python is quicker than starting two of NumPy's reductions.
-    ends = sorted(indices.ravel().tolist()) if indices.size < 64 else (indices.min(), indices.max())
-    if ends and (ends[0] < 0 or ends[-1] >= extent):
+    unsigned = indices.astype(np.uint64)  # a negative index becomes huge
+    if indices.size and unsigned.item(unsigned.argmax()) >= extent:
         raise InputError(_outside(extent))
 
 
