@@ -7,6 +7,7 @@
 //   as_words(uint2)           hides that these are bytes, of which one access would take only four
 //   KEEP_LOADS_ABOVE          keeps the compiler from moving earlier loads down to their uses
 //   prefetch_line(from)       starts bringing 128 bytes into the second-level cache
+//   load_weights(from)        loads 16 bytes. With STREAMED_WEIGHTS, the cache drops their line first
 //   start_copy(to, from, inside, fill)
 //                             starts copying 16 bytes to local memory, or fills them without reading
 //   END_COPIES                closes a set of this work-item's copies
@@ -83,6 +84,20 @@ INLINE uint4 narrowed8(float8 v) {
 #define END_COPIES
 #define AWAIT_COPIES(n)
 
+#endif
+
+#if PTX && STREAMED_WEIGHTS
+// Weights that overflow the cache would otherwise evict the code, the tables and a decoder's keys.
+INLINE uint4 load_weights(global const uint4* from) {
+    uint4 v;
+    ulong policy;
+    __asm__("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    __asm__ volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                     : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from), "l"(policy));
+    return v;
+}
+#else
+#define load_weights(from) (*(from))
 #endif
 
 MASKED_LOAD(uchar, 1, x, "u8 %0")

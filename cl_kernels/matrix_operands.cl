@@ -63,7 +63,7 @@ INLINE void load_channels(BUFFERS, int product, int tile, int step, int lane, ui
     const int at = (product * COLUMN_TILES + tile) * STEPS + (RAGGED ? min(step, STEPS - 1) : step);
     if (BITS == 2) halves[0].xy = ((global const uint2*)W)[at * 32 + lane];
     UNROLL for (int h = 0; h < BITS / 4; h++)
-        halves[h] = ((global const uint4*)W)[(at * (BITS / 4) + h) * 32 + lane];
+        halves[h] = load_weights((global const uint4*)W + ((at * (BITS / 4) + h) * 32 + lane));
 #if SCALE_BYTES == 2
     halves[2].xy = ((global const uint2*)SCALES)[at * 8 + lane / 4];
 #elif SCALE_BYTES == 4

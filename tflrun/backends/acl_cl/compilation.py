@@ -106,7 +106,10 @@ class Compilation:
             )
         self.launches = plan_launches(groups, self._memory, traits.units)
         self._batches = sources.batches(self.launches, traits)
-        self.sources = [sources.program_source(batch, traits) for batch in self._batches]
+        weight_bytes = sum(buffer.nbytes for buffer in constants)
+        self.sources = [
+            sources.program_source(batch, traits, weight_bytes) for batch in self._batches
+        ]
         if traits.host_addresses and self.sources:
             self.sources[-1] += template("transfer")
 

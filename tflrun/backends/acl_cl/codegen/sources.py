@@ -7,6 +7,7 @@ from tflrun.backends.acl_cl.codegen.routine import template
 from tflrun.backends.acl_cl.traits import Traits
 
 _LAUNCHES_PER_PROGRAM = 6
+_MOST_CACHED_BYTES = 24 << 20  # of weights, that an H100's cache keeps from one run to the next
 PATIENCE = 1 << 22  # polls of a barrier: about a second
 
 
@@ -19,13 +20,14 @@ def batches(launches: Sequence[Launch], traits: Traits) -> list[list[Launch]]:
     return persistent + [plain[start : start + size] for start in range(0, len(plain), size)]
 
 
-def program_source(launches: Sequence[Launch], traits: Traits) -> str:
+def program_source(launches: Sequence[Launch], traits: Traits, weight_bytes: int) -> str:
     routines = {r.name: r for launch in launches for r in launch.routines}.values()
     persistent = any(launch.is_persistent for launch in launches)
     parts = [
         f"#define EXACT_DIVISION {int(traits.exact_division)}",
         f"#define HAS_FLOAT16 {int(traits.has_float16)}",
         f"#define PTX {int(traits.matrix_units and not traits.emulated)}",
+        f"#define STREAMED_WEIGHTS {int(persistent and weight_bytes > _MOST_CACHED_BYTES)}",
         # A persistent launch does not inline its routines, so repeated layers share their code.
         f"#define ROUTINE {'static __attribute__((noinline))' if persistent else 'INLINE'}",
         template("common"),
