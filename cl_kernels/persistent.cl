@@ -16,12 +16,23 @@
 // the next routine, which waits only where it first reads a result (`AWAIT`, in barrier.cl). So the
 // barrier's latency hides that of the table, of the routine's first instructions and of its weights.
 //
+// A launch costs as much as several barriers, so a run's first one may also copy the inputs from the
+// host, and its last one the results. transfer.cl has the same copies as kernels of their own.
+//
 // Parameters, and the generated function:
 //
 //   GROUPS, THREADS, WIDTH
 //   run_phase(entry, scratch, gate)  the `switch`
 
 #define FIRST_ADDRESS 3
+
+// A range of the arena, in vectors of 16 bytes, and the address of the pinned memory that mirrors it.
+typedef struct { ulong host; uint start, end; } Copy;
+
+INLINE void copy_range(global uint4* to, volatile global const uint4* from, uint start, uint end) {
+    ROLLED for (uint at = start + get_group_id(0) * THREADS + THREAD; at < end; at += GROUPS * THREADS)
+        to[at] = from[at];
+}
 
 INLINE void fetch_entry(local Slot* entry, global const uint2* from, local const Slot* arguments) {
     // Counting down leaves the first warps free to arrive and to poll.
@@ -34,12 +45,16 @@ INLINE void fetch_entry(local Slot* entry, global const uint2* from, local const
 
 // `entries` has room for two. `times` adds up the cycles of each phase, for the profiler.
 INLINE void run_phases(global const uint2* table, int phases, global uint* counter,
-                       global uint* stalled, global uint* times, local const Slot* arguments,
-                       local Slot* entries, local Gate* gate, local void* scratch) {
-    uint arrivals = 0, iteration = 0, began = cycles();
-    if (THREAD == POLLER) *gate = (Gate){counter, stalled, 0, true, false, 0};
+                       global uint* stalled, global uint* times, Copy inputs, Copy results,
+                       local const Slot* arguments, local Slot* entries, local Gate* gate,
+                       local void* scratch) {
+    global uint4* arena = (global uint4*)arguments[0].address;
+    uint arrivals = inputs.end ? GROUPS : 0, iteration = 0, began = cycles();
+    if (THREAD == POLLER) *gate = (Gate){counter, stalled, arrivals, true, false, 0};
     fetch_entry(entries, table, arguments);
-    barrier(CLK_LOCAL_MEM_FENCE);
+    copy_range(arena, (global const uint4*)inputs.host, inputs.start, inputs.end);
+    barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);
+    if (inputs.end && THREAD == 0) arrive(counter);
     for (int phase = 0, last = 0, side = 0; phase < phases; side ^= 1) {
         local const Slot* entry = entries + side * WIDTH;
         const uint workers = entry[0].words.y, ahead = entry[2].words.x;
@@ -49,7 +64,7 @@ INLINE void run_phases(global const uint2* table, int phases, global uint* count
         if (loop.x && ++iteration < loop.y) next -= loop.x;
         else if (loop.x) iteration = 0;
         if (next < phases) fetch_entry(entries + (side ^ 1) * WIDTH, table + next * WIDTH, arguments);
-        const bool signals = next < phases && entry[2].words.y;
+        const bool signals = next < phases ? entry[2].words.y : results.end;
         const bool arrives = signals && THREAD == 0 && get_group_id(0) < workers;
 
         // An idle work-group waits too, or its prefetches would run far ahead.
@@ -74,6 +89,12 @@ INLINE void run_phases(global const uint2* table, int phases, global uint* count
         last = phase, phase = next;
     }
     if (get_global_id(0) == POLLER) atomic_add(times + phases - 1, cycles() - began);
+    if (results.end) {
+        // The range starts with the stall flag, which another work-group may not have set yet.
+        global uint4* host = (global uint4*)results.host;
+        if (await(gate)) copy_range(host, arena, results.start + 1, results.end);
+        else host[results.start] = 1;
+    }
     // The last work-group to leave resets the counter, unless that holds the mark of a stall.
     if (THREAD == 0 && atomic_inc(counter + 1) == GROUPS - 1) {
         atomic_and(counter, STALLED);

@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 
 from tests import decoder_layers, segments
+from tests.backends.acl_cl.launch_copies import check_launch_copies
 from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.runtime.devices import open_device
 from tflrun.ir.control import counted_loop, write_slice
@@ -183,7 +184,11 @@ def main(style, seeds):
         phases = check(backend_with("float16", **gpu | {"units": 1}), [name]).phases
         assert any("RING" in routine.tiling for phase in phases for routine in phase.routines)
     # One work-group is the most that every device runs together.
-    check(backend_with(**gpu | {"units": 1, "persistent": True}), ["gated", "recurrence"])
+    alone = gpu | {"units": 1, "persistent": True}
+    check(backend_with(**alone), ["gated", "recurrence"])
+    sketch = segments.Sketch()
+    sketch.returning(gated_layer(sketch))
+    check_launch_copies(sketch, backend_with(**alone, host_addresses=True))
     sketch, backend = segments.unbounded_product(segments.Sketch()), backend_with(**gpu)
     sketch.check(sketch.compiled(backend))
     print(f"passed on {backend.device_name}")

@@ -57,6 +57,10 @@ class LaunchEntry(NamedTuple):
     donated: tuple[int, ...]  # the numbers of the donated buffers that are its last arguments
     loop: Loop | None  # of launches, which ends with this one
 
+    @property
+    def is_persistent(self) -> bool:
+        return len(self.phases) > 1
+
 
 class Executable(NamedTuple):
     programs: tuple[str, ...]  # their keys in the cache of binaries. The last may have transfer.cl

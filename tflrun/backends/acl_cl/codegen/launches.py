@@ -23,7 +23,7 @@ class Launch:
     groups: int
     allocations: Sequence[str]  # its first parameters: the arena, and the blocks of weights
     body: Sequence[str]
-    offsets: Sequence[int]  # the arguments after those
+    offsets: Sequence[int]  # the arguments after those. A persistent launch then takes two ranges
     donated: Sequence[int]  # the numbers of the donated buffers, which are its last arguments
     definitions: str = ""  # what the body needs, apart from the routines
     table: Sequence[int] = ()
@@ -49,6 +49,7 @@ class Launch:
     @property
     def source(self) -> str:
         offsets = "".join(f", uint offset{n}" for n in range(len(self.offsets)))
+        copies = ", Copy inputs, Copy results" * self.is_persistent
         numbers = range(len(self.donated))  # runtime/donation.py says how these are passed
         donated = "".join(f", global char* home{n}, uint place{n}" for n in numbers)
         located = "global char* donated{0} = (home{0} ? home{0} : home0) + (size_t)place{0} * {1};"
@@ -57,7 +58,7 @@ class Launch:
         lines = [
             self.definitions,
             f"kernel __attribute__((reqd_work_group_size({self.threads}, 1, 1)))",
-            f"void {self.name}({', '.join(self.allocations)}{offsets}{donated}) {{",
+            f"void {self.name}({', '.join(self.allocations)}{offsets}{copies}{donated}) {{",
             f"    local uint4 scratch[{max(ceil_div(scratch, 16), 1)}];",
             *(f"    {line}" for line in body),
         ]
@@ -169,7 +170,8 @@ def _persistent(
         "run_phases((global const uint2*)(arena + offset0), offset1,",
         f"           (global uint*)(arena + {memory.counter}),",
         f"           (global uint*)({flag_base} + (size_t)offset2 * {OFFSET_UNIT}),",
-        "           (global uint*)(arena + offset3), arguments, entries, &gate, scratch);",
+        "           (global uint*)(arena + offset3), inputs, results,",
+        "           arguments, entries, &gate, scratch);",
     ]
     return Launch(
         phases,

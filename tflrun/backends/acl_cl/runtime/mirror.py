@@ -33,6 +33,7 @@ class Mirror:
         else:  # pinned memory is an allocation too
             self.content = np.empty(size, np.uint8)
         self._program = program if size <= arena.buffers[0].size else None
+        self.address = self.content.ctypes.data if self._program else 0  # if kernels can reach it
         self._bound: dict[tuple[str, int, int], tuple[cl.Kernel, tuple[int], tuple[int]]] = {}
 
     def send(self, queue: cl.CommandQueue, start: int, end: int) -> list[cl.Event]:
@@ -55,7 +56,7 @@ class Mirror:
             kernel = cl.Kernel(self._program, name)
             first, last = start // OFFSET_UNIT, ceil_div(end, OFFSET_UNIT)
             kernel.set_arg(0, self._arena.buffers[0])
-            kernel.set_arg(1, np.uint64(self.content.ctypes.data))
+            kernel.set_arg(1, np.uint64(self.address))
             kernel.set_arg(2, np.uint32(first))
             kernel.set_arg(3, np.uint32(last))
             sizes = (round_up(last - first, self._threads),), (self._threads,)

@@ -14,6 +14,7 @@ from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
 from tflrun.backends.acl_cl.runtime.donation import DonatedBuffers
 from tflrun.backends.acl_cl.runtime.fork_guard import leak_after_fork, require_own_driver
+from tflrun.backends.acl_cl.runtime.launch_copies import NO_COPY, LaunchCopy
 from tflrun.backends.acl_cl.runtime.transfers import EarlyTransfers, StreamTransfers, Transfers
 from tflrun.backends.base import Program, Retry, Timing
 from tflrun.backends.binding import BoundRun, Use
@@ -22,6 +23,8 @@ from tflrun.backends.weights import Block
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
 from tflrun.log import warn
+
+Events = tuple[list[cl.Event], list[cl.Event], list[cl.Event]]  # uploads, launches and downloads
 
 
 class DeviceProgram(Program):
@@ -48,14 +51,19 @@ class DeviceProgram(Program):
         self._idle: list[Transfers] = []
         self._bound: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
         buffers = [*self._arena.buffers, *(block.storage for block in blocks)]
+        copies: list[list[LaunchCopy]] = []
         with driver_errors("binding kernels"):
             for launch in self.launches:
                 kernel = cl.Kernel(programs[launch.program], launch.name)
                 arguments = [*buffers, *map(np.uint32, launch.offsets)]
+                copies.append([LaunchCopy(launch, kernel, len(arguments) + n) for n in (0, 1)])
+                arguments += [NO_COPY, NO_COPY] * launch.is_persistent
                 for position, argument in enumerate(arguments):
                     kernel.set_arg(position, argument)
                 self._donated.add_kernel(kernel, len(arguments), launch.donated)
                 self._bound.append((kernel, (launch.groups * launch.threads,), (launch.threads,)))
+        self._sender = copies[0][0] if copies else None
+        self._fetcher = copies[-1][1] if copies else None
         self._order = _order(self.launches)
 
     def run(self, inputs: Sequence[Value]) -> list[Value]:
@@ -83,9 +91,9 @@ class DeviceProgram(Program):
         donated, queue = self._donated.bind(inputs), self._device.timing_queue
         with driver_errors("running"):
             for launch in self.launches:
-                if len(launch.phases) > 1:
+                if launch.is_persistent:
                     self._write(launch.times, np.zeros(len(launch.phases), np.uint32))
-        uploads, launched, downloads = self._execute(queue, inputs[len(donated) :])
+        uploads, launched, downloads = self._execute(queue, inputs[len(donated) :], apart=True)
         zero = (uploads or launched)[0].profile.start
 
         def span(first: cl.Event, last: cl.Event) -> tuple[float, float]:
@@ -115,9 +123,7 @@ class DeviceProgram(Program):
     def _start(self, inputs: Sequence[Value]) -> Callable[[], list[Value]]:
         """Queue a run, and return the function that waits for its results."""
         queue, transfers = self._device.queue, self._idle_transfers()
-        uploads = transfers.upload(queue, inputs)
-        self._launch(queue)
-        downloads = transfers.download(queue, wait=False)
+        uploads, _, downloads = self._enqueue(queue, transfers, inputs, wait=False)
         queue.flush()
 
         def finish() -> list[Value]:
@@ -137,20 +143,37 @@ class DeviceProgram(Program):
         kind = EarlyTransfers if is_large else StreamTransfers
         return kind(self._device, self._arena, self._layout, self._transfer_kernels)
 
-    def _launch(self, queue: cl.CommandQueue) -> list[cl.Event]:
-        return [cl.enqueue_nd_range_kernel(queue, *self._bound[number]) for number in self._order]
+    def _enqueue(
+        self,
+        queue: cl.CommandQueue,
+        transfers: Transfers,
+        inputs: Sequence[Value],
+        wait: bool,
+        apart: bool = False,
+    ) -> Events:
+        """Queue a run. With `apart`, no launch makes a transfer, so that each can be timed."""
+        sender, fetcher = self._sender, self._fetcher
+        if apart and sender and fetcher:
+            sender.cancel()
+            fetcher.cancel()
+            sender = fetcher = None
+        uploads = transfers.upload(queue, inputs, sender)
+        fetches = fetcher and transfers.leave_download_to(fetcher)
+        launched = [cl.enqueue_nd_range_kernel(queue, *self._bound[n]) for n in self._order]
+        if fetches and wait:
+            queue.finish()
+        return uploads, launched, launched[-1:] if fetches else transfers.download(queue, wait)
 
     def _write(self, offset: int, content: Array) -> None:
         for event in self._arena.write(self._device.queue, offset, content.view(np.uint8)):
             event.wait()
 
     def _execute(
-        self, queue: cl.CommandQueue, inputs: Sequence[Value]
-    ) -> tuple[list[cl.Event], list[cl.Event], list[cl.Event]]:
+        self, queue: cl.CommandQueue, inputs: Sequence[Value], apart: bool = False
+    ) -> Events:
         require_own_driver()
         try:
-            uploads, launched = self._transfers.upload(queue, inputs), self._launch(queue)
-            downloads = self._transfers.download(queue)
+            events = self._enqueue(queue, self._transfers, inputs, True, apart)
             if self._transfers.stalled:
                 self._restore_resident_inputs(inputs)
                 cause = f"{self._device.name} did not run a launch's work-groups together"
@@ -160,7 +183,7 @@ class DeviceProgram(Program):
                 raise Retry(SEPARATE_LAUNCHES, lasting=True)
         except cl.Error as error:
             raise BackendError(f"OpenCL failed while running: {error}") from error
-        return uploads, launched, downloads
+        return events
 
     def _restore_resident_inputs(self, inputs: Sequence[Value]) -> None:
         """Undo a failed run's writes to the inputs that are this program's own last results.
@@ -172,7 +195,7 @@ class DeviceProgram(Program):
 
     def _shares(self, launch: LaunchEntry) -> list[float]:
         """Return each phase's part of its launch's time."""
-        if len(launch.phases) == 1:
+        if not launch.is_persistent:
             return [1.0]
         cycles = np.empty(len(launch.phases), np.uint32)
         self._arena.read(self._device.queue, launch.times, cycles.view(np.uint8), wait=True)

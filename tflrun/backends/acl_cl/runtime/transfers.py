@@ -14,6 +14,7 @@ from tflrun.backends.acl_cl.executable import Arena, Port
 from tflrun.backends.acl_cl.runtime import host_copies
 from tflrun.backends.acl_cl.runtime.arena import DeviceArena
 from tflrun.backends.acl_cl.runtime.devices import Device, driver_errors
+from tflrun.backends.acl_cl.runtime.launch_copies import LaunchCopy
 from tflrun.backends.acl_cl.runtime.mirror import Mirror
 from tflrun.backends.values import DeviceArray, Value, on_host
 from tflrun.ir.types import Array, DType, Shape, ceil_div, round_up
@@ -53,6 +54,7 @@ class Transfers:
         self._mirror = Mirror(device, arena, layout.fetched_end, kernels)
         self._inputs = [(port.offset, self._mirrored(port).reshape(-1)) for port in layout.inputs]
         self._incoming = self._mirror.content[layout.stall_flag :]
+        self._incoming[0] = 0  # a launch that copies the results only ever sets this stall flag
         self._outputs: list[Value] = [
             ArenaArray(device, arena, port.offset, port.shape, port.dtype)
             if port.resident
@@ -71,7 +73,9 @@ class Transfers:
         """Whether a barrier gave up in the run that was last downloaded."""
         return bool(self._incoming[0])
 
-    def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
+    def upload(
+        self, queue: cl.CommandQueue, inputs: Sequence[Value], by_launch: LaunchCopy | None = None
+    ) -> list[cl.Event]:
         """Queue the inputs' transfers. Keep the returned events: dropping one may wait for it."""
         if self._updated:
             inputs = self._without_aliases(inputs)
@@ -93,7 +97,14 @@ class Transfers:
                 events += self._copy(queue, cast("ArenaArray", value), offset, mirror.nbytes)
             else:
                 events += self._send_in_chunks(queue, on_host(value), mirror, offset)
+        if by_launch and by_launch.accepts(self._mirror.address, start, end):
+            return events
         return events + self._send(queue, start, end)
+
+    def leave_download_to(self, launch: LaunchCopy) -> bool:
+        """Return whether the last launch will copy the results, in place of `download`."""
+        layout = self._layout
+        return launch.accepts(self._mirror.address, layout.stall_flag, layout.fetched_end)
 
     def download(self, queue: cl.CommandQueue, wait: bool = True) -> list[cl.Event]:
         return self._mirror.fetch(queue, self._layout.stall_flag, wait)
@@ -179,7 +190,11 @@ class EarlyTransfers(StreamTransfers):
         super().__init__(device, arena, layout, kernels)
         self._destination = DeviceArena(device, layout.allocations, layout.stall_flag)
 
-    def upload(self, queue: cl.CommandQueue, inputs: Sequence[Value]) -> list[cl.Event]:
+    def upload(
+        self, queue: cl.CommandQueue, inputs: Sequence[Value], by_launch: LaunchCopy | None = None
+    ) -> list[cl.Event]:
+        if by_launch:
+            by_launch.cancel()
         if sent := super().upload(self._device.upload_queue, inputs):
             cl.wait_for_events(sent)
             start, end = self._layout.inputs_start, self._layout.stall_flag
