@@ -80,6 +80,11 @@ class Inspector:
     def weights(self, backend: Backend) -> WeightCache:
         return self._session.weights(backend, self._executor.interface)
 
+    @property
+    def is_restored(self) -> bool:
+        """Whether its plans came from the cache."""
+        return self._executor.cache.restored
+
     def compile(self, wait: bool = True) -> None:
         """Do the building that the first run would. Unless `wait`, a GPU's is only started."""
         self._executor.compile(wait)

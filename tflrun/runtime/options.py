@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from tflrun.backends.base import Precision, Settings
-from tflrun.backends.table import REFERENCE, BackendTable
+from tflrun.backends.table import REFERENCE, BackendTable, backend_name
 from tflrun.cores import usable_cores
 from tflrun.errors import BackendError, InputError
 from tflrun.runtime.interface import Interface
@@ -56,6 +56,14 @@ class Options(NamedTuple):
 def nnfw_variables() -> list[tuple[str, str]]:
     names = [name for name in os.environ if name.startswith("OP_BACKEND_") or name == "BACKENDS"]
     return [(name, os.environ[name]) for name in sorted(names)]
+
+
+def start_backend(options: Options) -> None:
+    """Start the GPU's driver in the background, if the options name that backend."""
+    if options.backend != "auto" and backend_name(options.backend) == "acl_cl":
+        from tflrun.backends.acl_cl.runtime.early_start import start_drivers
+
+        start_drivers(open_gpu=options.device is None)
 
 
 def open_table(

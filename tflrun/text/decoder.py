@@ -16,7 +16,7 @@ from tflrun.ir.types import Array
 from tflrun.log import note, warn
 from tflrun.model import Model, introspect, load_file
 from tflrun.model_file import ModelFile, Source
-from tflrun.runtime.options import Options
+from tflrun.runtime.options import Options, start_backend
 from tflrun.runtime.ports import Port
 from tflrun.runtime.signatures import read_signatures
 from tflrun.text import feeds
@@ -64,6 +64,7 @@ class Decoder:
     def __init__(
         self, file: ModelFile, bundle: Bundle | None, metadata: Metadata, options: Options
     ) -> None:
+        start_backend(options)
         self._found = found = find_decoder(read_signatures(file), metadata, options.signature)
         self.capacity, self.vocabulary = found.capacity, found.logits.shape[-1]
         self.tokens: list[int] = []
@@ -78,7 +79,11 @@ class Decoder:
             for name, role in EMBEDDERS.items()
             if name in found.inputs
         }
-        self._calls = {1: self._call(self.model)}
+        self._calls: dict[int, tuple[Model, list[feeds.Feed]]] = {}
+        # A GPU's programs are built in the background, and a prefill's take longest. So they start
+        # first, once the prompt says which is needed.
+        if not self._is_on_gpu or introspect(self.model).is_restored:
+            self._add_call(1)
 
     def check(self, prompt: Sequence[int]) -> None:
         if not prompt:
@@ -109,9 +114,9 @@ class Decoder:
             self.reset()
         del self.tokens[shared:]
         self._pending = self._lengths(len(prompt) - 1)
-        for length in self._pending:
+        for length in (*self._pending, 1):
             if length not in self._calls:
-                self._calls[length] = self._call(self.model.signature(self._found.prefills[length]))
+                self._add_call(length)
         for length in {1, *self._pending}:
             introspect(self._calls[length][0]).compile()
 
@@ -144,16 +149,20 @@ class Decoder:
         self.tokens[start:] = tokens
         return outputs
 
+    @property
+    def _is_on_gpu(self) -> bool:
+        return introspect(self.model).preferred_backend == "acl_cl"
+
     def _lengths(self, end: int) -> list[int]:
-        on_gpu = introspect(self.model).preferred_backend == "acl_cl"
-        overhead = _TOKENS_PER_GPU_CALL if on_gpu else _TOKENS_PER_CALL
+        overhead = _TOKENS_PER_GPU_CALL if self._is_on_gpu else _TOKENS_PER_CALL
         lengths = {1, *self._found.prefills}
         return cheapest_calls(len(self.tokens), end, self.capacity, lengths, overhead)
 
-    def _call(self, model: Model) -> tuple[Model, list[feeds.Feed]]:
+    def _add_call(self, length: int) -> None:
+        model = self.model.signature(self._found.prefills[length]) if length > 1 else self.model
         introspect(model).compile(wait=False)
         trim_heap()  # before the weights and the cache are paged in
-        return model, [self._feed(port) for port in model.inputs]
+        self._calls[length] = model, [self._feed(port) for port in model.inputs]
 
     def _feed(self, port: Port) -> feeds.Feed:
         match MEANINGS[port.name]:
