@@ -4,8 +4,12 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
 from tflrun.forking import postponing_forks
+
+_single_run = ContextVar("single_run", default=False)
+is_single_run = _single_run.get
 
 
 class SharedSettings:
@@ -47,3 +51,13 @@ def compiling() -> Iterator[None]:
     """Enclose the parsing, planning or compiling of a model. It must not run users' code."""
     with postponing_forks(), collector_paused():
         yield
+
+
+@contextmanager
+def single_run() -> Iterator[None]:
+    """Enclose a model's only run. A backend may then make slower code that compiles sooner."""
+    token = _single_run.set(True)
+    try:
+        yield
+    finally:
+        _single_run.reset(token)

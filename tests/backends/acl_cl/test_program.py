@@ -2,6 +2,7 @@ import json
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,11 +11,11 @@ import tflrun
 from tests import segments
 from tests.backends.acl_cl.variants import backend_with, with_drivers_of
 from tests.models import Net
-from tflrun.backends.acl_cl import list_devices, tuner
+from tflrun.backends.acl_cl import compilation, list_devices, tuner
 from tflrun.backends.acl_cl.codegen import sources
 from tflrun.backends.acl_cl.codegen.selection import Selector
 from tflrun.backends.acl_cl.grouping import group_into_launches
-from tflrun.backends.acl_cl.runtime import binaries, host_copies
+from tflrun.backends.acl_cl.runtime import binaries, devices, host_copies
 from tflrun.backends.acl_cl.schedule import schedule
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.tuning_store import TuningStore
@@ -150,16 +151,44 @@ def phases_on_a_large_gpu(sketch):
     return schedule(run_passes(segment, backend), traits, selector, {})
 
 
-def test_distinct_layers_are_shared_evenly_among_a_few_launches():
+@pytest.mark.parametrize(("runs_once", "sizes"), [(False, [24] * 2), (True, [8] * 6)])
+def test_distinct_layers_are_shared_evenly_among_a_few_launches(runs_once, sizes):
     sketch = segments.Sketch()
     x = sketch.input((16, 16))
     for width in range(20, 20 + 4 * 48, 4):
         x = sketch.matmul(x, sketch.weights((width, x.shape[-1])))
-    launches = group_into_launches(phases_on_a_large_gpu(sketch.returning(x)), persistent=True)
-    sizes = [len(launch) for launch in launches]
-    assert sum(sizes) == 48
-    assert 1 < len(sizes) <= 6
-    assert max(sizes) - min(sizes) <= 1
+    phases = phases_on_a_large_gpu(sketch.returning(x))
+    assert [len(launch) for launch in group_into_launches(phases, True, runs_once)] == sizes
+
+
+def test_code_for_a_single_run_serves_only_single_runs(tmp_path, monkeypatch):
+    """The device is made to look persistent, and to take a second launch for a single run."""
+    own_traits, compiled = devices._traits, []
+    monkeypatch.setattr(devices, "_opened", devices._opened.__wrapped__)
+    monkeypatch.setattr(devices, "_traits", lambda d: replace(own_traits(d), persistent=True))
+
+    def grouped(phases, persistent, runs_once=False):
+        compiled.append(runs_once)
+        return [[phase] for phase in phases] * (1 + runs_once)
+
+    monkeypatch.setattr(compilation, "group_into_launches", grouped)
+    (path := tmp_path / "m.tflite").write_bytes(negation())
+
+    def by_command():
+        compiled.clear()
+        assert main(["run", str(path), "--backend", "acl_cl", "--random"]) == 0
+        return compiled
+
+    def from_python():
+        compiled.clear()
+        assert tflrun.load(path, "acl_cl").run(np.ones(8, np.float32))[0].tolist() == [-1] * 8
+        return compiled
+
+    assert True in by_command()
+    assert by_command() == []
+    assert from_python() == [False]
+    assert from_python() == []
+    assert by_command() == []
 
 
 @pytest.mark.parametrize("is_returned", [False, True])

@@ -13,7 +13,9 @@ from tflrun.backends.acl_cl.runtime.program import DeviceProgram
 from tflrun.backends.acl_cl.tuning_store import TuningStore
 from tflrun.backends.base import Backend, Precision, RunPasses
 from tflrun.backends.weights import WeightCache
+from tflrun.cache import StaleExecutable
 from tflrun.ir.types import FLOAT64
+from tflrun.process_settings import is_single_run
 
 if TYPE_CHECKING:
     from tflrun.backends.acl_cl.codegen.selection import Chooser
@@ -70,6 +72,8 @@ class OpenCL(Backend):
 
     def load(self, executable: bytes, weights: WeightCache) -> DeviceProgram:
         decoded = records.decode(executable, RECORD_TYPES)
+        if decoded.is_provisional and not is_single_run():
+            raise StaleExecutable
         blocks = [weights.block(layout, upload=self.device.upload) for layout in decoded.blocks]
         return DeviceProgram(
             self.device, decoded, load_programs(self.device, decoded.programs), blocks

@@ -29,6 +29,7 @@ from tflrun.errors import BackendError
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.types import Array
+from tflrun.process_settings import is_single_run
 
 _MOST_SHARED_BLOCKS = 8  # each is an argument of every launch; weights in any others are copied
 _MOST_PACKERS = 4  # NumPy releases the GIL, and the other cores build programs
@@ -85,6 +86,7 @@ class Compilation:
             tuple(self._layouts),
             tuple((v.shape, v.dtype) for v in self._segment.outputs[: len(self._segment.donated)]),
             tuple(word for launch in self.launches for word in launch.table),
+            self._is_provisional,
         )
         program = DeviceProgram(device, executable, programs, blocks)
         program.executable = records.encode(executable)
@@ -95,7 +97,11 @@ class Compilation:
         self.phases = schedule(segment, traits, self._selector, self._group_limits)
         constants = self._place_constants()
         blocks = len(self._layouts)
-        groups = group_into_launches(self.phases, self._persistent and traits.persistent)
+        persistent = self._persistent and traits.persistent
+        groups = usual = group_into_launches(self.phases, persistent)
+        if persistent and is_single_run():
+            groups = group_into_launches(self.phases, persistent, runs_once=True)
+        self._is_provisional = len(groups) > len(usual)
         self._memory = MemoryMap(
             segment, self.phases, constants, blocks, traits.allocation_bytes, table_bytes(groups)
         )

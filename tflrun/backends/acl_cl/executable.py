@@ -69,6 +69,7 @@ class Executable(NamedTuple):
     blocks: tuple[BlockLayout, ...]
     donated: tuple[tuple[Shape, DType], ...]
     tables: tuple[int, ...]  # the words that persistent launches interpret
+    is_provisional: bool  # whether it was made for a single run, to compile sooner and run slower
 
 
 RECORD_TYPES = (Port, Arena, Loop, LaunchEntry, Executable, BlockLayout)

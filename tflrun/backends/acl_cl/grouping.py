@@ -3,6 +3,7 @@
 Where the device allows it, consecutive small phases share a persistent launch, with barriers
 between them. One launch for all would run fastest, but each launch is a program, and programs are
 built in parallel. So the phases are cut into a few launches that take equally long to compile.
+Each cut adds about two phases' time to every run.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,17 +12,22 @@ from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.backends.acl_cl.traits import WARP
 
-_CUTS = 5
+_MOST_CUTS = 5  # unless the launches would pass `_MOST_COST`
+_PHASES_PER_CUT = 32
 # A launch's cost to compile, in small routines. NVIDIA's compiler takes about 0.1 s for each.
-_LEAST_COST = 7.5  # a cheaper launch is not worth cutting
-_LEAST_SAVING = 0.7  # for which every run may take one more launch
-_MOST_COST = 20.0  # if the average would be higher, there are more cuts
+_LEAST_COST = 15.0  # a cheaper launch is not worth cutting, or half of this for a single run
+_LEAST_SAVING = 1.0  # for which every run takes one more launch
+_MOST_COST = 26.0  # on average
 
 Part = tuple[Sequence[Phase], bool]  # phases that stay together, and if they may join the last ones
 
 
-def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[Phase]]:
+def group_into_launches(
+    phases: Sequence[Phase], persistent: bool, runs_once: bool = False
+) -> list[list[Phase]]:
     """Group phases by launch. Without `persistent`, each has its own.
+
+    For a program that `runs_once`, only the time to compile counts.
 
     A loop lies within one launch, or else is whole launches, which the host repeats. The equal
     layers of a deep model stay together, since dividing a layer would take a cut in each of them.
@@ -37,8 +43,10 @@ def group_into_launches(phases: Sequence[Phase], persistent: bool) -> list[list[
         return limit
 
     uncut = sum(not may_join for _, may_join in parts)
-    quickest = least_limit(uncut + max(_CUTS, int(total / _MOST_COST)))
-    needed = len(_filled(parts, costs, max(quickest + _LEAST_SAVING, _LEAST_COST)))
+    cuts = _MOST_CUTS if runs_once else min(len(phases) // _PHASES_PER_CUT, _MOST_CUTS)
+    quickest = least_limit(uncut + max(cuts, int(total / _MOST_COST)))
+    enough = _LEAST_COST / 2 if runs_once else max(quickest + _LEAST_SAVING, _LEAST_COST)
+    needed = len(_filled(parts, costs, max(quickest, enough)))
     return _filled(parts, costs, least_limit(needed))
 
 

@@ -29,6 +29,7 @@ from tflrun.io.write.files import (
     write_arrays,
 )
 from tflrun.ir.types import Array
+from tflrun.process_settings import single_run
 
 EXAMPLES = """
 tflrun model.tflite --input x.npy --output y.npy
@@ -85,7 +86,7 @@ def command(
 
             checker = Checker(expect, presenter, options.precision, limits, False, closing)
         arrays, sources = inputs.read(model, keep_pictures=bool(shown.draw))
-        with working("Compiling and running"):
+        with working("Compiling and running"), single_run():
             outputs = model.run(*arrays)
         check = checker.check(outputs) if checker else None
     (origin,) = origins_of(sources) or [Origin()]
