@@ -19,6 +19,7 @@ typedef struct {
     global uint* stalled;  // the flag that the host reads
     uint goal, pending, failed;
     uint opened;  // the clock when this phase's first wait ended, or 0
+    uint began;   // the same for the phase before
 } Gate;
 
 #if PTX
@@ -35,7 +36,20 @@ INLINE uint cycles(void) {
     __asm__ volatile("mov.u32 %0, %%clock;" : "=r"(now));
     return now;
 }
+// These read their register again, so that nothing computed from it is kept across a routine.
+INLINE uint thread_anew(void) {
+    uint id;
+    __asm__ volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+    return id;
+}
+INLINE uint group_anew(void) {
+    uint id;
+    __asm__ volatile("mov.u32 %0, %%ctaid.x;" : "=r"(id));
+    return id;
+}
 #else  // for tests, with one work-group
+#define thread_anew() THREAD
+#define group_anew() get_group_id(0)
 #define observe(word) atomic_or(word, 0)
 #define arrive atomic_inc
 #define cycles() 0

@@ -203,7 +203,7 @@ def _switch(cases: Iterable[Phase], groups: int) -> str:
         lines += [
             f"    case {number}:",
             "        ROLLED",
-            f"        for (int group = get_group_id(0); group < {phase.groups}; {onward}) {{",
+            f"        for (int group = group_anew(); group < {phase.groups}; {onward}) {{",
             *(f"            {call}" for call in calls),
             "        }",
             "        break;",
