@@ -140,7 +140,8 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
 #define VECTOR_OF(item) min((int)((uint)(item) % (GROUP_COLUMNS / LANES)), last_vector)
 #define GATHER(item, top) \
     gather(PASS, product, (top) + ROW_OF(item, top), first_column / LANES + VECTOR_OF(item))
-    Operands operands[BATCH];
+    // NVIDIA's assembler would give a value that may be undefined a register for the whole launch.
+    Operands operands[BATCH] = {0};
 
     // Constant weights are on their way while the last phase ends, and a prologue computes x.
     if (PACKED) EACH_STAGE LOAD_W(stage, stage)
