@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -9,7 +10,7 @@ import pytest
 
 import tflrun
 from tests import segments
-from tests.backends.acl_cl.variants import backend_with, with_drivers_of
+from tests.backends.acl_cl.variants import backend_with, gated_layer, with_drivers_of
 from tests.models import Net
 from tflrun.backends.acl_cl import compilation, list_devices, tuner
 from tflrun.backends.acl_cl.codegen import sources
@@ -200,3 +201,15 @@ def test_a_cascade_takes_only_a_result_that_nothing_else_reads(is_returned):
     phases = phases_on_a_large_gpu(sketch.returning(sketch.window(window), *[inner] * is_returned))
     templates = [routine.template for phase in phases for routine in phase.routines]
     assert templates == (["matrix", "window"] if is_returned else ["cascade"])
+
+
+def test_a_routine_of_one_work_group_is_called_with_a_literal():
+    """NVIDIA's assembler miscompiled a decoder's layer whose argument only it knew to be 0."""
+    sketch = segments.Sketch()
+    sketch.returning(gated_layer(sketch, rows=8))
+    backend = backend_with(is_gpu=True, units=132, threads=256, matrix_units=True, persistent=True)
+    compiled = backend.compilation(*sketch.request(backend))
+    alone = {r.name for phase in compiled.phases for r in phase.routines if r.groups == 1}
+    calls = re.findall(r"(\w+)\(\(.*, scratch, (.*), gate\);", "".join(compiled.sources))
+    assert alone
+    assert {group for name, group in calls if name in alone} == {"0"}

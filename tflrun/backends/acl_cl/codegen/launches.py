@@ -223,7 +223,10 @@ def _dispatch(phase: Phase, addresses: Iterator[str], gate: str = "") -> list[st
             else:
                 address = f"(local char*)scratch + {offset + start * buffer.dtype.itemsize}"
             pointers.append(f"({routine.pointers.kind(buffer)})({address})")
-        call = f"{routine.name}({', '.join(pointers)}, scratch, group - {first}{gate});"
+        # The literal is folded early. NVIDIA's assembler folds `min(a - 1, b)` wrongly if it is the
+        # first to find that an argument is constant.
+        group = f"group - {first}" if routine.groups > 1 else "0"
+        call = f"{routine.name}({', '.join(pointers)}, scratch, {group}{gate});"
         first += routine.groups
         condition = f"if (group < {first}) " if first < phase.groups else ""
         lines.append(f"{'else ' if lines else ''}{condition}{call}")
