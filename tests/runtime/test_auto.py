@@ -40,7 +40,7 @@ def test_a_model_of_middling_size_goes_to_the_gpu_if_it_has_few_operators(operat
     x = net.op("FULLY_CONNECTED", net.input((8, 4096)), weights, None, out=(8, 200))
     for _ in range(operators):
         x = net.op("NEG", x)
-    assert set(homes(tflrun.load(net.model(x)))) == {(home, None)}
+    assert set(homes(tflrun.load(net.model(x), threads=1))) == {(home, None)}
 
 
 @pytest.mark.parametrize(("amx", "home"), [(True, "cpu"), (False, "acl_cl")])
@@ -73,3 +73,9 @@ def test_what_a_fallback_reads_comes_back_with_the_gpus_results():
     assert model.run(np.ones((4, 8), "float32"))[0][0, 0] == -32
     calls = [(step.call.backend, step.call.resident) for step in introspect(model).steps]
     assert calls == [("acl_cl", ()), ("cpu", ())]
+
+
+def test_threads_keep_a_small_model_on_the_cpu_but_not_a_large_one():
+    small, large = (Workload(millions * 10**6, 0, 0, 10, 10) for millions in (5, 50))
+    assert [small.suits_gpu(threads) for threads in (1, 16)] == [True, False]
+    assert [large.suits_gpu(threads) for threads in (1, 16)] == [True, True]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "EMBEDDING_LOOKUP_SPARSE")
 # In microseconds. A core takes these for a million multiply-adds, or for as many results of layers.
 _MULTIPLY_ADDS, _VNNI_BYTES, _AMX_BYTES, _RESULTS = 15, 5, 2, 250
-_SHARED_LAYER = 1  # threads lose this much more on a layer so small than they gain
+_SHARED_LAYER = 2  # threads add this for each layer, and gain the square root of their number
 _GPU_RUN, _GPU_LAYER, _GPU_OPERATOR = 31, 2, 0.2
 
 
@@ -37,7 +37,8 @@ class Workload(NamedTuple):
 
     def suits_gpu(self, threads: int) -> bool:
         on_gpu = _GPU_RUN + _GPU_LAYER * self.layers + _GPU_OPERATOR * self.operators
-        spare = 1e6 * (on_gpu - _SHARED_LAYER * self.layers * (threads > 1))
+        # One core's time at which the CPU ties. It uses its threads only where they gain.
+        spare = 1e6 * max(on_gpu, (on_gpu - _SHARED_LAYER * self.layers) * math.sqrt(threads))
         spare -= _MULTIPLY_ADDS * self.multiply_adds + _RESULTS * self.results
         if not _AMX_BYTES * self.byte_products <= spare <= _MULTIPLY_ADDS * self.byte_products:
             return spare < _AMX_BYTES * self.byte_products  # without asking, which may load LLVM
