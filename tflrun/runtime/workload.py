@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _LOOKUPS = ("GATHER", "GATHER_ND", "EMBEDDING_LOOKUP", "EMBEDDING_LOOKUP_SPARSE")
 # In microseconds. A core takes these for a million multiply-adds, or for as many results of layers.
-_MULTIPLY_ADDS, _VNNI_BYTES, _AMX_BYTES, _RESULTS = 15, 5, 2, 250
+_MULTIPLY_ADDS, _VNNI_BYTES, _AMX_BYTES, _RESULTS = 13, 5, 2, 230
 _SHARED_LAYER = 2  # threads add this for each layer, and gain the square root of their number
 _GPU_RUN, _GPU_LAYER, _GPU_OPERATOR = 31, 2, 0.2
 
@@ -30,13 +30,15 @@ class Workload(NamedTuple):
     results: int  # elements that layers give
     layers: int  # one that quantizes its input first counts twice
     operators: int
+    depthwise: int = 0  # the layers that a GPU may compute together with the one before
 
     @staticmethod
     def of(nodes: Iterable[Node]) -> Workload:
-        return Workload(*map(sum, zip((0,) * 5, *map(_count, nodes), strict=True)))
+        return Workload(*map(sum, zip((0,) * 6, *map(_count, nodes), strict=True)))
 
     def suits_gpu(self, threads: int) -> bool:
-        on_gpu = _GPU_RUN + _GPU_LAYER * self.layers + _GPU_OPERATOR * self.operators
+        on_gpu = _GPU_RUN + _GPU_OPERATOR * self.operators
+        on_gpu += _GPU_LAYER * (self.layers - self.depthwise)
         # One core's time at which the CPU ties. It uses its threads only where they gain.
         spare = 1e6 * max(on_gpu, (on_gpu - _SHARED_LAYER * self.layers) * math.sqrt(threads))
         spare -= _MULTIPLY_ADDS * self.multiply_adds + _RESULTS * self.results
@@ -56,9 +58,11 @@ def _count(node: Node) -> Workload:
         return Workload(size, 0, 0, 0, 1)
     products = size * max(math.prod(weights.shape) // max(shape[-1], 1), 1)
     has_bytes, output = weights.dtype.itemsize == 1, node.output.dtype
-    is_dot = has_bytes and output.itemsize != 2 and node.op != "DEPTHWISE_CONV_2D"
+    is_depthwise = node.op == "DEPTHWISE_CONV_2D"
+    is_dot = has_bytes and output.itemsize != 2 and not is_depthwise
     layers = 1 + (has_bytes and output.kind == "f")
-    return Workload(products * (not is_dot), products * is_dot, size, layers, 1)
+    fused = int(is_depthwise and layers == 1)
+    return Workload(products * (not is_dot), products * is_dot, size, layers, 1, fused)
 
 
 def _byte_cost() -> int:
