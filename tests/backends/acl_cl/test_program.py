@@ -152,11 +152,11 @@ def phases_on_a_large_gpu(sketch):
     return schedule(run_passes(segment, backend), traits, selector, {})
 
 
-@pytest.mark.parametrize(("runs_once", "sizes"), [(False, [24] * 2), (True, [8] * 6)])
+@pytest.mark.parametrize(("runs_once", "sizes"), [(False, [21] * 2), (True, [6] * 7)])
 def test_distinct_layers_are_shared_evenly_among_a_few_launches(runs_once, sizes):
     sketch = segments.Sketch()
     x = sketch.input((16, 16))
-    for width in range(20, 20 + 4 * 48, 4):
+    for width in range(20, 20 + 4 * 42, 4):
         x = sketch.matmul(x, sketch.weights((width, x.shape[-1])))
     phases = phases_on_a_large_gpu(sketch.returning(x))
     assert [len(launch) for launch in group_into_launches(phases, True, runs_once)] == sizes

@@ -12,10 +12,10 @@ from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.backends.acl_cl.traits import WARP
 
-_MOST_CUTS = 5  # unless the launches would pass `_MOST_COST`
+_MOST_CUTS = 6  # one for each worker that builds, unless the launches would pass `_MOST_COST`
 _PHASES_PER_CUT = 32
 # A launch's cost to compile, in small routines. NVIDIA's compiler takes about 0.1 s for each.
-_LEAST_COST = 15.0  # a cheaper launch is not worth cutting, or half of this for a single run
+_LEAST_COST, _LEAST_COST_ONCE = 15.0, 6.0  # a cheaper launch is not worth cutting
 _LEAST_SAVING = 1.0  # for which every run takes one more launch
 _MOST_COST = 26.0  # on average
 
@@ -45,7 +45,7 @@ def group_into_launches(
     uncut = sum(not may_join for _, may_join in parts)
     cuts = _MOST_CUTS if runs_once else min(len(phases) // _PHASES_PER_CUT, _MOST_CUTS)
     quickest = least_limit(uncut + max(cuts, int(total / _MOST_COST)))
-    enough = _LEAST_COST / 2 if runs_once else max(quickest + _LEAST_SAVING, _LEAST_COST)
+    enough = _LEAST_COST_ONCE if runs_once else max(quickest + _LEAST_SAVING, _LEAST_COST)
     needed = len(_filled(parts, costs, max(quickest, enough)))
     return _filled(parts, costs, least_limit(needed))
 
