@@ -152,14 +152,14 @@ def phases_on_a_large_gpu(sketch):
     return schedule(run_passes(segment, backend), traits, selector, {})
 
 
-@pytest.mark.parametrize(("runs_once", "sizes"), [(False, [21] * 2), (True, [6] * 7)])
-def test_distinct_layers_are_shared_evenly_among_a_few_launches(runs_once, sizes):
+@pytest.mark.parametrize(("workers", "sizes"), [(0, [21] * 2), (2, [14] * 3), (6, [6] * 7)])
+def test_distinct_layers_are_shared_evenly_among_a_few_launches(workers, sizes):
     sketch = segments.Sketch()
     x = sketch.input((16, 16))
     for width in range(20, 20 + 4 * 42, 4):
         x = sketch.matmul(x, sketch.weights((width, x.shape[-1])))
     phases = phases_on_a_large_gpu(sketch.returning(x))
-    assert [len(launch) for launch in group_into_launches(phases, True, runs_once)] == sizes
+    assert [len(launch) for launch in group_into_launches(phases, True, workers)] == sizes
 
 
 def test_code_for_a_single_run_serves_only_single_runs(tmp_path, monkeypatch):
@@ -168,10 +168,11 @@ def test_code_for_a_single_run_serves_only_single_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_opened", devices._opened.__wrapped__)
     monkeypatch.setattr(devices, "_traits", lambda d: replace(own_traits(d), persistent=True))
 
-    def grouped(phases, persistent, runs_once=False):
-        compiled.append(runs_once)
-        return [[phase] for phase in phases] * (1 + runs_once)
+    def grouped(phases, persistent, for_workers=0):
+        compiled.append(for_workers)
+        return [[phase] for phase in phases] * (1 + for_workers)
 
+    monkeypatch.setattr(compilation, "room_for_workers", lambda device: 1)
     monkeypatch.setattr(compilation, "group_into_launches", grouped)
     (path := tmp_path / "m.tflite").write_bytes(negation())
 
@@ -185,9 +186,9 @@ def test_code_for_a_single_run_serves_only_single_runs(tmp_path, monkeypatch):
         assert tflrun.load(path, "acl_cl").run(np.ones(8, np.float32))[0].tolist() == [-1] * 8
         return compiled
 
-    assert True in by_command()
+    assert 1 in by_command()
     assert by_command() == []
-    assert from_python() == [False]
+    assert from_python() == [0]
     assert from_python() == []
     assert by_command() == []
 

@@ -22,6 +22,7 @@ from tflrun.backends.acl_cl.runtime.binaries import binary_key, build_programs, 
 from tflrun.backends.acl_cl.runtime.devices import Device
 from tflrun.backends.acl_cl.runtime.parallel_build import build_ahead
 from tflrun.backends.acl_cl.runtime.program import DeviceProgram
+from tflrun.backends.acl_cl.runtime.workers import room_for_workers
 from tflrun.backends.acl_cl.schedule import schedule
 from tflrun.backends.weights import Block, BlockLayout, WeightCache
 from tflrun.cores import usable_cores
@@ -100,7 +101,7 @@ class Compilation:
         persistent = self._persistent and traits.persistent
         groups = usual = group_into_launches(self.phases, persistent)
         if persistent and is_single_run():
-            groups = group_into_launches(self.phases, persistent, runs_once=True)
+            groups = group_into_launches(self.phases, persistent, room_for_workers(self._device))
         self._is_provisional = len(groups) > len(usual)
         self._memory = MemoryMap(
             segment, self.phases, constants, blocks, traits.allocation_bytes, table_bytes(groups)

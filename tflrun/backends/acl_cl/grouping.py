@@ -12,8 +12,7 @@ from tflrun.backends.acl_cl.codegen.routine import Routine
 from tflrun.backends.acl_cl.schedule import Phase
 from tflrun.backends.acl_cl.traits import WARP
 
-_MOST_CUTS = 6  # one for each worker that builds, unless the launches would pass `_MOST_COST`
-_PHASES_PER_CUT = 32
+_PHASES_PER_CUT, _MOST_CUTS = 32, 6  # unless the launches would pass `_MOST_COST`
 # A launch's cost to compile, in small routines. NVIDIA's compiler takes about 0.1 s for each.
 _LEAST_COST, _LEAST_COST_ONCE = 15.0, 6.0  # a cheaper launch is not worth cutting
 _LEAST_SAVING = 1.0  # for which every run takes one more launch
@@ -23,11 +22,12 @@ Part = tuple[Sequence[Phase], bool]  # phases that stay together, and if they ma
 
 
 def group_into_launches(
-    phases: Sequence[Phase], persistent: bool, runs_once: bool = False
+    phases: Sequence[Phase], persistent: bool, for_workers: int = 0
 ) -> list[list[Phase]]:
     """Group phases by launch. Without `persistent`, each has its own.
 
-    For a program that `runs_once`, only the time to compile counts.
+    A program that runs once is cut `for_workers`: only the time to compile counts, and that many
+    processes help this one.
 
     A loop lies within one launch, or else is whole launches, which the host repeats. The equal
     layers of a deep model stay together, since dividing a layer would take a cut in each of them.
@@ -43,9 +43,9 @@ def group_into_launches(
         return limit
 
     uncut = sum(not may_join for _, may_join in parts)
-    cuts = _MOST_CUTS if runs_once else min(len(phases) // _PHASES_PER_CUT, _MOST_CUTS)
+    cuts = for_workers or min(len(phases) // _PHASES_PER_CUT, _MOST_CUTS)
     quickest = least_limit(uncut + max(cuts, int(total / _MOST_COST)))
-    enough = _LEAST_COST_ONCE if runs_once else max(quickest + _LEAST_SAVING, _LEAST_COST)
+    enough = _LEAST_COST_ONCE if for_workers else max(quickest + _LEAST_SAVING, _LEAST_COST)
     needed = len(_filled(parts, costs, max(quickest, enough)))
     return _filled(parts, costs, least_limit(needed))
 

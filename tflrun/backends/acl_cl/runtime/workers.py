@@ -75,7 +75,7 @@ def borrowed_workers(device: Device, least: int) -> Iterator[list[Worker]]:
     with _idle_lock:
         workers = [worker for worker in _idle.pop(device, ()) if worker.process.poll() is None]
     with suppress(OSError, RuntimeError, ValueError):
-        while len(workers) < min(least, _room(device)):
+        while len(workers) < min(least, room_for_workers(device)):
             workers.append(Worker(device))
     try:
         yield workers
@@ -91,7 +91,7 @@ def give_back(device: Device, workers: list[Worker]) -> None:
         _idle[device] += workers
 
 
-def _room(device: Device) -> int:
+def room_for_workers(device: Device) -> int:
     if not (device.traits.is_gpu and sys.executable) or getattr(sys, "frozen", False):
         return 0
     by_memory = device.handle.global_mem_size // _DEVICE_BYTES_PER_WORKER
