@@ -38,8 +38,13 @@ def as_files(folder, samples):
 @pytest.fixture
 def runs(monkeypatch):
     """The shape of the first input of each run."""
-    shapes, run = [], Executor.execute
-    monkeypatch.setattr(Executor, "execute", lambda e, x: shapes.append(x[0].shape) or run(e, x))
+    shapes, run = [], Executor.run
+
+    def recorded(executor, x, *named):
+        shapes.append(x[0].shape)
+        return run(executor, x, *named)
+
+    monkeypatch.setattr(Executor, "run", recorded)
     return shapes
 
 
@@ -187,14 +192,14 @@ def test_a_sample_that_fails_to_run_is_named(batch, backend, shell):
 
 @pytest.mark.parametrize("output", ["-o y.npy", "-o y.jsonl", "--json"])
 def test_finished_results_survive_an_interrupt(output, shell, monkeypatch):
-    run = Executor.execute
+    run = Executor.run
 
-    def interrupted(model, x):
+    def interrupted(model, x, *named):
         if x[0][0, 0] == X[6, 0, 0]:
             raise KeyboardInterrupt
-        return run(model, x)
+        return run(model, x, *named)
 
-    monkeypatch.setattr(Executor, "execute", interrupted)
+    monkeypatch.setattr(Executor, "run", interrupted)
     ending = shell(f"m.tflite -i x.npy --stream {output}", negating())
     assert ending.status == 130
     kept = {

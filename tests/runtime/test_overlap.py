@@ -1,5 +1,7 @@
 """A stream may start a sample before the last has finished. Nothing else may show it."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -35,9 +37,9 @@ def test_results_are_in_order_and_the_callers_own(backend):
 
 def test_the_next_run_is_queued_before_a_result_is_given(on_device, monkeypatch):
     model, program = on_device
-    launches, launch = [], program._launch
-    monkeypatch.setattr(program, "_launch", lambda queue: launches.append(launch(queue)))
-    assert [len(launches) for _ in model.stream(X[:4])] == [2, 3, 4, 4]
+    enqueue = Mock(wraps=program._enqueue)
+    monkeypatch.setattr(program, "_enqueue", enqueue)
+    assert [enqueue.call_count for _ in model.stream(X[:4])] == [2, 3, 4, 4]
 
 
 def test_a_generator_is_not_asked_early(backend):
