@@ -111,11 +111,11 @@ class _Matcher:
     def _writer(self, buffer: Buffer, readers: int = 1) -> Kernel | None:
         """Return the one kernel that fills a buffer, in order, if it has this many readers."""
         writers = self._writers[buffer]
-        if len(writers) != 1 or self._readers[buffer] != readers or len(writers[0].stores) != 1:
+        if len(writers) != 1 or self._readers[buffer] != readers:
             return None
-        kernel, store = writers[0], writers[0].stores[0]
-        plain = store.mask is TRUE and store.address is _in_order(kernel)
-        return kernel if plain and buffer.dtype == FLOAT32 and kernel.size == buffer.size else None
+        (kernel,) = writers
+        fills = kernel.dense_store and kernel.size == buffer.size
+        return kernel if fills and buffer.dtype == FLOAT32 else None
 
     def _before_copy(self, view: View) -> View:
         """Return the same elements where they came from, if a kernel has only copied them."""
@@ -166,10 +166,6 @@ class _Matcher:
                 if same and (earlier := self._chain(source, maps=maps + 1)):
                     return [*earlier, kernel]
         return None
-
-
-def _in_order(kernel: Kernel) -> Index:
-    return ravel(coordinates(kernel.shape), kernel.shape)
 
 
 def _swapped(axes: tuple[T, ...]) -> tuple[T, ...]:

@@ -58,6 +58,11 @@ def inlined_producer(kernel: Kernel) -> Kernel | None:
     return kernel.prologue[0] if isinstance(kernel, Prefaced) and kernel.is_inlined else None
 
 
+def cascaded_layer(kernel: Kernel) -> Kernel | None:
+    """Return the contraction that a window computes band by band, if it is a cascade."""
+    return inlined_producer(kernel) if kernel.kind == "window" else None
+
+
 def rows_of(kernel: Kernel) -> int:
     return math.prod(kernel.shape[: kernel.row_rank])
 

@@ -14,7 +14,12 @@ from tflrun.backends.acl_cl.codegen.selection import Selector, takes_inlined_ope
 from tflrun.backends.acl_cl.executable import Loop
 from tflrun.backends.acl_cl.inlined_operands import with_inlined_operands
 from tflrun.backends.acl_cl.loops import runs
-from tflrun.backends.acl_cl.prologues import Prefaced, inlined_producer, with_prologues
+from tflrun.backends.acl_cl.prologues import (
+    Prefaced,
+    cascaded_layer,
+    inlined_producer,
+    with_prologues,
+)
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.classes import dataclass
 from tflrun.ir.buffer import Buffer
@@ -84,7 +89,7 @@ def _phases(
         return kernel.origin not in group_limits and not _is_large(kernel, traits)
 
     def may_inline(kernel: Kernel) -> bool:
-        if kernel.kind == "window" and _is_large(kernel, traits):
+        if cascaded_layer(kernel) and _is_large(kernel, traits):
             return kernel.origin not in group_limits and takes_inlined_operand(kernel, for_large)
         return is_usual(kernel) and takes_inlined_operand(kernel, traits)
 
@@ -101,7 +106,7 @@ def _phases(
     for kernel, level in levels(kernels).items():
         by_level[level].append(kernel)
     for _, members in sorted(by_level.items()):
-        plain = [k for k in members if not isinstance(k, Prefaced) or k.kind == "window"]
+        plain = [k for k in members if not isinstance(k, Prefaced) or cascaded_layer(k)]
         large = [kernel for kernel in plain if _is_large(kernel, traits)]
         for kernel in large:
             yield phase([kernel], for_large.threads, large=True)
@@ -130,7 +135,7 @@ def _effort(kernel: Kernel) -> int:
 
 
 def _is_large(kernel: Kernel, traits: Traits) -> bool:
-    if kernel.kind == "window" and (producer := inlined_producer(kernel)):
+    if producer := cascaded_layer(kernel):
         return _is_large(producer, traits)
     # A cache is large, but a token writes only a window of it, and attention skips most of it.
     moved = sum(min(b.nbytes, kernel.size * b.dtype.itemsize) for b in kernel.writes)

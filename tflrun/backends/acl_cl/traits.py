@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WARP = 32  # the work-items that use a matrix unit together
+REGISTERS = 176  # of a work-item on NVIDIA, apart from those for addresses
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from tflrun.backends.acl_cl.codegen.matrix_tilings import FULL_GROUP, Problem
 from tflrun.backends.acl_cl.codegen.routine import Tiling
-from tflrun.backends.acl_cl.traits import WARP
+from tflrun.backends.acl_cl.traits import REGISTERS, WARP
 from tflrun.ir.sliding import Sliding
 from tflrun.ir.types import Shape, ceil_div
 
 _MOST_LOADS = 12  # of x, for each pixel
 _MOST_TAPS = 25
-_REGISTERS = 176  # of a work-item, for the operands
 
 
 class Cascade(NamedTuple):
@@ -53,7 +52,7 @@ def ranked(cascade: Cascade, warps: int, units: int, local_bytes: int) -> list[T
     for band, channels in product(sorted(bands), (1, 2, 4)):
         # A loop of several rounds keeps float32 weights split, which doubles them.
         words = 16 if problem.split and cascade.rounds(band, warps) > 1 else 8
-        fits = problem.steps * (channels * words + 4) <= _REGISTERS
+        fits = problem.steps * (channels * words + 4) <= REGISTERS
         fits = channels == 1 or (fits and 8 * channels < problem.columns)
         if fits and cascade.local_bytes(band, channels) <= local_bytes:
             tiling = {"BAND": band, "CHANNEL_TILES": channels}

@@ -5,7 +5,7 @@ from tflrun.backends.acl_cl.codegen.cascade_tilings import Cascade, is_faster, r
 from tflrun.backends.acl_cl.codegen.expressions import literal, register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
-from tflrun.backends.acl_cl.prologues import inlined_producer
+from tflrun.backends.acl_cl.prologues import cascaded_layer
 from tflrun.backends.acl_cl.traits import WARP, Traits
 from tflrun.ir.expr import substitute
 from tflrun.ir.index import coordinate
@@ -17,7 +17,7 @@ _RESERVED_BYTES = 1024  # of local memory, for a persistent launch's table and g
 
 
 def _parts(kernel: Kernel) -> tuple[Kernel, Window]:
-    producer = inlined_producer(kernel)
+    producer = cascaded_layer(kernel)
     assert producer
     assert isinstance(kernel.core, Window)
     return producer, kernel.core

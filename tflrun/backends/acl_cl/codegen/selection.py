@@ -22,7 +22,7 @@ from tflrun.backends.acl_cl.codegen import (
 from tflrun.backends.acl_cl.codegen.gemm import Gemm
 from tflrun.backends.acl_cl.codegen.packing import Packing
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
-from tflrun.backends.acl_cl.prologues import FEW_ROWS, Prefaced, inlined_producer
+from tflrun.backends.acl_cl.prologues import FEW_ROWS, Prefaced, cascaded_layer
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.values import placeholder
 from tflrun.backends.weights import WeightCache
@@ -61,7 +61,7 @@ def _template(kernel: Kernel, traits: Traits) -> tuple[Template, Mapping[str, Pa
         on_matrix_units = traits.has_warps and matrix_attention.takes(core)
         return matrix_attention if on_matrix_units else attention, {}
     if isinstance(core, Window):
-        return cascades if inlined_producer(kernel) else windows, {}
+        return cascades if cascaded_layer(kernel) else windows, {}
     return rows if kernel.kind == "reduce" else maps, {}
 
 
@@ -76,7 +76,7 @@ def takes_prologue(kernel: Kernel, traits: Traits) -> bool:
 
 def takes_inlined_operand(kernel: Kernel, traits: Traits) -> bool:
     """Return whether a kernel's template can compute its inlined producer."""
-    if kernel.kind == "window":
+    if cascaded_layer(kernel):
         return cascades.takes(kernel, traits)
     return _template(kernel, traits)[0] is matrices and matrices.loads_whole_vectors(kernel)
 
@@ -165,6 +165,6 @@ def _describe(kernel: Kernel, traits: Traits) -> str:
     elif core:
         parts += [core.k.dtype, *core.k.shape[-2:]]
     parts += [reduction.extent for reduction in reductions(kernel.expressions)]
-    if kernel.kind == "window" and (producer := inlined_producer(kernel)):
+    if producer := cascaded_layer(kernel):
         return " ".join(map(str, [*parts, "after", _describe(producer, traits)]))
     return " ".join(map(str, [*parts, "on", traits.units, traits.threads]))

@@ -6,7 +6,7 @@ from itertools import product
 from tflrun.backends.acl_cl.codegen.expressions import literal, multiply_add, register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for, stores_at
 from tflrun.backends.acl_cl.codegen.routine import Parameters, Routine, Tiling
-from tflrun.backends.acl_cl.traits import Traits
+from tflrun.backends.acl_cl.traits import REGISTERS, Traits
 from tflrun.ir.expr import constant
 from tflrun.ir.functions import where
 from tflrun.ir.index import Index, coordinate
@@ -17,7 +17,6 @@ from tflrun.ir.types import ceil_div
 
 _MOST_UNROLLED_LOADS = 96
 _MOST_PRELOADS = 48
-_REGISTERS = 176  # of a work-item on NVIDIA, apart from those for addresses
 _PLACE = "int y, int x, int vector"
 
 
@@ -59,9 +58,9 @@ def _preloads(core: Window, tiling: Tiling, traits: Traits) -> tuple[bool, bool]
     patch, lanes = (tiling["PATCH_Y"], tiling["PATCH_X"]), tiling["LANES"]
     loads = _loads(core.sliding, patch)
     taken = loads * ceil_div(lanes * core.x.dtype.itemsize, 4) + math.prod(patch) * lanes
-    inputs = traits.has_warps and loads <= _MOST_PRELOADS and taken <= _REGISTERS - 4 * lanes
+    inputs = traits.has_warps and loads <= _MOST_PRELOADS and taken <= REGISTERS - 4 * lanes
     is_constant = core.w is not None and core.w.buffer.data is not None
-    return inputs, inputs and is_constant and taken + core.sliding.taps * lanes <= _REGISTERS
+    return inputs, inputs and is_constant and taken + core.sliding.taps * lanes <= REGISTERS
 
 
 def _cycles(kernel: Kernel, tiling: Tiling, traits: Traits) -> float:
