@@ -46,14 +46,19 @@ class Use(NamedTuple):
     free: FreeUse | None = None  # if so, `inputs` leaves out the parameters
 
 
+Confirm = Callable[[], bool]  # waits for a queued run, and returns whether it succeeded
+
+
 class BoundRun(NamedTuple):
     """`run` takes the arguments, and returns the outputs as new arrays.
 
     It returns None, and may be repeated in another way, if a guard, a check or a speculation fails.
+    A device may also have `queue`, which starts the same run and drops its outputs.
     """
 
     run: Callable[..., list[Array] | None]
     resident: Sequence[Any]  # by position, the `DeviceArray` in which it leaves each other result
+    queue: Callable[..., Confirm | None] | None = None
 
 
 def suit(arrays: Sequence[Any], arguments: Sequence[Argument]) -> bool:

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tflrun.backends.base import Program, Retry, Timing
+from tflrun.backends.binding import Confirm
 from tflrun.backends.placement import Placement
 from tflrun.backends.values import Value, Values, frozen, on_host
 from tflrun.errors import BackendError, InputError, ModelError
@@ -125,6 +126,17 @@ class Executor:
                 unfinished.append(sample)
             while unfinished:
                 yield self.run(unfinished.popleft())
+
+    def queue(self, inputs: Sequence[Array]) -> Confirm:
+        """Run for the effect on the state alone. A GPU may do that while the caller goes on.
+
+        Until the run is confirmed, the state may be wrong, and so may the results of later runs.
+        """
+        with self._lock:
+            if isinstance(self._replay, Replay) and (confirm := self._replay.queue(inputs)):
+                return confirm
+        self.run(inputs)
+        return lambda: True
 
     def compile(self, wait: bool = True) -> None:
         """Build or load the forecast's programs now. A backend's failure is left to the run."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tflrun.backends.base import Backend, Settings
+from tflrun.backends.binding import Confirm
 from tflrun.backends.placement import Placement
 from tflrun.backends.table import BackendTable
 from tflrun.backends.values import Value
@@ -97,6 +98,10 @@ class Inspector:
     def execute(self, inputs: Sequence[Array]) -> list[Array]:
         """Run on arrays of the right types, even in shapes that the model does not declare free."""
         return self._executor.execute(inputs)
+
+    def queue(self, inputs: Sequence[Array]) -> Confirm:
+        """Run for the effect on the state, which holds once the returned function gives True."""
+        return self._executor.queue(inputs)
 
     def run_each(self, samples: Iterator[Sequence[Any]]) -> Iterator[list[Array]]:
         """Run each sample in turn, reading ahead. No other thread may use the model meanwhile."""

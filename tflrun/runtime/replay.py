@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from tflrun.backends.base import Program, Retry
-from tflrun.backends.binding import Use, suit
+from tflrun.backends.binding import Confirm, Use, suit
 from tflrun.backends.values import Value
 from tflrun.errors import BackendError
 from tflrun.ir.types import Array
@@ -34,6 +34,7 @@ class _Binding(NamedTuple):
 
     run: Callable[..., list[Array] | None]
     state: dict[Hashable, Value]  # the slots that it writes
+    queue: Callable[..., Confirm | None] | None
 
 
 class Replay:
@@ -106,6 +107,15 @@ class Replay:
         except _UNUSUAL:
             return None
 
+    def queue(self, inputs: Sequence[Any]) -> Confirm | None:
+        """Start a run that updates its state in place, or return None if it cannot be queued."""
+        with suppress(KeyError, TypeError, *_UNUSUAL):
+            _, written, queue = self._bindings[self._buffers_of(self._state)]
+            if queue and (confirm := queue(*inputs)):
+                self._state.update(written)
+                return confirm
+        return None
+
     @property
     def can_overlap(self) -> bool:
         """A run that starts early cannot be taken back, so it must not depend on the last."""
@@ -143,7 +153,7 @@ class Replay:
         if not self._may_bind:
             return self._run_unbound(inputs)
         try:
-            run, written = self._bindings[self._buffers_of(self._state)]
+            run, written, _ = self._bindings[self._buffers_of(self._state)]
         except (KeyError, TypeError):  # new buffers, or else state that is absent or on the host
             if not (self._free or suit(inputs, self._arguments)):
                 return None
@@ -177,7 +187,7 @@ class Replay:
         if not (bound := self.program.bind(use)):
             return False
         written = {key: bound.resident[at] for key, at in self._written}
-        self._bindings[self._buffers_of(self._state)] = _Binding(bound.run, written)
+        self._bindings[self._buffers_of(self._state)] = _Binding(bound.run, written, bound.queue)
         if not (state or written or self._call.has_open_loops):
             self._stateless = bound.run
         return True

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 
+from tflrun.backends.binding import Confirm
 from tflrun.backends.pages import trim_heap
 from tflrun.bundles import open_source
 from tflrun.bundles.bundle import DECODER, Bundle
@@ -27,6 +28,7 @@ from tflrun.text.signatures import EMBEDDERS, MEANINGS, find_decoder
 _TOKENS_PER_CALL, _TOKENS_PER_GPU_CALL = 4, 64
 _HUB_NAME = re.compile(r"(?!.*\.(tflite|litertlm|task)$)[\w-]+/[\w.-]+", re.IGNORECASE)
 _UNKNOWN = -1  # in place of the tokens of a call that has not finished
+_Call = tuple[int, Sequence[int], int]  # a signature's length, its tokens, and their first position
 
 
 def open_decoder(path: Source) -> tuple[ModelFile, Bundle | None]:
@@ -125,9 +127,16 @@ class Decoder:
 
         A prefill signature gives no logits, so the last token goes through `decode`.
         """
+        start, calls = len(self.tokens), []
         for length in self._pending:
-            start = len(self.tokens)
-            self._run(length, prompt[start : min(start + length, len(prompt) - 1)])
+            calls.append((length, prompt[start : min(start + length, len(prompt) - 1)], start))
+            start += length
+        last = (1, prompt[-1:], len(prompt) - 1)
+        if self._found.can_rewind and (logits := self._run_overlapped(calls, last)) is not None:
+            self.tokens[:] = prompt
+            return logits
+        for length, tokens, _ in calls:
+            self._run(length, tokens)
         return self.decode(prompt[-1])
 
     def decode(self, token: int) -> Array:
@@ -140,14 +149,33 @@ class Decoder:
         return [feed.array for feed in self._calls[1][1]]
 
     def _run(self, length: int, tokens: Sequence[int]) -> Sequence[Array]:
-        model, inputs = self._calls[length]
         start = len(self.tokens)
-        for feed in inputs:
-            feed.fill(tokens, start)
+        model, inputs = self._fed(length, tokens, start)
         self.tokens.append(_UNKNOWN)  # after a Ctrl-C, the cache may or may not have them
-        outputs = model.run(*[feed.array for feed in inputs])
+        outputs = model.run(*inputs)
         self.tokens[start:] = tokens
         return outputs
+
+    def _run_overlapped(self, calls: Sequence[_Call], last: _Call) -> Array | None:
+        """Start each call before waiting for the one before it, so that a GPU never idles.
+
+        Returns the last call's logits, or None if one failed. All must then be repeated.
+        """
+        unconfirmed: list[Confirm] = []
+        for call in calls:
+            model, inputs = self._fed(*call)
+            unconfirmed.append(introspect(model).queue(inputs))
+            if len(unconfirmed) > 1 and not unconfirmed.pop(0)():
+                return None
+        model, inputs = self._fed(*last)
+        logits = model.run(*inputs)[self._logits].reshape(-1)
+        return logits if all(confirm() for confirm in unconfirmed) else None
+
+    def _fed(self, length: int, tokens: Sequence[int], start: int) -> tuple[Model, list[Array]]:
+        model, inputs = self._calls[length]
+        for feed in inputs:
+            feed.fill(tokens, start)
+        return model, [feed.array for feed in inputs]
 
     @property
     def _is_on_gpu(self) -> bool:

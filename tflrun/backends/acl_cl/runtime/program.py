@@ -73,19 +73,18 @@ class DeviceProgram(Program):
     def bind(self, use: Use) -> BoundRun | None:
         if any(port.resident for port in self._layout.outputs):
             return None
-        return bound_run.bind(use, self._donated, self._results_of)
+        return bound_run.bind(use, self._donated, self._results_of, self._start)
 
     def run_each(self, samples: Iterable[Sequence[Value]]) -> Iterator[list[Value]]:
         """Run each sample, queuing it before waiting for the last, so the device never idles."""
         finish_last = None
-        with driver_errors("running"):
-            for inputs in samples:
-                finish = self._start(inputs)
-                if finish_last:
-                    yield finish_last()
-                finish_last = finish
+        for inputs in samples:
+            finish = self._start(inputs)
             if finish_last:
                 yield finish_last()
+            finish_last = finish
+        if finish_last:
+            yield finish_last()
 
     def profile(self, inputs: Sequence[Value]) -> tuple[list[Value], list[Timing]]:
         donated, queue = self._donated.bind(inputs), self._device.timing_queue
@@ -122,12 +121,14 @@ class DeviceProgram(Program):
 
     def _start(self, inputs: Sequence[Value]) -> Callable[[], list[Value]]:
         """Queue a run, and return the function that waits for its results."""
-        queue, transfers = self._device.queue, self._idle_transfers()
-        uploads, _, downloads = self._enqueue(queue, transfers, inputs, wait=False)
-        queue.flush()
+        with driver_errors("running"):
+            queue, transfers = self._device.queue, self._idle_transfers()
+            uploads, _, downloads = self._enqueue(queue, transfers, inputs, wait=False)
+            queue.flush()
 
         def finish() -> list[Value]:
-            cl.wait_for_events([*uploads, *downloads])
+            with driver_errors("running"):
+                cl.wait_for_events([*uploads, *downloads])
             if transfers.stalled:  # the flag stays set, so the repeated run reports it
                 raise Retry(SEPARATE_LAUNCHES, lasting=True)
             results = transfers.results()
