@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from tflrun.backends.cpu import codegen
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.host import host_target
 from tflrun.cores import usable_cores
+from tflrun.ir.functions import sigmoid
 
 
 def runner(threads):
@@ -33,15 +35,15 @@ def test_many_threads_and_programs_at_once_give_the_same_bits():
         assert all(callers.map(agrees, [runner(2), runner(2), runner(4 * os.cpu_count())]))
 
 
-def widths_of(side, monkeypatch):
-    """Return the widths on 16 threads of three convolutions and their padding."""
+def convolutions(sketch, side):
+    x = sketch.input((1, side, side, 8))
+    for _ in range(3):
+        x = layer(sketch, x, 8, (3, 3))
+    return x
 
-    def layers(sketch):
-        x = sketch.input((1, side, side, 8))
-        for _ in range(3):
-            x = layer(sketch, x, 8, (3, 3))
-        return x
 
+def widths_of(layers, monkeypatch):
+    """Return the width on 16 threads of each routine."""
     chosen, choose = {}, codegen.choose_widths
     monkeypatch.setattr(codegen, "choose_widths", lambda *a: chosen.update(choose(*a)) or chosen)
     sketch = sketched(layers)
@@ -50,11 +52,21 @@ def widths_of(side, monkeypatch):
 
 
 def test_tiny_layers_stay_on_one_thread(monkeypatch):
-    assert set(widths_of(4, monkeypatch)) == {1}
+    assert set(widths_of(partial(convolutions, side=4), monkeypatch)) == {1}
 
 
 def test_a_cheap_step_between_shared_layers_is_shared_alike(monkeypatch):
-    assert set(widths_of(64, monkeypatch)[1:]) == {16}
+    assert set(widths_of(partial(convolutions, side=64), monkeypatch)[1:]) == {16}
+
+
+def test_an_unrolled_recurrence_whose_weights_stay_cached_is_not_shared(monkeypatch):
+    def steps(sketch):
+        x, w = sketch.input((1, 128)), sketch.weights((128, 128))
+        for _ in range(24):
+            x = sketch.apply(sigmoid, sketch.matmul(x, w))
+        return x
+
+    assert set(widths_of(steps, monkeypatch)) == {1}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks, and reads process times")

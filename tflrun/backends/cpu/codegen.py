@@ -75,7 +75,7 @@ def _without_code(
     for block in blocks:
         own = list(islice(remaining, len(block.kernels)))
         kept = [*(view.buffer for view in block.outputs), *block.inputs, *packed]
-        widths = choose_widths(own, target, threads)
+        widths = choose_widths(own, context)
         if segment.sizes:  # a cascade's bands are worked out for exact shapes
             arranged.append([alone(routine, threads, widths[routine]) for routine in own])
         else:

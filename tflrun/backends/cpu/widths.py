@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.schedule import MEMORY_BYTES_PER_CYCLE, divides_weights, miss_rate
-from tflrun.backends.cpu.target import Target
+from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.sizes import hint
 
@@ -20,27 +20,29 @@ class _Distance(NamedTuple):
 
     barrier_cycles: int
     bytes_per_cycle: float  # that one core fetches from the others
+    # A smaller estimated gain is not worth waking other cores, and on a mesh it is seldom real.
+    least_gain: float
 
 
-_NEAR = _Distance(1500, 8)  # a few cores around one cache, as measured on Zen 5
-_FAR = _Distance(3000, 1.5)  # a server's mesh, as measured on Emerald Rapids
+_NEAR = _Distance(1500, 8, 1.15)  # a few cores around one cache, as measured on Zen 5
+_FAR = _Distance(3000, 1.5, 1.3)  # a server's mesh, as measured on Emerald Rapids
 _MOST_NEAR_CORES = 8
 _BARRIER_CYCLES_PER_THREAD = 150
 _HALO = 0.02  # the part of its input that a thread fetches from others that had the same width
-_LEAST_GAIN = 1.15  # less is not worth waking other cores, and keeping them spinning
 
 
-def choose_widths(routines: Sequence[Routine], target: Target, threads: int) -> dict[Routine, int]:
+def choose_widths(routines: Sequence[Routine], context: Context) -> dict[Routine, int]:
     """Search along the routines for the widths with the least estimated time.
 
     For each width of the latest routine, only the best choice for those before it is kept.
     """
-    serial = dict.fromkeys(routines, 1)
+    serial, target, threads = dict.fromkeys(routines, 1), context.target, context.threads
     if threads == 1:
         return serial
     widths = [*(1 << n for n in range((threads - 1).bit_length())), threads]
     distance = _FAR if target.has_mesh or threads > _MOST_NEAR_CORES else _NEAR
-    is_cached = sum(routine.weight_bytes for routine in routines) <= target.cache_bytes
+    # The sum counts weights again for each step of an unrolled recurrent layer.
+    is_cached = context.fits_cache or sum(r.weight_bytes for r in routines) <= target.cache_bytes
     results: dict[Buffer, tuple[int, float]] = {}  # its writer's position, and cycles to move it
     # Each choice is its cycles, and the place of each routine's width among `widths`.
     choices, unshared = [(0.0, b"")], 0.0
@@ -67,7 +69,7 @@ def choose_widths(routines: Sequence[Routine], target: Target, threads: int) -> 
             cached = size * (1 - miss_rate(size, target))  # the rest is far away for any width
             results[buffer] = position, cached / distance.bytes_per_cycle
     least, path = min(choices)
-    if least * _LEAST_GAIN > unshared:
+    if least * distance.least_gain > unshared:
         return serial
     return {routine: widths[place] for routine, place in zip(routines, path, strict=True)}
 
