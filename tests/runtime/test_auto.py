@@ -51,6 +51,22 @@ def test_a_processor_that_is_quick_with_bytes_keeps_a_larger_int8_model(amx, hom
     assert workload.suits_gpu(threads=1) == (home == "acl_cl")
 
 
+@pytest.mark.parametrize(("operators", "home"), [(2, "cpu"), (8, "acl_cl")])
+def test_work_without_weights_goes_to_the_gpu_if_it_outweighs_the_transfers(operators, home):
+    net = Net()
+    x = net.input((512, 1024))
+    for _ in range(operators):
+        x = net.op("LOGISTIC", x)
+    assert set(homes(tflrun.load(net.model(x), threads=16))) == {(home, None)}
+
+
+def test_a_constant_that_is_added_or_batched_is_not_a_large_layer():
+    net, table = Net(), np.ones((64, 64, 16), "float32")
+    x = net.op("ADD", net.input((64, 64, 16)), table)
+    y = net.op("BATCH_MATMUL", table, net.input((64, 16, 2)), out=(64, 64, 2))
+    assert set(homes(tflrun.load(net.model(x, y), threads=1))) == {("cpu", None)}
+
+
 def test_a_large_table_does_not_make_a_lookup_large():
     net = Net()
     table = np.ones((10_000, 16), "float32")

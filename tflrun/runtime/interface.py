@@ -80,7 +80,7 @@ def describe(module: Module, file: ModelFile, signature: str | None) -> Interfac
             for name, content in module.metadata.items()
         },
         module.stored_bytes,
-        Workload.of(node for graph in module.graphs for node in graph.nodes),
+        Workload.of(module, subgraph),
         module.warnings,
         has_state_or_effects(module.graphs),
     )
