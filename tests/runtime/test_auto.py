@@ -36,8 +36,8 @@ def test_only_a_large_model_goes_to_the_gpu():
 @pytest.mark.parametrize(("operators", "home"), [(1, "acl_cl"), (400, "cpu")])
 def test_a_model_of_middling_size_goes_to_the_gpu_if_it_has_few_operators(operators, home):
     net = Net()
-    weights = np.ones((200, 4096), "float32")
-    x = net.op("FULLY_CONNECTED", net.input((8, 4096)), weights, None, out=(8, 200))
+    weights = np.ones((25, 32768), "float32")
+    x = net.op("FULLY_CONNECTED", net.input((8, 32768)), weights, None, out=(8, 25))
     for _ in range(operators):
         x = net.op("NEG", x)
     assert set(homes(tflrun.load(net.model(x), threads=1))) == {(home, None)}
