@@ -85,19 +85,19 @@ def _cpu_passes() -> Sequence[Pass]:
     from tflrun.backends.cpu.transforms.duplicate_stores import drop_duplicate_stores
     from tflrun.backends.cpu.transforms.few_outputs import widen_few_outputs
     from tflrun.backends.cpu.transforms.few_rows import reduce_few_rows
-    from tflrun.backends.cpu.transforms.narrow_columns import split_narrow_columns
     from tflrun.backends.cpu.transforms.operands import pack_operands
     from tflrun.backends.cpu.transforms.packed_operands import read_weights_in_place
     from tflrun.backends.cpu.transforms.paired import pair_channels
     from tflrun.backends.cpu.transforms.repeated_terms import cache_repeated_terms
     from tflrun.backends.cpu.transforms.split_depth import split_depth
+    from tflrun.backends.cpu.transforms.split_reductions import split_long_reductions
     from tflrun.backends.cpu.transforms.transposed_epilogues import split_transposed_epilogues
     from tflrun.backends.cpu.transforms.window_operands import convert_window_operands
     from tflrun.backends.cpu.transforms.winograd import use_winograd
 
     return (
         Pass("cache-repeated-terms", cache_repeated_terms),
-        Pass("split-narrow-columns", split_narrow_columns),
+        Pass("split-long-reductions", split_long_reductions),
         Pass("read-weights-in-place", read_weights_in_place),
         Pass("reduce-few-rows", reduce_few_rows),
         Pass("split-transposed-epilogues", split_transposed_epilogues),

@@ -11,6 +11,7 @@ from tests.segments import Sketch, sliding_over, softmax
 from tflrun.backends.cpu import cascades, codegen
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.cost_model import choose_tile
+from tflrun.backends.cpu.host import host_target
 from tflrun.backends.cpu.schedule import Call
 from tflrun.backends.cpu.target import Target
 from tflrun.ir.kernel import Window
@@ -191,6 +192,33 @@ def test_narrow_columns_are_reduced_in_two_stages(run, dtype, groups, width):
 
     labels = run(sketch.returning(sketch.map((2, groups), FLOAT32, spread)))
     assert " ".join(labels).count("columns") == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "read"),
+    [
+        pytest.param((20011, 1), lambda x, r, c: x[r, c], id="prime"),
+        pytest.param((1200, 40), lambda x, r, c: x[r, c], id="channels"),
+        pytest.param((9000, 3), lambda x, r, c: x[(c * 9000 + r) // 3, r % 3], id="planes"),
+        pytest.param((23200, 1), lambda x, r, c: x[r // 58 * 57 + r % 58, c], id="runs"),
+    ],
+)
+def test_a_long_reduction_of_few_rows_is_shared_among_threads(run, shape, read):
+    sketch = Sketch()
+    x, (steps, channels) = sketch.input(shape), shape
+
+    def normalized(at):
+        def over(combine, term):
+            return reduce(combine, steps, lambda step: term(read(x, step, at[1])))
+
+        mean = over("add", lambda v: v) * (1 / steps)
+        spread = over("max", lambda v: v) - over("min", lambda v: v)
+        return (x[at] - mean) * spread * over("add", lambda v: (v - mean) * (v - mean))
+
+    sketch.returning(sketch.map((steps, channels), FLOAT32, normalized))
+    assert " ".join(run(sketch, threads=3)).count("totals") == 2
+    programs = [sketch.compiled(CpuBackend(host_target(), threads)) for threads in (1, 16)]
+    np.testing.assert_array_equal(*(p.run(list(sketch.arrays.values()))[0] for p in programs))
 
 
 def test_a_long_chain_of_operations_takes_several_vectors_at_once(run):

@@ -13,12 +13,12 @@ from tflrun.backends.acl_cl.codegen.expressions import (
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
-from tflrun.ir.expr import Expr, rewrite, substitute, variable, walk
+from tflrun.compiler.long_reductions import steps_are_adjacent
+from tflrun.ir.expr import Expr, rewrite, substitute, variable
 from tflrun.ir.index import coordinate, positioned, unravel
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.reduction import Reduction, identity, reductions
 from tflrun.ir.types import FLOAT16, FLOAT32, ceil_div
-from tflrun.ir.view import Load
 
 _SECTOR = 32  # bytes: the least that a GPU fetches
 
@@ -41,18 +41,6 @@ def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
 
     teams = [1 << bit for bit in range(traits.threads.bit_length())]
     return [{"TEAM": team, "ACROSS": int(across)} for team in sorted(teams, key=cycles)]
-
-
-def steps_are_adjacent(reduction: Reduction) -> bool:
-    """Return whether consecutive steps of a reduction read adjacent elements."""
-    loads = [expr for expr in walk([reduction.body]) if isinstance(expr, Load)]
-    strides = [
-        abs(weight)
-        for load in loads
-        for term, weight in load.address.terms.items()
-        if term.variables & reduction.step.variables
-    ]
-    return min(strides, default=1) == 1
 
 
 def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
