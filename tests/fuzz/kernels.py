@@ -113,7 +113,7 @@ def cpu_backend(patch):
     target = targets.runnable(random.choice(list(targets.RUNNABLE)), patch)
     patch.setattr(winograd, "_LEAST_CYCLES", 0)
     patch.setattr(
-        cascades._Cascade, "cycles", lambda *_: random.random() * 10 ** random.randint(2, 7)
+        cascades.Cascade, "cycles", lambda *_: random.random() * 10 ** random.randint(2, 7)
     )
     target = target._replace(cache_bytes=1 << random.randint(10, 21))
     return CpuBackend(target, random.randint(1, 3))

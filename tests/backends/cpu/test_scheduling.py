@@ -1,6 +1,8 @@
 """The ways that a layer may be rearranged for speed. Small caches bring them on at small sizes."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import chain, zip_longest
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from tests.backends.cpu.sketches import inverted_residual, layer, requantized, sketched
 from tests.backends.cpu.targets import RUNNABLE, compile_for
 from tests.segments import Sketch, sliding_over, softmax
-from tflrun.backends.cpu import cascades, codegen
+from tflrun.backends.cpu import bands, cascades, codegen
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.cost_model import choose_tile
 from tflrun.backends.cpu.host import host_target
@@ -25,9 +27,35 @@ SMALL_CACHE = 1 << 16
 
 @pytest.mark.parametrize(("stride", "batch", "threads"), [(1, 1, 1), (2, 2, 3)])
 def test_cascaded_layers(run, stride, batch, threads, monkeypatch):
-    monkeypatch.setattr(cascades._Cascade, "cycles", lambda cascade, *_: cascade.band)
+    monkeypatch.setattr(cascades.Cascade, "cycles", lambda cascade, *_: cascade.band)
     sketch = sketched(lambda s: inverted_residual(s, stride=stride, batch=batch))
     assert "+ window +" in "".join(run(sketch, threads, SMALL_CACHE // 4))
+
+
+@pytest.mark.parametrize(("stride", "size"), [(1, 3), (2, 3), (1, 5)])
+def test_a_stolen_task_recomputes_what_the_one_before_would_have_left(
+    run, stride, size, monkeypatch
+):
+    monkeypatch.setattr(cascades.Cascade, "cycles", lambda cascade, *_: cascade.band)
+    monkeypatch.setattr(bands, "_LEAST_HALVED_CYCLES", 0)
+    preludes = []
+
+    def stolen_from_the_back(phase, target):
+        preludes.extend(filter(None, phase.preludes))
+        tasks = list(zip_longest(phase.preludes, phase.tasks, fillvalue=()))[::-1]
+        return replace(phase, tasks=[list(chain(*chain(*tasks)))], preludes=())
+
+    def layers(sketch):
+        x = sketch.input((1, 61, 24, 16))
+        for step in (1, stride):
+            x = layer(sketch, x, 32)
+            sliding = sliding_over(x, size, step)
+            x = sketch.window(Window(x, sketch.weights((size, size, 32)), sliding, FLOAT32))
+        return x
+
+    monkeypatch.setattr(codegen, "with_lookahead", stolen_from_the_back)
+    (label,) = run(sketched(layers), threads=2, cache_bytes=SMALL_CACHE)
+    assert label.count("window") == 2 and len(preludes) >= 3
 
 
 @pytest.fixture
@@ -44,7 +72,7 @@ def phases(monkeypatch):
 
 
 def test_a_cascade_prefetches_each_band_before_it_reads_it(phases, target, monkeypatch):
-    monkeypatch.setattr(cascades._Cascade, "cycles", lambda cascade, *_: cascade.band)
+    monkeypatch.setattr(cascades.Cascade, "cycles", lambda cascade, *_: cascade.band)
     sketch = sketched(lambda s: layer(s, layer(s, s.input((1, 40, 24, 32)), size=(3, 3)), 32))
     sketch.check(sketch.compiled(CpuBackend(target._replace(cache_bytes=SMALL_CACHE), 1)))
     ((task,),) = (phase.tasks for phase in phases)
@@ -159,7 +187,7 @@ def test_a_softmax_takes_each_power_once(run):
 
 
 def test_attention_goes_head_by_head(run, monkeypatch):
-    monkeypatch.setattr(cascades._Cascade, "cycles", lambda cascade, *_: cascade.band)
+    monkeypatch.setattr(cascades.Cascade, "cycles", lambda cascade, *_: cascade.band)
     sketch = Sketch()
     q, k, v = (sketch.input((70, 3, 8)).transpose((1, 0, 2)) for _ in range(3))
     scores = sketch.matmul(q, k)

@@ -8,7 +8,8 @@ Native code finds everything through *cells*, a program's table of addresses:
 `table` holds the phases one after another, in 64-bit words:
 
     phase: task count, the word at which each task starts and the last one ends, the tasks
-    task: calls, to be made in order by one thread
+    task: a prelude if it needs one, and then calls, to be made in order by one thread
+    prelude: minus its word count, and calls that a thread skips if it has just run the task before
     call: word count, routine's cell, first row, end row, first column, end column,
           and then the routine's pointers, after those of its streams if it takes any
     pointer: cell, byte offset, and the stride between the threads' private copies

@@ -20,7 +20,7 @@ from tflrun.backends.cpu.executable import (
 from tflrun.backends.cpu.llvm.module import ModuleBuilder
 from tflrun.backends.cpu.llvm.routine import PARAMETER_WORDS, STREAMS, Frame, Routine
 from tflrun.backends.cpu.llvm.writer import Offset, literal
-from tflrun.backends.cpu.schedule import Call, Phase, Slide
+from tflrun.backends.cpu.schedule import Call, Phase, Slide, Task
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.retry_flags import FLAG_WORDS
 from tflrun.backends.memory import assign_offsets, lifetimes
@@ -142,7 +142,9 @@ class Linker:
         return size
 
     def _append(self, phase: Phase) -> PhaseEntry:
-        tasks = [[word for call in task for word in self._call(call)] for task in phase.tasks]
+        tasks = [self._calls(task) for task in phase.tasks]
+        for task, prelude in zip(tasks, map(self._calls, phase.preludes), strict=False):
+            task[:0] = [-1 - len(prelude), *prelude] if prelude else []
         self._table += [len(tasks), *accumulate(map(len, tasks), initial=len(tasks) + 2)]
         for task in tasks:
             self._table += task
@@ -163,6 +165,9 @@ class Linker:
 
     def _place(self, buffer: Buffer) -> _Place:
         return self._places.get(buffer) or self._place_literal(buffer)
+
+    def _calls(self, task: Task) -> list[int]:
+        return [word for call in task for word in self._call(call)]
 
     def _call(self, call: Call | Slide) -> list[int]:
         if isinstance(call, Slide):

@@ -1,10 +1,10 @@
 """Splits a routine into tasks for the threads, and each task into calls that fit the cache."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import field
 from itertools import chain, pairwise, product
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from tflrun.backends.cpu.llvm.routine import Routine
 from tflrun.backends.cpu.target import Target
@@ -15,6 +15,7 @@ from tflrun.ir.types import ceil_div, round_up
 
 Span = tuple[int, int]  # a half-open range
 _Block = tuple[Span, Span]  # of rows and columns
+_Part = TypeVar("_Part", Span, _Block)
 
 _LEAST_TASK_CYCLES = 5000  # handing a task over and waiting for it takes about a fifth of this
 _HALVINGS = 4  # of each thread's last task
@@ -56,12 +57,14 @@ Task = list[Call | Slide]
 class Phase:
     """Tasks that may run in parallel, between two barriers.
 
-    `held` gives the size, in elements, of each rolling buffer.
+    `held` gives the size, in elements, of each rolling buffer. A cascade has `preludes`, one for
+    each task, which a thread skips if it has just run the task before.
     """
 
     routines: Sequence[Routine]
     tasks: list[Task]
     held: Mapping[Buffer, int] = field(default_factory=dict)
+    preludes: Sequence[Task] = ()
 
     @property
     def private(self) -> Mapping[Buffer, int]:
@@ -128,7 +131,10 @@ def alone(routine: Routine, threads: int, width: int | None = None) -> Phase:
         more = ceil_div(tasks, len(down)) if by_columns else _more_parts(len(down), tasks, threads)
         blocks = list(product(down, split(columns, more)))
     if has_spares and 1 < threads <= len(blocks):
-        blocks = _tapered(blocks, routine, cycles, threads)
+        least = _LEAST_TASK_CYCLES * routine.rows * routine.columns / max(cycles, 1)
+        cuts = [ceil_div(len(blocks) * thread, threads) for thread in range(threads + 1)]
+        shares = [blocks[first:end] for first, end in pairwise(cuts)]
+        blocks = tapered(shares, lambda block: _halves(block, routine, least))
     return Phase([routine], [calls(routine, *block, {}) for block in blocks])
 
 
@@ -140,22 +146,20 @@ def calls(routine: Routine, rows: Span, columns: Span, origins: Mapping[Buffer, 
     return [Call(routine, band, columns, origins) for band in bands]
 
 
-def _tapered(blocks: list[_Block], routine: Routine, cycles: float, threads: int) -> list[_Block]:
+def tapered(shares: Sequence[list[_Part]], halves: Callable[[_Part], list[_Part]]) -> list[_Part]:
     """Halve each thread's last task a few times, since those are the ones that others steal.
 
     Threads then finish together, even if some are slower. The pool gives each as many tasks.
     """
-    least = _LEAST_TASK_CYCLES * routine.rows * routine.columns / max(cycles, 1)
-    cuts = [ceil_div(len(blocks) * thread, threads) for thread in range(threads + 1)]
-    shares = [blocks[first:end] for first, end in pairwise(cuts)]
-    for count in range(cuts[1], cuts[1] + _HALVINGS + 1):
+    parts, most = list(chain(*shares)), len(shares[0])
+    for count in range(most, most + _HALVINGS + 1):
         for share in shares:
             if len(share) < count:
-                share[-1:] = _halves(share[-1], routine, least)
+                share[-1:] = halves(share[-1])
         if min(map(len, shares)) < count:
             break
-        blocks = list(chain(*shares))
-    return blocks
+        parts = list(chain(*shares))
+    return parts
 
 
 def _halves(block: _Block, routine: Routine, least: float) -> list[_Block]:

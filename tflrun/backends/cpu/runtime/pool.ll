@@ -61,7 +61,7 @@ compute:
   %serial = or i1 %single, %no_pool
   br i1 %serial, label %alone, label %shared
 alone:
-  call void @run_tasks(ptr %cells, ptr %phase, i64 0, i64 %tasks, i64 0)
+  call void @run_tasks(ptr %cells, ptr %phase, i64 0, i64 %tasks, i64 0, i1 true)
   br label %check
 shared:
   %width = call i64 @distribute(ptr %pool, ptr %cells, ptr %phase, i64 %tasks)
@@ -226,6 +226,7 @@ entry:
 look:
   %number = phi i64 [%own, %entry], [%number, %claim], [%number, %perform], [%wrapped, %move_on]
   %done = phi i64 [0, %entry], [%done, %claim], [%done.more, %perform], [%done, %move_on]
+  %successor = phi i64 [0, %entry], [%successor, %claim], [%after, %perform], [%successor, %move_on]
   %worker = getelementptr %Pool, ptr %pool, i64 0, i32 7, i64 %number
   %range = load atomic i64, ptr %worker monotonic, align 8
   %empty = call i1 @is_empty(i64 %range)
@@ -248,7 +249,8 @@ perform:
   %phase.at = getelementptr %Worker, ptr %worker, i64 0, i32 2
   %phase = load ptr, ptr %phase.at
   %after = add i64 %task, 1
-  call void @run_tasks(ptr %cells, ptr %phase, i64 %task, i64 %after, i64 %own)
+  %continues = icmp eq i64 %task, %successor
+  call void @run_tasks(ptr %cells, ptr %phase, i64 %task, i64 %after, i64 %own, i1 %continues)
   %done.more = add i64 %done, 1
   br label %look
 emptied:
@@ -304,18 +306,29 @@ exit:
   ret i64 %more
 }
 
-define internal void @run_tasks(ptr %cells, ptr %phase, i64 %first, i64 %end, i64 %worker) nounwind {
+; Makes the calls of some tasks. A worker that %continues from the task before skips preludes.
+define internal void @run_tasks(
+  ptr %cells, ptr %phase, i64 %first, i64 %end, i64 %worker, i1 %continues
+) nounwind {
 entry:
   %start = call ptr @task_start(ptr %phase, i64 %first)
   %stop = call ptr @task_start(ptr %phase, i64 %end)
-  br label %perform
-perform:
-  %call = phi ptr [%start, %entry], [%next, %perform]
+  br label %read
+read:
+  %call = phi ptr [%start, %entry], [%resume, %prelude], [%next, %perform]
   %words = load i64, ptr %call
+  %is_prelude = icmp slt i64 %words, 0
+  br i1 %is_prelude, label %prelude, label %perform
+prelude:
+  %length = sub i64 0, %words
+  %skipped = select i1 %continues, i64 %length, i64 1
+  %resume = getelementptr i64, ptr %call, i64 %skipped
+  br label %read
+perform:
   call void @make_call(ptr %cells, ptr %call, i64 %words, i64 %worker)
   %next = getelementptr i64, ptr %call, i64 %words
   %finished = icmp eq ptr %next, %stop
-  br i1 %finished, label %exit, label %perform
+  br i1 %finished, label %exit, label %read
 exit:
   ret void
 }
