@@ -62,10 +62,13 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
         first = min(first, first_key(PASS, batch, ROW(i)));
         last = max(last, last_key(PASS, batch, ROW(i)));
     }
-    PROLOGUE
     first &= ~3;
     const int length = CEIL_DIV(max(last + 1 - first, 0), 4 * PARTS) * 4;
     const int start = first + part * length, end = min(start + length, last + 1);
+    // The keys that a prologue stores here. One work-group also stores those that no row reads.
+#define OWN_PART batch, stores_all ? 0 : start, stores_all ? INT_MAX : end - 1
+    const bool stores_all = part == PARTS - 1 && first_row == 0;
+    PROLOGUE
 
     float k[OWN_KEYS][OWN_CHUNKS][LANES], v[OWN_COLUMNS][OWN_QUADS][4], bias[OWN_KEYS][TILE_ROWS];
     // Past the end a work-item loads the last key again, and its score is masked.

@@ -7,13 +7,16 @@
 //   lane 4g + t  holds rows 2g and 2g + 1, their scores for keys [4t, 4t + 4) of a step, and their
 //                sums for columns [8t, 8t + 8) of each block of 32
 //
-// Tuning parameter:
+// Tuning parameters:
 //
 //   SLICES  warps that share 16 rows, and take turns at the steps. The other warps take other rows
+//   BLOCKS  of columns for a work-group. Those that take the other columns repeat its scores
 //
 // Other parameters, and generated functions:
 //
-//   ROWS, KEYS, DEPTH, WIDTH  the sizes of one batch entry
+//   ROWS, KEYS, WIDTH         the sizes of one batch entry
+//   RUNS, DEPTH_STEPS         the depth is RUNS runs of as many steps of 16. With one run, q stays in
+//                             registers
 //   PRODUCT, SPLIT            one of ptx.cl's products, and its conversion of floats to operands
 //   ALONG_KEYS                whether a vector of v is four keys, rather than four columns
 //   LANES                     adjacent columns that the epilogue takes at once
@@ -30,8 +33,7 @@
 #define WARPS_DOWN (THREADS / 32 / SLICES)
 #define GROUP_ROWS (WARPS_DOWN * 16)
 #define ROW_TILES CEIL_DIV(ROWS, GROUP_ROWS)
-#define DEPTH_STEPS CEIL_DIV(DEPTH, 16)
-#define BLOCKS CEIL_DIV(WIDTH, 32)
+#define COLUMN_TILES CEIL_DIV(WIDTH, 32 * BLOCKS)
 #define PITCH 36  // 32 sums, the largest score and the total
 #define FOUR(i) UNROLL for (int i = 0; i < 4; i++)
 #define BOTH(i) UNROLL for (int i = 0; i < 2; i++)
@@ -44,8 +46,9 @@
 
 ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
     // Under a causal mask the last rows see the most keys, so they start first.
-    const int first_row = (ROW_TILES - 1 - (uint)group % ROW_TILES) * GROUP_ROWS;
-    const int batch = (uint)group / ROW_TILES;
+    const int first_row = (ROW_TILES - 1 - (uint)group / COLUMN_TILES % ROW_TILES) * GROUP_ROWS;
+    const int first_column = (uint)group % COLUMN_TILES * BLOCKS * 32;
+    const int batch = (uint)group / (COLUMN_TILES * ROW_TILES);
     const int warp = THREAD / 32u, down = warp % WARPS_DOWN, slice = warp / WARPS_DOWN;
     const int g = THREAD % 32u / 4, t = THREAD % 4u;
     int row[2];
@@ -53,7 +56,9 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
 
     AWAIT
     float q[DEPTH_STEPS][2][4];
-    EACH_DEPTH_STEP BOTH(r) load_q(PASS, batch, row[r], d * 4 + t, q[d][r]);
+#define QUAD(run) (((run) * DEPTH_STEPS + d) * 4 + t)
+#define LOAD_Q(run) BOTH(r) load_q(PASS, batch, row[r], QUAD(run), q[d][r]);
+    if (RUNS == 1) EACH_DEPTH_STEP LOAD_Q(0)
 
     // All warps of a work-group make the same number of steps, which the emulation needs.
     int first = KEYS, last = 0;
@@ -75,19 +80,22 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
         const int step = min(round + slice, last / 16);
         const int own = (round + slice) * 16 + t * 4;
         float k[DEPTH_STEPS][2][4], v[BLOCKS][4][4], score[2][4];
-        EACH_DEPTH_STEP BOTH(j) {
-            const int key = min(step * 16 + g / 2 * 4 + j * 2 + g % 2, KEYS - 1);
-            load_k(PASS, batch, key, d * 4 + t, k[d][j]);
-        }
+#define KEY(j) min(step * 16 + g / 2 * 4 + (j) * 2 + g % 2, KEYS - 1)
+#define LOAD_K(run) BOTH(j) load_k(PASS, batch, KEY(j), QUAD(run), k[d][j]);
+        if (RUNS == 1) EACH_DEPTH_STEP LOAD_K(0)
         BOTH(r) load_bias(PASS, batch, row[r], step * 4 + t, score[r]);
         EACH_BLOCK FOUR(i) {
-            if (ALONG_KEYS) load_v(PASS, batch, step * 4 + t, b * 32 + g * 4 + i, v[b][i]);
-            else load_v(PASS, batch, step * 16 + t * 4 + i, b * 8 + g, v[b][i]);
+            const int column = first_column + b * 32 + g * 4;
+            if (ALONG_KEYS) load_v(PASS, batch, step * 4 + t, column + i, v[b][i]);
+            else load_v(PASS, batch, step * 16 + t * 4 + i, column / 4u, v[b][i]);
         }
 
         float4 sums[2] = {(float4)0, (float4)0};
-        EACH_DEPTH_STEP BOTH(j)
-            sums[j] = PRODUCT(HALF(q[d], 0), HALF(q[d], 1), WHOLE(k[d][j]), sums[j] EXCHANGE);
+        ROLLED for (int run = 0; run < RUNS; run++) {
+            if (RUNS > 1) EACH_DEPTH_STEP { LOAD_Q(run) LOAD_K(run) }
+            EACH_DEPTH_STEP BOTH(j)
+                sums[j] = PRODUCT(HALF(q[d], 0), HALF(q[d], 1), WHOLE(k[d][j]), sums[j] EXCHANGE);
+        }
         const float products[2][4] = {{sums[0].x, sums[0].y, sums[1].x, sums[1].y},
                                       {sums[0].z, sums[0].w, sums[1].z, sums[1].w}};
 
@@ -133,7 +141,8 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
 
         ROLLED for (uint item = THREAD; item < GROUP_ROWS * 32 / LANES; item += THREADS) {
             const int own_row = item / (32 / LANES), column = item % (32 / LANES) * LANES;
-            if (first_row + own_row >= ROWS || b * 32 + column >= WIDTH) continue;
+            const int own_column = first_column + b * 32 + column;
+            if (first_row + own_row >= ROWS || own_column >= WIDTH) continue;
 #define STAGED(slice, at) staged[((slice) * GROUP_ROWS + own_row) * PITCH + (at)]
             float largest = -INFINITY, all = 0, merged[LANES] = {0};
             UNROLL for (int s = 0; s < SLICES; s++) largest = fmax(largest, STAGED(s, 32));
@@ -144,7 +153,7 @@ ROUTINE void routine(BUFFERS, local void* scratch, int group GATE_PARAMETER) {
                     merged[i] = fma(weight, STAGED(s, column + i), merged[i]);
             }
             UNROLL for (int i = 0; i < LANES; i++) merged[i] = divide_closely(merged[i], all);
-            store(finish(PASS, batch, first_row + own_row, (b * 32 + column) / LANES, merged));
+            store(finish(PASS, batch, first_row + own_row, (uint)own_column / LANES, merged));
         }
     }
 }

@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 
 from tests import decoder_layers, segments
+from tests.backends.acl_cl.cached_token import check_cached_token
 from tests.backends.acl_cl.launch_copies import check_launch_copies
 from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.runtime.devices import open_device
@@ -121,6 +122,7 @@ LAYERS = {
     "few_tokens": partial(attention, rows=3, keys=21, depth=6, width=5, transposed="qk"),
     "prompt": partial(attention, rows=11, keys=35, depth=20, width=8, transposed="v"),
     "encoder": partial(attention, rows=18, keys=18, depth=8, width=36, masked=False),
+    "wide_heads": partial(attention, rows=9, keys=20, depth=72, width=136, transposed="v"),
     "gated": gated_layer,
     "computed_weights": computed_weights,
     "recurrence": recurrence,
@@ -183,6 +185,8 @@ def main(style, seeds):
     for name in RING_LAYERS if style == "matrix" else ():
         phases = check(backend_with("float16", **gpu | {"units": 1}), [name]).phases
         assert any("RING" in routine.tiling for phase in phases for routine in phase.routines)
+    if style == "matrix":
+        check_cached_token(backend_with(**gpu))
     # One work-group is the most that every device runs together.
     alone = gpu | {"units": 1, "persistent": True}
     check(backend_with(**alone), ["gated", "recurrence"])

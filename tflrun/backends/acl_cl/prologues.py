@@ -2,7 +2,8 @@
 
 A barrier across the device takes longer than a token's norm or quantization does. So where the
 readers have few rows, each of their work-groups computes such a kernel for itself, into local
-memory. The window that a token adds to a cache is written by all of them, with the same bytes.
+memory. The window that a token adds to a cache is written by all that read it, with the same
+bytes.
 """
 
 from __future__ import annotations

@@ -22,6 +22,7 @@ from tflrun.backends.acl_cl.prologues import (
 )
 from tflrun.backends.acl_cl.traits import Traits
 from tflrun.classes import dataclass
+from tflrun.ir.attention import Attention
 from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.levels import levels
@@ -32,6 +33,7 @@ _MOST_SIBLINGS = 8
 _LARGE_FLOPS = 12_000_000
 _LARGE_BYTES = 110_000
 _LARGE_THREADS = 128
+_USUAL_KEYS = 1024  # that a mask leaves of a longer cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +141,9 @@ def _is_large(kernel: Kernel, traits: Traits) -> bool:
         return _is_large(producer, traits)
     # A cache is large, but a token writes only a window of it, and attention skips most of it.
     moved = sum(min(b.nbytes, kernel.size * b.dtype.itemsize) for b in kernel.writes)
-    if kernel.kind != "attention":
+    flops, core = kernel.flops, kernel.core
+    if not isinstance(core, Attention):
         moved += sum(buffer.nbytes for buffer in kernel.reads if buffer.data is None)
-    return kernel.flops > _LARGE_FLOPS * traits.units or moved > _LARGE_BYTES * traits.units
+    elif core.bias:
+        flops = min(flops, flops * _USUAL_KEYS // core.k.shape[-2])
+    return flops > _LARGE_FLOPS * traits.units or moved > _LARGE_BYTES * traits.units

@@ -9,9 +9,11 @@ from tflrun.backends.acl_cl.traits import Traits
 from tflrun.backends.acl_cl.transforms.split_attention import PartialAttention
 from tflrun.classes import dataclass
 from tflrun.ir.attention import Attention
-from tflrun.ir.expr import constant
-from tflrun.ir.index import Index, coordinate, unravel
-from tflrun.ir.kernel import Kernel
+from tflrun.ir.expr import TRUE, Expr, constant, variable
+from tflrun.ir.functions import equal
+from tflrun.ir.index import Index, clamped, coordinate, unravel
+from tflrun.ir.kernel import Kernel, Store
+from tflrun.ir.layout import Layout
 from tflrun.ir.types import FLOAT32, INT32, ceil_div
 from tflrun.ir.view import View
 
@@ -81,6 +83,29 @@ class Heads:
                 ("last", self.core.last, self.keys - 1),
             )
         ]
+
+    def is_own(self, store: Store) -> Expr:
+        """Return whether a prologue's store is to this work-group's part of the keys or values.
+
+        That part is the entry `batch`, from the key `first` to `last`. Every address is in some
+        entry, and has a key that is at least 0.
+        """
+        views = [getattr(self.core, name) for name in self.core.operand_names]
+        read = [view for view in views if view and view.buffer is store.buffer]
+        if len(read) != 1 or not (read[0] is self.core.k or read[0] is self.core.v):
+            return TRUE
+        layout = read[0].layout
+        (*outer, keys, depth), (*strides, down, across) = layout.shape, layout.strides
+        entries = Layout(tuple(outer), tuple(strides)).reshaped((self.batches,))
+        span = (keys - 1) * down + (depth - 1) * across + 1
+        pitch = span if self.batches == 1 else entries.strides[0] if entries else 0
+        if pitch < span or min(down, across) < 1:
+            return TRUE
+        at = clamped(store.address - layout.offset, 0, pitch * self.batches - 1)
+        key = (at % pitch if down > across else at % pitch % across) // down
+        first, last = (variable(name, INT32) for name in ("first", "last"))
+        in_entry = equal(at // pitch, coordinate("batch", self.batches))
+        return in_entry & (key >= first) & (key <= last)
 
     @property
     def parameters(self) -> dict[str, int | str]:

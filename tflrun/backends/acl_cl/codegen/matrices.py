@@ -79,7 +79,7 @@ def problem_of(kernel: Kernel, operands: Operands | None = None) -> Problem:
     plain = has_bytes and operands.w.buffer.data is not None and gemm.products == 1
     plain &= not isinstance(kernel, Prefaced)  # a ring copies x from global memory
     sizes = (gemm.products, gemm.rows, gemm.columns, steps)
-    return Problem(*sizes, split, pieces, operands.padded, plain)
+    return Problem(*sizes, split, pieces, operands.padded, plain, bool(operands.scales))
 
 
 def tilings(kernel: Kernel, traits: Traits, operands: Operands | None = None) -> list[Tiling]:

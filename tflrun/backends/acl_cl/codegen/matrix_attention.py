@@ -10,28 +10,34 @@ from tflrun.ir.index import Index, coordinate
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.types import FLOAT16, ceil_div, round_up
 
-_WIDEST = 128  # of the depth and the width, whose operands and sums must fit the registers
+_LONGEST_RUN = 64  # of the depth, whose operands must fit the registers
+_BLOCK, _MOST_BLOCKS = 32, 4  # columns, whose sums and values must fit the registers
 
 
 def takes(core: Attention) -> bool:
-    heads = Heads(core)
-    return heads.rows > FEW_ROWS and max(heads.depth, heads.width) <= _WIDEST
+    return Heads(core).rows > FEW_ROWS
 
 
-def _groups(heads: Heads, slices: int, threads: int) -> int:
-    return heads.batches * ceil_div(heads.rows, threads // WARP // slices * 16)
+def _groups(heads: Heads, tiling: Tiling, threads: int) -> int:
+    row_tiles = ceil_div(heads.rows, threads // WARP // tiling["SLICES"] * 16)
+    return heads.batches * row_tiles * ceil_div(heads.width, _BLOCK * tiling["BLOCKS"])
 
 
 def tilings(kernel: Kernel, traits: Traits) -> list[Tiling]:
     heads = Heads.of(kernel)
 
-    def steps(slices: int) -> float:
-        rounds = ceil_div(_groups(heads, slices, traits.threads), traits.units)
+    def time(tiling: Tiling) -> float:
+        slices, columns = tiling["SLICES"], tiling["BLOCKS"] * _BLOCK
+        rounds = ceil_div(_groups(heads, tiling, traits.threads), traits.units)
         # Warps that take different rows read the same keys, and so share the first-level cache.
-        return rounds * (ceil_div(heads.keys, 16 * slices) * (1 + slices / 32) + 1)
+        steps = ceil_div(heads.keys, 16 * slices) * (1 + slices / 32) + 1
+        return rounds * steps * (heads.depth + columns)
 
+    whole = ceil_div(heads.width, _BLOCK)
+    blocks = [whole] if whole <= 2 else [n for n in range(_MOST_BLOCKS, 1, -1) if n <= whole]
     counts = [1 << bit for bit in range((traits.threads // WARP).bit_length())]
-    return [{"SLICES": slices} for slices in sorted(counts, key=steps)]
+    found: list[Tiling] = [{"SLICES": count, "BLOCKS": n} for n in blocks for count in counts]
+    return sorted(found, key=time)
 
 
 def _quads(name: str, extent: int, multiple: int) -> Index:
@@ -41,11 +47,13 @@ def _quads(name: str, extent: int, multiple: int) -> Index:
 def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     heads, pointers = Heads.of(kernel), Pointers(kernel, kernel.operands)
     core, row, lanes = heads.core, heads.row, lanes_for(heads.width)
-    depth = _quads("j", heads.depth, 16)
+    runs = ceil_div(heads.depth, _LONGEST_RUN)
+    depth = _quads("j", heads.depth, 16 * runs)
+    columns = _BLOCK * tiling["BLOCKS"]
     if heads.keys_are_adjacent:
-        value = _quads("i", heads.keys, 16), coordinate("j", round_up(heads.width, 32))
+        value = _quads("i", heads.keys, 16), coordinate("j", round_up(heads.width, columns))
     else:
-        value = coordinate("i", round_up(heads.keys, 16)), _quads("j", heads.width, 32)
+        value = coordinate("i", round_up(heads.keys, 16)), _quads("j", heads.width, columns)
     loads = {
         "q": (core.q, coordinate("i", heads.rows), depth),
         "k": (core.k, coordinate("i", heads.keys), depth),
@@ -69,7 +77,8 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
     narrowed = FLOAT16 in (core.q.dtype, core.k.dtype, core.v.dtype)
     parameters: dict[str, int | str] = {
         **heads.parameters,
-        "DEPTH": heads.depth,
+        "RUNS": runs,
+        "DEPTH_STEPS": ceil_div(heads.depth, 16 * runs),
         "PRODUCT": "product_tf32" if narrowed else "product_float32",
         "SPLIT": "raised" if narrowed else "truncated",
         "BIASED": int(core.bias is not None),
@@ -77,7 +86,7 @@ def routine(kernel: Kernel, tiling: Tiling, traits: Traits) -> Routine:
         "LANES": lanes,
         **tiling,
     }
-    groups = _groups(heads, tiling["SLICES"], traits.threads)
+    groups = _groups(heads, tiling, traits.threads)
     scratch = traits.threads // WARP * 16 * 36 * 4
     return Routine(
         kernel, "matrix_attention", parameters, functions, pointers, groups, traits.threads, scratch

@@ -9,6 +9,7 @@ from tflrun.ir.types import ceil_div
 
 _MOST_STAGED_BYTES = 42 * 1024  # NVIDIA has 48 kB of local memory, and a launch takes some itself
 _MOST_PREFETCHED_BYTES = 16 << 20
+_LEAST_TILES_OF_ONE_STAGE = 8
 FULL_GROUP = 8  # warps. A layer that is large enough for a launch of its own gets fewer
 
 
@@ -23,6 +24,7 @@ class Problem(NamedTuple):
     pieces: int  # loads for each 16 bytes of input
     padded: bool
     plain: bool  # no prologue, and one constant matrix of whole bytes with no scale or zero point
+    scaled: bool = False  # whether each half of a step has a scale
 
 
 def group_count(problem: Problem, tiling: Tiling) -> int:
@@ -50,7 +52,15 @@ def ranked(problem: Problem, warps: int, units: int) -> list[Tiling]:
         }
         found += [{**tiling, "STAGES": n} for n in _stages(problem, pixels, channels, slices)]
     found.sort(key=lambda tiling: _cycles(problem, tiling, warps, units))
+    if problem.scaled:
+        found = list({str(tiling): tiling for tiling in map(_with_short_loop, found)}.values())
     return [*_with_ring(problem, warps, units), *found]
+
+
+def _with_short_loop(tiling: Tiling) -> Tiling:
+    """Scaling many tiles takes much code, and more stages would overflow the instruction cache."""
+    is_long = tiling["PIXEL_TILES"] * tiling["CHANNEL_TILES"] >= _LEAST_TILES_OF_ONE_STAGE
+    return {**tiling, "STAGES": 1} if is_long else tiling
 
 
 def _with_ring(problem: Problem, warps: int, units: int) -> list[Tiling]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from tflrun.backends.acl_cl.codegen.attention import Heads
 from tflrun.backends.acl_cl.codegen.expressions import combination, literal, register_type
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for
 from tflrun.backends.acl_cl.codegen.routine import Routine
@@ -42,19 +43,38 @@ def with_prologue(routine: Routine) -> Routine:
     """Return the routine with the code of its kernel's prologue, if that has one."""
     if not isinstance(routine.kernel, Prefaced) or routine.kernel.is_inlined:
         return routine
-    threads = routine.threads
-    teams = [(k, threads >> (rows_of(k) - 1).bit_length()) for k in routine.kernel.prologue]
-    call = "prologue(PASS, scratch, 0); barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
+    threads, kernels, own = routine.threads, routine.kernel.prologue, ""
+    call = "prologue(PASS, scratch, 0);"
+    if routine.kernel.kind == "attention":
+        kernels = tuple(_for_own_keys(kernel, routine.kernel) for kernel in kernels)
+        own, call = ", int batch, int first, int last", "prologue(PASS, scratch, 0, OWN_PART);"
+    teams = [(k, threads >> (rows_of(k) - 1).bit_length()) for k in kernels]
+    call += " barrier(CLK_GLOBAL_MEM_FENCE | CLK_LOCAL_MEM_FENCE);"
+    function = _function("prologue", teams, routine.pointers, threads, own)
     return replace(
         routine,
         parameters={**routine.parameters, "HAS_PROLOGUE": 1, "PROLOGUE": call},
-        functions=[*routine.functions, _function("prologue", teams, routine.pointers, threads)],
+        functions=[*routine.functions, function],
         scratch_bytes=max(routine.scratch_bytes, 16 * threads),
     )
 
 
+def _for_own_keys(kernel: Kernel, attention: Prefaced) -> Kernel:
+    """Have a work-group add a token to the cache only where it reads the cache.
+
+    Stores to one address take turns, so it takes microseconds if all work-groups make them all.
+    """
+    heads = Heads.of(attention)
+    in_epilogue = {buffer for expr in attention.expressions for buffer in expr.buffers}
+    stores = (
+        each if each.buffer in in_epilogue else replace(each, mask=each.mask & heads.is_own(each))
+        for each in kernel.stores
+    )
+    return replace(kernel, stores=tuple(stores))
+
+
 def _function(
-    name: str, teams: Sequence[tuple[Kernel, int]], pointers: Pointers, threads: int
+    name: str, teams: Sequence[tuple[Kernel, int]], pointers: Pointers, threads: int, more: str = ""
 ) -> str:
     """Emit independent kernels, each with the size of its teams. All loads come first."""
     lines: list[str] = []
@@ -65,7 +85,7 @@ def _function(
     for kernel in kernels:
         done = kernel.reduce(done)
     lines += [statement for kernel in kernels for statement in kernel.stores()]
-    signature = f"INLINE void {name}(BUFFERS, local void* scratch, int group) {{"
+    signature = f"INLINE void {name}(BUFFERS, local void* scratch, int group{more}) {{"
     return "\n    ".join([signature, *lines]) + "\n}\n"
 
 
