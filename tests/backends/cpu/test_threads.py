@@ -35,6 +35,18 @@ def test_many_threads_and_programs_at_once_give_the_same_bits():
         assert all(callers.map(agrees, [runner(2), runner(2), runner(4 * os.cpu_count())]))
 
 
+@pytest.mark.skipif(not host_target().is_x86, reason="only x86 is slow on subnormal numbers")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_only_programs_with_float_products_flush_subnormals(threads):
+    tiny, backend = np.full((8192, 64), 1e-40, "float32"), CpuBackend(host_target(), threads)
+    product = sketched(lambda s: s.matmul(s.given(tiny), s.weights((64, 64)))).compiled(backend)
+    total = sketched(lambda s: s.apply(lambda x: x + x, s.given(tiny))).compiled(backend)
+    for _ in range(20):
+        assert not product.run([tiny])[0].any()
+        assert tiny.all()  # in the caller's own mode
+        assert (total.run([tiny])[0].view("i4") == 2 * tiny.view("i4")).all()
+
+
 def convolutions(sketch, side):
     x = sketch.input((1, side, side, 8))
     for _ in range(3):

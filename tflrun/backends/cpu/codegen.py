@@ -28,9 +28,10 @@ from tflrun.backends.cpu.transforms.rewriter import Context
 from tflrun.backends.cpu.widths import choose_widths
 from tflrun.backends.weights import content_key
 from tflrun.cache import cache_key
+from tflrun.ir.attention import Attention
 from tflrun.ir.blocks import basic_blocks, loops, repeats
 from tflrun.ir.buffer import Buffer
-from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.kernel import Contract, Kernel, Segment
 from tflrun.ir.packed import PackedProduct
 from tflrun.ir.sizes import hint, is_free
 
@@ -97,6 +98,7 @@ def _without_code(
         {cells[b]: b.nbytes for b in _streamed(kernels) if b in cells and b.data is not None},
         tuple(_open_loops(segment, linker)),
         linker.free_layout(segment.sizes, segment.outputs) if segment.sizes else None,
+        any(map(_multiplies_floats, segment.kernels)),
     )
 
 
@@ -114,6 +116,11 @@ def _optimized_blocks(
         blocks.append(replace(passed, kernels=rest))
         first += len(block.kernels)
     return setup, blocks
+
+
+def _multiplies_floats(kernel: Kernel) -> bool:
+    """Intel's cores take about a hundred times as long to multiply a subnormal float."""
+    return isinstance(kernel.core, Contract | Attention) and kernel.core.dtype.kind == "f"
 
 
 def _streamed(kernels: Sequence[Kernel]) -> Iterator[Buffer]:

@@ -2,8 +2,10 @@
 
 Native code finds everything through *cells*, a program's table of addresses:
 
-    ARENA | LITERALS | FLAGS | SIZES | each buffer of the segment | each packed weight
-    | each slot | each routine
+    ARENA | LITERALS | FLAGS | SIZES | FLOAT_MODE | each buffer of the segment
+    | each packed weight | each slot | each routine
+
+FLOAT_MODE is no address, but the bits of MXCSR that flush subnormal floats, or else 0.
 
 `table` holds the phases one after another, in 64-bit words:
 
@@ -31,7 +33,7 @@ from tflrun.backends.weights import BlockLayout
 from tflrun.ir.size_formulas import SizeFormulas
 from tflrun.ir.types import DType, Shape
 
-ARENA, LITERALS, FLAGS, SIZES, FIRST_BUFFER = range(5)
+ARENA, LITERALS, FLAGS, SIZES, FLOAT_MODE, FIRST_BUFFER = range(6)
 WORD = 8
 
 # The int32 words at FLAGS. A run sets one to have itself repeated by another variant.
@@ -118,6 +120,7 @@ class Binary(NamedTuple):
     streamed: dict[int, int]  # by cell, the bytes of each constant that products read in place
     loops: tuple[OpenLoop, ...] = ()
     free: FreeLayout | None = None
+    flushes_subnormals: bool = False
 
 
 class Port(NamedTuple):

@@ -13,7 +13,7 @@ from tflrun.cores import usable_cores
 from tflrun.ir.types import Array
 
 _MOST_THREADS = 12
-_Cells = ctypes.c_void_p * 4  # the routine, the target, the source and the size
+_Cells = ctypes.c_void_p * 5  # the routine, the target, the source, the size, and FLOAT_MODE
 
 
 class Copier:

@@ -8,7 +8,7 @@
 ; A barrier's cost is the cache lines that pass between cores. So a worker watches only its own
 ; queue, which has all that it needs. Where each has a single task, only the caller steals.
 ;
-; pool.py replaces PAUSE by the processor's hint for a spin loop.
+; pool.py replaces PAUSE by the processor's hint for a spin loop, and keeps MXCSR only for x86.
 
 %Worker = type {
   i64,              ; 0: its queue: the tasks left, as end << 32 | first
@@ -39,6 +39,8 @@
 ; Returns null, or the jump that has paused; the caller then resumes at that jump's target.
 define ptr @run(ptr %pool, ptr %cells, ptr %first, ptr %end) nounwind {
 entry:
+  %mode = call i32 @float_mode(ptr %cells)
+  %callers = call i32 @swap_float_mode(i32 %mode)
   br label %check
 check:
   %phase = phi ptr [%first, %entry], [%next, %alone], [%next, %shared], [%following, %jump]
@@ -51,9 +53,7 @@ choose:
 jump:
   %following = call ptr @follow(ptr %cells, ptr %phase)
   %paused = icmp eq ptr %following, null
-  br i1 %paused, label %pause, label %check
-pause:
-  ret ptr %phase
+  br i1 %paused, label %exit, label %check
 compute:
   %next = call ptr @task_start(ptr %phase, i64 %tasks)
   %single = icmp eq i64 %tasks, 1
@@ -69,7 +69,35 @@ shared:
   call void @await_tasks(ptr %pool)
   br label %check
 exit:
-  ret ptr null
+  %stop = phi ptr [null, %check], [%phase, %jump]
+  call i32 @swap_float_mode(i32 %callers)
+  ret ptr %stop
+}
+
+define internal i32 @float_mode(ptr %cells) nounwind {
+  %at = getelementptr ptr, ptr %cells, i64 4  ; FLOAT_MODE
+  %mode = load i32, ptr %at
+  ret i32 %mode
+}
+
+; Sets whether this thread flushes subnormal floats, and returns the mode that it had.
+define internal i32 @swap_float_mode(i32 %mode) nounwind {
+entry:
+  %word = alloca i32
+  store i32 0, ptr %word
+  call void @llvm.x86.sse.stmxcsr(ptr %word)
+  %before = load i32, ptr %word
+  %old = and i32 %before, u0x8040
+  %same = icmp eq i32 %old, %mode
+  br i1 %same, label %exit, label %change
+change:
+  %others = xor i32 %before, %old
+  %after = or i32 %others, %mode
+  store i32 %after, ptr %word
+  call void @llvm.x86.sse.ldmxcsr(ptr %word)
+  br label %exit
+exit:
+  ret i32 %old
 }
 
 ; Makes a jump's moves, and returns the phase that follows it, or null if it is time to pause.
@@ -250,6 +278,8 @@ perform:
   %phase = load ptr, ptr %phase.at
   %after = add i64 %task, 1
   %continues = icmp eq i64 %task, %successor
+  %mode = call i32 @float_mode(ptr %cells)
+  call i32 @swap_float_mode(i32 %mode)
   call void @run_tasks(ptr %cells, ptr %phase, i64 %task, i64 %after, i64 %own, i1 %continues)
   %done.more = add i64 %done, 1
   br label %look

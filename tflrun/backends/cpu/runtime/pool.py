@@ -95,6 +95,8 @@ def load_dispatcher() -> Dispatcher:
     elif target.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
     source = read_source("pool.ll").replace("  PAUSE", pause)
+    if not target.is_x86:
+        source = source.replace("call void @llvm.x86.sse.", "; ")
     source += read_source("bound_call.ll").replace("[HEADER", f"[{object.__basicsize__}")
     library = load_library(source)
     return Dispatcher(

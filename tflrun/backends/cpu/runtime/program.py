@@ -18,6 +18,7 @@ from tflrun.backends.binding import BoundRun, Use
 from tflrun.backends.cpu.executable import (
     ARENA,
     FLAGS,
+    FLOAT_MODE,
     IN_FILE,
     LITERALS,
     NEEDS_DIRECT,
@@ -41,6 +42,7 @@ from tflrun.model_file import ModelFile
 _MOST_COPIED_BYTES = 1 << 13
 _MOST_RESIDENT_BYTES = 1 << 18  # a program holds two of each, so a larger one is a new array
 
+_FLUSHING = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero
 _DONATED = object()  # the side of an array that belongs to no program
 
 _RunCode = Callable[[int, int, int, int], int | None]  # as `run_phases`
@@ -57,6 +59,7 @@ class LoadedBinary:
         self.cells = (ctypes.c_void_p * (binary.first_routine + binary.routines))()
         self.cells[LITERALS] = self._literals.ctypes.data
         self.cells[FLAGS] = ctypes.addressof(self.flags)
+        self.cells[FLOAT_MODE] = _FLUSHING * binary.flushes_subnormals
         self.cells[binary.first_routine :] = [
             self._library.address(routine_name(number)) for number in range(binary.routines)
         ]
