@@ -14,6 +14,13 @@ def test_a_reset_restarts_a_seeded_stream():
     assert not np.array_equal(second, first)
 
 
+def test_many_small_draws_of_changing_size_are_one_stream():
+    content = One("RANDOM_UNIFORM", ints(5), out=["float32"], seed=1).model
+    model, sizes = tflrun.load(content), [8, 8, 0, 4, 4, 8, *[400] * 12, 5000, 4]
+    drawn = np.concatenate([model.run(ints(size))[0] for size in sizes])
+    assert np.array_equal(drawn, tflrun.load(content).run(ints(sum(sizes)))[0])
+
+
 def test_without_seeds_each_load_has_its_own_stream():
     one = One("RANDOM_STANDARD_NORMAL", ints(9), out=["float32"])
     assert not np.array_equal(one.run("reference"), one.run("reference"))

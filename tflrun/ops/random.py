@@ -6,6 +6,8 @@ scrambles a counter under a key, so a whole tensor is computed at once.
 
 import math
 import os
+from collections.abc import Sequence
+from dataclasses import field
 
 import numpy as np
 
@@ -18,33 +20,35 @@ from tflrun.ops.operands import mismatch_error
 from tflrun.ops.registry import Runtime, operation
 
 _WORD = 2**32
+_WORDS_AHEAD = 4096
 _THREEFRY = 2  # in the schema's RngAlgorithm; the others mean Philox
 
 
-def _counters(first: int, count: int) -> tuple[Array, Array]:
-    """Return the low and the high words of `count` consecutive 64-bit counters."""
-    spend(count * 100 * NUMPY_ELEMENT)  # for the rounds that will scramble them
-    numbers = np.arange(count, dtype=np.uint64) + np.uint64(first % 2**64)
+def _counters(firsts: Sequence[int], count: int) -> tuple[Array, Array]:
+    """Return the low and the high words of `count` 64-bit counters from each of `firsts` on."""
+    spend(len(firsts) * count * 100 * NUMPY_ELEMENT)  # for the rounds that will scramble them
+    starts = np.array([[first % 2**64] for first in firsts], np.uint64)
+    numbers = np.arange(count, dtype=np.uint64) + starts
     return numbers % _WORD, numbers // _WORD
 
 
-def _philox(key: int, stream: int, first: int, words: int) -> Array:
-    """Generate words with Philox-4x32-10, four for each counter."""
-    a, b = _counters(first, ceil_div(words, 4))
+def _philox(key: int, stream: int, firsts: Sequence[int], words: int) -> Array:
+    """Generate a row of words for each first counter with Philox-4x32-10, four to a counter."""
+    a, b = _counters(firsts, ceil_div(words, 4))
     c, d = np.full_like(a, stream % _WORD), np.full_like(a, stream // _WORD)
     for step in range(10):
         left, right = a * 0xD2511F53, c * 0xCD9E8D57
         a = right // _WORD ^ b ^ (key + step * 0x9E3779B9) % _WORD
         c = left // _WORD ^ d ^ (key // _WORD + step * 0xBB67AE85) % _WORD
         b, d = right % _WORD, left % _WORD
-    return np.stack([a, b, c, d], axis=1).astype(np.uint32).ravel()[:words]
+    return np.stack([a, b, c, d], axis=-1).astype(np.uint32).reshape(len(a), -1)[:, :words]
 
 
 def _threefry(key: int, first: int, words: int) -> Array:
     """Generate words with Threefry-2x32-20, two for each counter."""
     high, low = divmod(key, _WORD)
     keys = low, high, low ^ high ^ 0x1BD11BDA
-    halves = _counters(first, ceil_div(words, 2))
+    halves = _counters([first], ceil_div(words, 2))
     a: Array = halves[0].astype(np.uint32) + low
     b: Array = halves[1].astype(np.uint32) + high
     for step in range(1, 6):
@@ -52,7 +56,7 @@ def _threefry(key: int, first: int, words: int) -> Array:
             a = a + b
             b = (b << rotation | b >> 32 - rotation) ^ a
         a, b = a + keys[step % 3], b + keys[(step + 1) % 3] + step
-    return np.stack([a, b], axis=1).ravel()[:words]
+    return np.stack([a, b], axis=-1).ravel()[:words]
 
 
 @dataclass
@@ -62,10 +66,17 @@ class _Generator:
     key: int
     stream: int
     counter: int = 0
+    ahead: dict[int, Array] = field(default_factory=dict)  # later draws, by their counters
 
     def draw(self, words: int, advance: int | None = None) -> Array:
-        drawn = _philox(self.key, self.stream, self.counter, words)
-        self.counter += ceil_div(words, 4) if advance is None else advance
+        """A small draw also makes the next ones like it, since the rounds take 0.2 ms at least."""
+        advance = ceil_div(words, 4) if advance is None else advance
+        drawn = self.ahead.get(self.counter)
+        if drawn is None or drawn.size != words:
+            firsts = [self.counter + n * advance for n in range(_WORDS_AHEAD // (words + 4) + 1)]
+            rows = _philox(self.key, self.stream, firsts, words)
+            drawn, self.ahead = rows[0], dict(zip(firsts[1:], rows[1:], strict=True))
+        self.counter += advance
         return drawn
 
 
@@ -133,6 +144,7 @@ def rng_bit_generator(node: Node, state: Array) -> list[Array]:
     if node.options["algorithm"] == _THREEFRY:
         bits, used = _threefry(key, counter, words), ceil_div(words, 2)
     else:
-        bits, used = _philox(key, rest[0] if rest else key, counter, words), ceil_div(words, 4)
+        stream = rest[0] if rest else key
+        bits, used = _philox(key, stream, [counter], words)[0], ceil_div(words, 4)
     advanced = np.array([key, (counter + used) % 2**64, *rest], np.uint64)
     return [advanced, bits.view(output.dtype).reshape(output.shape)]
