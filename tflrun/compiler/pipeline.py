@@ -122,7 +122,7 @@ def _acl_cl_passes() -> Sequence[Pass]:
         return Pass(name, lambda segment, gpu: each_block(segment, lambda block: run(block, gpu)))
 
     return (
-        by_block("split-attention", split_attention),
+        by_block("split-attention", lambda b, gpu: split_attention(b, gpu.device.traits.units)),
         by_block("shorten-chains", lambda block, gpu: shorten_chains(block)),
         by_block("pad-channels", pad_channels),
         by_block("narrow-to-float16", narrow_to_float16),

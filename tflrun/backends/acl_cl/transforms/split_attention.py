@@ -11,7 +11,6 @@ from dataclasses import fields, replace
 
 import numpy as np
 
-from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.prologues import FEW_ROWS
 from tflrun.classes import dataclass
 from tflrun.ir.attention import Attention
@@ -50,8 +49,7 @@ class PartialAttention(Attention):
         return parts
 
 
-def split_attention(segment: Segment, backend: OpenCL) -> Segment:
-    units = backend.device.traits.units
+def split_attention(segment: Segment, units: int) -> Segment:
     return replace(segment, kernels=[part for k in segment.kernels for part in _split(k, units)])
 
 
