@@ -21,6 +21,7 @@ LAYERS = {  # the input's shape, the outputs, the filter's size and its stride
     "one chunk, in several bands": ((1, 33, 35, 32), 128, (1, 1), 1),
     "ragged chunks and vectors": ((2, 13, 11, 150), 250, (1, 1), 1),
     "taps": ((2, 23, 19, 70), 128, (3, 3), 2),
+    "few outputs, for many pixels": ((1, 23, 23, 256), 64, (1, 1), 1),
     "a split depth": ((1, 11, 11, 3000), 128, (1, 1), 1),
 }
 
@@ -30,6 +31,7 @@ def rectified_layer(shape, outputs, size, stride, sparse):
     sketch.node.sparse_input = sparse
     x = np.maximum(sketch.values(shape), 0)
     x[:, 0], x[:, 1] = 0, 1
+    x[:, 2, ::2] = -0.0
     x[0, 4, 0, -1], x[0, 4, 4, 0] = np.nan, np.inf
     return sketch.returning(layer(sketch, sketch.given(x), outputs, size, stride))
 
@@ -46,6 +48,14 @@ def test_skipping_zeros_changes_no_bit(target, name):
         results += program.run(list(sketch.arrays.values()))
     for result in results[1:]:
         np.testing.assert_array_equal(result, results[0])
+
+
+def test_neighbours_share_their_loads_of_weights(target):
+    if not target.is_avx:
+        pytest.skip("only AVX skips zeros")
+    sketch = rectified_layer((1, 14, 14, 512), 512, (1, 1), 1, sparse=True)
+    (phase,) = sketch.compiled(CpuBackend(target, 1)).program.phases
+    assert "sparse 2x" in phase.label
 
 
 @pytest.mark.skipif(host_target().family != "avx512", reason="narrower vectors are compute-bound")
@@ -78,7 +88,7 @@ def test_each_thread_of_a_cascade_has_its_own_totals(monkeypatch):
 @needs_avx
 def test_threads_that_would_have_too_few_pixels_keep_dense_products():
     sketch = rectified_layer((1, 7, 7, 960), 96, (1, 1), 1, sparse=True)
-    for threads in (1, 2):
+    for threads in (1, 16):
         (phase,) = sketch.compiled(CpuBackend(host_target(), threads)).program.phases
         assert ("sparse" in phase.label) == (threads == 1)
 
@@ -106,7 +116,7 @@ BEFORE = {
         True,
     ),
     "a fused ReLU": (lambda net, x: net.op("MUL", x, x, fused_activation_function="RELU6"), True),
-    "a residual": (lambda net, x: net.op("ADD", x, x, fused_activation_function="RELU"), False),
+    "a residual": (lambda net, x: net.op("ADD", x, x, fused_activation_function="RELU"), True),
     "no ReLU": (lambda net, x: net.op("TANH", x), False),
 }
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tflrun.backends.cpu.microkernels.dots import Dot
@@ -16,8 +17,12 @@ _L2_BYTES_PER_CYCLE = 24
 _SHALLOW_STEPS, _MOST_SHALLOW_TOTALS = 16, 16
 _AMX_SETUP_CYCLES = 2000  # to configure the registers, and to fill and drain the pipeline
 LEAST_SPARSE_PIXELS = 36  # that share a chunk; fewer do not repay bringing its weights into L1
-_MOST_SPARSE_VECTORS, _LONGEST_CHUNK = 12, 64  # a chunk's channels are the bits of one word
-_DENSITY = 0.6  # the share of a ReLU's results that are taken to be nonzero
+_MOST_SPARSE_PIXELS, _MOST_SPARSE_VECTORS = 4, 12
+_LONGEST_CHUNK = 64  # its channels are the bits of one word
+# After a ReLU, n neighbours are all zero in about _ZEROS / n**_ZEROS_DECAY of their channels.
+# That fits trained MobileNets on a photograph.
+_ZEROS, _ZEROS_DECAY = 0.47, 0.4
+_SPARSE_LOADS_PER_CYCLE = 1.8
 _MISPREDICTION_CYCLES = 16
 TRIPLE = 3  # the channels in one step of a paired product
 BALANCING_CYCLES = 7  # for each vector of a paired product's x
@@ -126,30 +131,42 @@ def choose_paired_tile(pixels: int, outputs: int, triples: int, target: Target) 
     return min(tiles, key=lambda tile: tile.cycles)
 
 
+@functools.lru_cache(maxsize=1024)
 def choose_sparse_tile(
-    pixels: int, outputs: int, runs: int, steps: int, target: Target
+    pixels: tuple[int, int], outputs: int, runs: int, steps: int, panels: int, target: Target
 ) -> Tile | None:
-    """Choose a tile of one pixel that skips the zeros in x, or None if dense products are quicker.
+    """Choose a tile that skips the zeros in x, or None if dense products are quicker.
 
-    The choice does not depend on `pixels`, so that all batch sizes share the packed weights.
+    More pixels share each load of weights, but have fewer zeros in common. The tile is narrow
+    enough to make this many `panels`. Its vectors do not depend on `pixels`, so that all batch
+    sizes share the packed weights.
     """
     lanes = target.vector_bytes // FLOAT32.itemsize
-    if min(outputs, steps) < 2 * lanes:
-        return None
     needed = ceil_div(outputs, lanes)
+    if steps < 2 * lanes or needed < max(panels, 2):
+        return None
 
-    def tile(vectors: int) -> Tile:
+    def tile(pixels: tuple[int, int], width: int, vectors: int) -> Tile:
         fitting = target.l1_bytes * 3 // 4 // (vectors * target.vector_bytes)
         chunks = ceil_div(steps, min(fitting, _LONGEST_CHUNK, steps) // lanes * lanes)
-        # A channel loads its x and each vector, and takes at least a multiply-add's latency.
-        products = _DENSITY * steps * max((vectors + 1) / 2, 4)
-        each = runs * (products + chunks * (2 * vectors + _MISPREDICTION_CYCLES))
-        chunk = round_up(ceil_div(steps, chunks), lanes)
-        return Tile(1, 1, vectors, pixels * ceil_div(needed, vectors) * each, chunk=chunk)
+        dots, loads = width * vectors, width + vectors
+        # A channel takes at least a multiply-add's latency.
+        step = max(dots / 2, loads / _SPARSE_LOADS_PER_CYCLE, 4) + 0.1 * loads
+        products = (1 - _ZEROS * width**-_ZEROS_DECAY) * steps * step
+        each = products + chunks * (dots + 2 * width + _MISPREDICTION_CYCLES)
+        run = ceil_div(needed, vectors) * each + width * steps / lanes  # with finding the zeros
+        cycles = pixels[0] * ceil_div(pixels[1], width) * runs * run
+        return Tile(1, width, vectors, cycles, chunk=round_up(ceil_div(steps, chunks), lanes))
 
-    tiles = map(tile, range(1, min(needed, _MOST_SPARSE_VECTORS) + 1))
-    best = min(tiles, key=lambda tile: tile.cycles)
-    return best if best.cycles < pixels * needed * runs * steps / 2 else None
+    def best(pixels: tuple[int, int], choices: Sequence[int]) -> Tile:
+        widths = range(1, min(pixels[1], _MOST_SPARSE_PIXELS) + 1)
+        shapes = [(n, v) for n in widths for v in choices if n * v + min(n, v) < target.registers]
+        return min((tile(pixels, *shape) for shape in shapes), key=lambda tile: tile.cycles)
+
+    widest = min(ceil_div(needed, panels), _MOST_SPARSE_VECTORS)
+    unragged = (1, math.factorial(_MOST_SPARSE_PIXELS))
+    chosen = best(pixels, [best(unragged, range(1, widest + 1)).vectors])
+    return chosen if chosen.cycles < math.prod(pixels) * needed * runs * steps / 2 else None
 
 
 def choose_amx_tile(pixels: tuple[int, int], outputs: int, runs: int, steps: int) -> Tile:

@@ -53,7 +53,5 @@ def _is_dense(rows: Array) -> bool:
 
 
 def _rectifies(node: Node) -> bool:
-    # A residual sum has a shortcut that is positive already, so its ReLU clears few results.
-    residual = node.op == "ADD" and all(each and each.data is None for each in node.inputs)
-    fused = node.options.get("fused_activation_function") in (Activation.RELU, Activation.RELU6)
-    return node.op in _RELUS or (fused and not residual)
+    fused = node.options.get("fused_activation_function")
+    return node.op in _RELUS or fused in (Activation.RELU, Activation.RELU6)

@@ -213,6 +213,13 @@ class Writer:
                 loop.carried[number] = self.here(last.element, last.lanes, text)
 
     @contextmanager
+    def when(self, condition: Value, carried: Sequence[Value] = ()) -> Iterator[Loop]:
+        """Open a block that runs only if the condition holds, as a loop of at most one turn."""
+        with self.loop(0, self.convert("zext", condition, "i64"), carried, True) as block:
+            block.again = literal(0, "i1")
+            yield block
+
+    @contextmanager
     def outside(self, depth: int) -> Iterator[None]:
         """Write in front of the open loops that are deeper than `depth`."""
         inner = self._scopes[depth + 1 :]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tflrun.backends.cpu.llvm.routine import STREAMS, Frame
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels.grid import Grid
-from tflrun.backends.cpu.target import CACHE_LINE
+from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.ir.sizes import hint
 from tflrun.ir.types import ceil_div
 
@@ -32,13 +32,19 @@ class Prefetch(NamedTuple):
         return code.advanced(pointer, "i8", Offset(self.share))
 
 
+def is_worth_prefetching(grid: Grid, target: Target) -> bool:
+    """Whether a layer's tiles should prefetch its weights."""
+    resident = hint(grid.core.w.buffer.nbytes) <= target.cache_bytes // 4
+    tiles = hint(grid.tiles_to_a_panel)
+    return tiles > 1 and not (resident and tiles > _MOST_PREFETCHING_TILES)
+
+
 def next_panel(
     code: Frame, grid: Grid, panel: Value, row: Offset, across: Offset
 ) -> Prefetch | None:
     """Plan a tile's prefetches, or return None if they would not pay."""
     w, depth, tiles = grid.core.w, grid.core.tile.depth, hint(grid.tiles_to_a_panel)
-    resident = hint(w.buffer.nbytes) <= code.target.cache_bytes // 4
-    if tiles == 1 or (resident and tiles > _MOST_PREFETCHING_TILES):
+    if not is_worth_prefetching(grid, code.target):
         return None
     steps = math.prod(w.shape[-6:-3]) // depth
     step_bytes = depth * math.prod(w.shape[-3:]) * w.dtype.itemsize

@@ -56,7 +56,7 @@ def choose_packing(
         triples = problem.steps // TRIPLE - 1  # the last holds no channels
         paired = choose_paired_tile(_planned(problem.pixels[1]), problem.outputs, triples, target)
         return paired, Packing(dot.w, paired.vectors, problem.steps)
-    if (tile := _sparse_tile(core, problem, target)) and _feeds_threads(core, tile, context):
+    if tile := _sparse_tile(core, problem, target, context.threads):
         return tile, Packing(dot.w, tile.vectors, problem.steps)
     if w.data is None or not is_shared(w, context):
         return _best(problem, dot, target)
@@ -80,28 +80,23 @@ def direct_cycles(core: Contract, pixels: int, target: Target) -> float:
     """Estimate a contraction on one thread, without Winograd's methods."""
     runs = core.sliding.size[0]
     problem = Problem((1, pixels), core.w.shape[-4], runs, core.depth // runs, CACHE_LINE)
-    tile = (
-        _sparse_tile(core, problem, target) or _best(problem, choose_dot(core, target), target)[0]
-    )
-    return tile.cycles
+    sparse = _sparse_tile(core, problem, target, threads=1)
+    return (sparse or _best(problem, choose_dot(core, target), target)[0]).cycles
 
 
-def _sparse_tile(core: Contract, problem: Problem, target: Target) -> Tile | None:
+def _sparse_tile(core: Contract, problem: Problem, target: Target, threads: int) -> Tile | None:
     """Return a tile that skips the zeros in x, if it has many and the layer is large enough."""
-    pixels, outputs, runs, steps, _ = problem
+    (height, width), outputs, runs, steps, _ = problem
     grouped = core.x.ndim > 4  # its panels would not all read the same x
     if grouped or not (core.sparse_input and core.dtype == FLOAT32 and target.is_avx):
         return None
-    if hint(math.prod(core.sliding.output)) * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
+    image = hint(math.prod(core.sliding.output))
+    if is_free(outputs, steps) or image < LEAST_SPARSE_PIXELS:
         return None
-    return choose_sparse_tile(hint(math.prod(pixels)), outputs, runs, steps, target)
-
-
-def _feeds_threads(core: Contract, tile: Tile, context: Context) -> bool:
-    """Sparse panels are wide and few, and each thread needs one, with enough pixels for it."""
-    image, outputs = hint(math.prod(core.sliding.output)), core.w.shape[-4]
-    panels = ceil_div(outputs * FLOAT32.itemsize, tile.vectors * context.target.vector_bytes)
-    return image // LEAST_SPARSE_PIXELS * panels >= context.threads
+    if image * outputs * core.depth < _LEAST_SPARSE_PRODUCTS:
+        return None
+    panels = ceil_div(threads, image // LEAST_SPARSE_PIXELS)  # one for each thread's pixels
+    return choose_sparse_tile((hint(height), _planned(width)), outputs, runs, steps, panels, target)
 
 
 def _best(

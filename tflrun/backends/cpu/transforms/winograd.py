@@ -75,15 +75,12 @@ def _choose_tiling(kernel: Kernel, target: Target) -> Tiling | None:
     cycles, best = min(costs, key=itemgetter(0), default=(math.inf, None))
     pixels, outputs = hint(math.prod(kernel.shape[:3])), kernel.shape[3]
     direct = _product_cycles(1, pixels, core.depth, outputs, dot, target)
-    least = _LEAST_FREE_CYCLES if is_free(*kernel.shape) else _LEAST_CYCLES
-    if direct < max(least, _LEAST_GAIN * cycles):
+    if direct < (_LEAST_FREE_CYCLES if is_free(*kernel.shape) else _LEAST_CYCLES):
         return None
-    # On a small image, fetching the larger weights can make it slower than skipping zeros.
     if core.sparse_input:
         fetching = core.depth * outputs * dot.w.itemsize / MEMORY_BYTES_PER_CYCLE
-        if overlapped(direct_cycles(core, pixels, target), fetching) < cycles:
-            return None
-    return best
+        direct = min(direct, overlapped(direct_cycles(core, pixels, target), fetching))
+    return best if direct >= _LEAST_GAIN * cycles else None
 
 
 def _schemes(taps: int, most_points: int) -> list[Scheme]:
