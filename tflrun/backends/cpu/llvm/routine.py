@@ -149,10 +149,9 @@ class Frame(Writer):
             return given
         return self.binary("udiv", self.binary("mul", given, count), hint(count))
 
-    def stream(self, number: Offset) -> list[Value]:
+    def stream(self, number: int) -> list[Value]:
         """Return where the call keeps the two ends of a stream's next step. It may move them."""
-        first = self.weighted_sum([(number, 2)])
-        return [self.advanced(_POINTERS, "ptr", first.plus(end)) for end in range(2)]
+        return [self.advanced(_POINTERS, "ptr", 2 * number + end) for end in range(2)]
 
     def free_size(self, size: Size) -> Value:
         """Compute a free size from the run's parameters, once, on entry."""

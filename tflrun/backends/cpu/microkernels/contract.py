@@ -5,6 +5,7 @@ for each column of the grid, for each row:
     run the epilogue on the tile
 """
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
@@ -13,7 +14,12 @@ from tflrun.backends.cpu.llvm.routine import Frame, Routine, element_of
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels import dots, halves
 from tflrun.backends.cpu.microkernels.grid import Grid
-from tflrun.backends.cpu.microkernels.prefetch import Prefetch, advance_streams, next_panel
+from tflrun.backends.cpu.microkernels.prefetch import (
+    Prefetch,
+    fetch_all,
+    next_of_streams,
+    next_panel,
+)
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms.operands import Product
 from tflrun.ir.kernel import Kernel
@@ -24,20 +30,20 @@ _BLOCK_TRIPLES = 128
 
 def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
     grid = Grid(kernel, target)
-    code, tile = Frame(target, grid.streaming_tiles), grid.core.tile
+    code, tile, runs = Frame(target, grid.streaming_tiles), grid.core.tile, grid.core.runs
     with (
         code.each_column(grid.columns) as column,
         code.each_row(grid.rows) as row,
         code.loop(0, grid.line) as across,
     ):
-        advance_streams(code)
         x, w, vectors = grid.place(code, column, row, across.index)
         totals = grid.epilogue.initial(code, vectors, grid.lanes)
-        prefetch = next_panel(code, grid, w, row, across.index)
+        prefetches = next_of_streams(code, math.prod(runs.counts) * runs.steps // tile.depth)
+        prefetches += filter(None, [next_panel(code, grid, w, row, across.index)])
         summed = _sum_pairs if tile.paired else _sum_tile
         if tile.halved:
             totals = halves.shared(code, totals, tile.vectors)
-        totals = summed(code, grid.core, x, w, totals, prefetch)
+        totals = summed(code, grid.core, x, w, totals, prefetches)
         if tile.halved:
             totals = halves.separated(code, totals, tile.vectors, kernel.shape[-1])
         grid.epilogue.finish(code, vectors, totals)
@@ -45,7 +51,7 @@ def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
 
 
 def _sum_tile(
-    code: Frame, core: Product, x: Value, w: Value, totals: list[Value], prefetch: Prefetch | None
+    code: Frame, core: Product, x: Value, w: Value, totals: list[Value], prefetches: list[Prefetch]
 ) -> list[Value]:
     """Write the hot loop, and return the tile's totals."""
     dot, tile, runs = core.dot, core.tile, core.runs
@@ -75,14 +81,14 @@ def _sum_tile(
         starts = [
             code.advanced(x, x_type, code.weighted_sum(zip(tap, core.tap_strides, strict=True))),
             code.advanced(w, w_type, code.weighted_sum([(first, tile.vectors * vector)])),
-            prefetch.after(code, first) if prefetch else w,
+            *(prefetch.after(code, first) for prefetch in prefetches),
         ]
         with code.loop(0, runs.steps, [*starts, *totals]) as loop:
-            x_at, w_at, prefetch_at, *totals = loop.carried
+            (x_at, w_at, *ahead), totals = loop.carried[: len(starts)], loop.carried[len(starts) :]
             loop.carried = [
                 code.advanced(x_at, x_type, dot.group),
                 code.advanced(w_at, w_type, tile.vectors * vector),
-                prefetch.fetch(code, prefetch_at) if prefetch else prefetch_at,
+                *fetch_all(code, prefetches, ahead),
                 *step(x_at, w_at, totals),
             ]
             end = code.advanced(starts[0], x_type, runs.steps * dot.group)
@@ -97,7 +103,7 @@ def _sum_tile(
 
 
 def _sum_pairs(
-    code: Frame, core: Product, x: Value, w: Value, biases: list[Value], prefetch: Prefetch | None
+    code: Frame, core: Product, x: Value, w: Value, biases: list[Value], prefetches: list[Prefetch]
 ) -> list[Value]:
     """Do as `_sum_tile`, by Winograd's inner product. `transforms/paired.py` explains it."""
     tile, lanes, triples = core.tile, biases[0].lanes, core.runs.steps // TRIPLE - 1
@@ -110,7 +116,11 @@ def _sum_pairs(
         values = [code.load(code.advanced(x, "float", at), "float") for at in pixels]
         return list(product(values, weights))
 
-    def step(x: Value, w: Value, prefetch_at: Value, *totals: Value) -> list[Value]:
+    starts = [x, w, *(prefetch.start for prefetch in prefetches)]
+    count = len(starts)  # of the pointers that the loops carry before the totals
+
+    def step(pointers: Sequence[Value], totals: Sequence[Value]) -> list[Value]:
+        x, w, *ahead = pointers
         paired, pairs = [], zip(operands(x, w, 0), operands(x, w, 1), totals, strict=True)
         for (x0, w0), (x1, w1), total in pairs:
             sums = code.binary("fadd", x0, w1), code.binary("fadd", x1, w0)
@@ -119,24 +129,24 @@ def _sum_pairs(
         return [
             code.advanced(x, "float", TRIPLE),
             code.advanced(w, "float", TRIPLE * tile.vectors * lanes),
-            prefetch.fetch(code, prefetch_at) if prefetch else prefetch_at,
+            *fetch_all(code, prefetches, ahead),
             *(code.intrinsic("fmuladd", *third, total) for third, total in thirds),
         ]
 
     # Paired totals are larger than direct ones. Summing in blocks wins back the digits they lose.
     blocks = ceil_div(triples, _BLOCK_TRIPLES)
     zeros = [code.splat(literal(0, "float"), lanes)] * len(biases)
-    with code.loop(0, blocks, [x, w, prefetch.start if prefetch else w, *zeros]) as block:
+    with code.loop(0, blocks, [*starts, *zeros]) as block:
         done = code.divided(code.weighted_sum([(block.index.plus(1), triples)]), blocks)
         end = code.advanced(x, "float", code.weighted_sum([(done, TRIPLE)]))
-        with code.loop(0, triples, [*block.carried[:3], *zeros]) as loop:
-            loop.carried = step(*loop.carried)
+        with code.loop(0, triples, [*block.carried[:count], *zeros]) as loop:
+            loop.carried = step(loop.carried[:count], loop.carried[count:])
             loop.again = code.binary("icmp ne", loop.carried[0], end)
         if blocks > 1:
-            both = zip(block.carried[3:], loop.carried[3:], strict=True)
-            loop.carried[3:] = [code.binary("fadd", *each) for each in both]
+            both = zip(block.carried[count:], loop.carried[count:], strict=True)
+            loop.carried[count:] = [code.binary("fadd", *each) for each in both]
         block.carried = loop.carried
-    x, w, _, *totals = block.carried
+    (x, w), totals = block.carried[:2], block.carried[count:]
     results = []
     terms = zip(totals, biases, operands(x, w, 0), operands(x, w, 1), strict=True)
     for total, bias, (x_norm, w_norm), corrections in terms:

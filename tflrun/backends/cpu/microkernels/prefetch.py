@@ -1,6 +1,7 @@
 """Prefetches the next panel of weights, and the streams of a call. Each tile fetches a share."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tflrun.backends.cpu.llvm.routine import STREAMS, Frame
@@ -14,7 +15,7 @@ _MOST_PREFETCHING_TILES = 128  # with more tiles to a panel, one stall costs les
 
 
 class Prefetch(NamedTuple):
-    """A tile's part of the next panel. Each step fetches `share` bytes, with `lines` prefetches."""
+    """A tile's part of what comes next. Each step fetches `share` bytes, in `lines` lines."""
 
     start: Value
     share: Value
@@ -58,16 +59,31 @@ def next_panel(
     return Prefetch(code.advanced(panel, "i8", Offset(before, steps * step_bytes)), share, lines)
 
 
-def advance_streams(code: Frame) -> None:
-    """Prefetch one step of each of the call's streams, if it takes any."""
-    if not code.streaming_tiles:
-        return
-    with code.loop(0, STREAMS) as stream:
-        ends = code.stream(stream.index)
+def next_of_streams(code: Frame, steps: int) -> list[Prefetch]:
+    """Plan a tile's part of each of the call's streams, for a hot loop of this many steps.
+
+    A burst of prefetches waits for memory, so only what exceeds a line a step is fetched at once.
+    """
+    planned = []
+    for number in range(STREAMS if code.streaming_tiles else 0):
+        ends = code.stream(number)
         first, end = (code.reload(pointer, "i64", 1) for pointer in ends)
+        size = code.binary("sub", end, first)
         code.store(ends[0], end)
-        code.store(ends[1], code.binary("add", end, code.binary("sub", end, first)))
-        with code.loop(0, 2, [first]) as line:
+        code.store(ends[1], code.binary("add", end, size))
+        share = code.binary("udiv", code.binary("add", size, steps - 1), steps)
+        share = code.intrinsic("umin", share, literal(CACHE_LINE))
+        planned.append(Prefetch(code.convert("inttoptr", first, "ptr"), share, lines=1))
+        excess = code.binary("add", first, steps * CACHE_LINE)
+        with code.when(code.binary("icmp ult", excess, end)), code.loop(0, 2, [excess]) as line:
             code.prefetch(code.convert("inttoptr", line.carried[0], "ptr"))
             line.carried = [code.binary("add", line.carried[0], CACHE_LINE)]
             line.again = code.binary("icmp ult", line.carried[0], end)
+    return planned
+
+
+def fetch_all(
+    code: Frame, prefetches: Sequence[Prefetch], pointers: Sequence[Value]
+) -> list[Value]:
+    """Make one step of each prefetch, and return where the next ones start."""
+    return [each.fetch(code, at) for each, at in zip(prefetches, pointers, strict=True)]

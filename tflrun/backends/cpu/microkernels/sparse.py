@@ -26,8 +26,9 @@ from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels.grid import Grid, Place
 from tflrun.backends.cpu.microkernels.prefetch import (
     Prefetch,
-    advance_streams,
+    fetch_all,
     is_worth_prefetching,
+    next_of_streams,
 )
 from tflrun.backends.cpu.target import CACHE_LINE, Target
 from tflrun.ir.kernel import Kernel
@@ -50,6 +51,7 @@ class _Sparse:
         self.core = core = grid.core
         self.run = Axis(0, core.runs.steps, core.tile.chunk)  # its tiles are the chunks
         self.chunks = math.prod(core.runs.counts) * self.run.tiles
+        self.least_steps = self.run.tile // 2  # that prefetches expect of the hot loop
         self.code = code = Frame(target, grid.streaming_tiles * self.chunks)
         self.pixels = [pixel * core.pixel_strides[1] for pixel in range(core.tile.width)]  # in x
         self.outputs = core.tile.vectors * grid.lanes
@@ -111,20 +113,21 @@ class _Sparse:
         """The first chunk starts from the bias, and the last ends in the epilogue."""
         code, lanes, epilogue = self.code, self.grid.lanes, self.grid.epilogue
         with self._each_tile(rows, column, chunk) as (tile, place):
-            advance_streams(code)
             self._prefetch_x(place)
-            prefetch = self._next_weights(rows, tile, place)
+            prefetches = next_of_streams(code, self.least_steps) + self._next_weights(
+                rows, tile, place
+            )
             word = code.reload(self._word(chunk, tile), "i64", 1)
             totals = epilogue.initial(code, place.vectors, lanes)
             if self.chunks == 1:
-                epilogue.finish(code, place.vectors, self._sum(word, place, totals, prefetch))
+                epilogue.finish(code, place.vectors, self._sum(word, place, totals, prefetches))
                 return
             first = code.advanced(self.totals, "float", code.weighted_sum([(tile, self.tile_size)]))
             kept = [code.advanced(first, "float", at) for at in range(0, self.tile_size, lanes)]
             number, last = code.materialize(chunk), self.chunks - 1
             with code.when(code.binary("icmp ne", number, 0), totals) as resumed:
                 resumed.carried = [code.reload(pointer, "float", lanes) for pointer in kept]
-            totals = self._sum(word, place, resumed.carried, prefetch)
+            totals = self._sum(word, place, resumed.carried, prefetches)
             with code.when(code.binary("icmp ne", number, last)):
                 for pointer, total in zip(kept, totals, strict=True):
                     code.store(pointer, total)
@@ -132,16 +135,16 @@ class _Sparse:
                 epilogue.finish(code, place.vectors, totals)
 
     def _sum(
-        self, word: Value, place: Place, totals: list[Value], prefetch: Prefetch | None
+        self, word: Value, place: Place, totals: list[Value], prefetches: list[Prefetch]
     ) -> list[Value]:
         """Write the hot loop, and return the new totals."""
         code, lanes = self.code, self.grid.lanes
         terms = list(enumerate(product(self.pixels, range(0, self.outputs, lanes))))
         if len(self.pixels) < self.core.tile.vectors:  # the fewer operands stay in registers
             terms.sort(key=lambda term: term[1][::-1])
-        start = prefetch.start if prefetch else place.w
-        with code.loop(0, self.run.tile, [word, start, *totals]) as loop:
-            word, prefetch_at, *totals = loop.carried
+        starts = [word, *(prefetch.start for prefetch in prefetches)]
+        with code.loop(0, self.run.tile, [*starts, *totals]) as loop:
+            (word, *ahead), totals = loop.carried[: len(starts)], loop.carried[len(starts) :]
             channel = Offset(code.call("llvm.cttz.i64", word, word, literal(1, "i1")))
             x = code.advanced(place.x, "float", channel)
             w = code.advanced(place.w, "float", code.weighted_sum([(channel, self.outputs)]))
@@ -150,9 +153,9 @@ class _Sparse:
                 weights = code.load(code.advanced(w, "float", output), "float", lanes)
                 totals[number] = code.intrinsic("fmuladd", value, weights, totals[number])
             rest = code.binary("and", word, code.binary("sub", word, 1))
-            following = prefetch.fetch(code, prefetch_at) if prefetch else prefetch_at
-            loop.carried, loop.again = [rest, following, *totals], code.binary("icmp ne", rest, 0)
-        return loop.carried[2:]
+            loop.carried = [rest, *fetch_all(code, prefetches, ahead), *totals]
+            loop.again = code.binary("icmp ne", rest, 0)
+        return loop.carried[len(starts) :]
 
     def _prefetch_x(self, place: Place) -> None:
         """Fetch a later tile's x into L1."""
@@ -163,17 +166,14 @@ class _Sparse:
 
     def _next_weights(
         self, rows: tuple[Value, Value], tile: Offset, place: Place
-    ) -> Prefetch | None:
-        """Plan to fetch a tile's share of the next chunk, in as many steps as half its channels.
-
-        A burst of prefetches before the hot loop would wait for memory.
-        """
+    ) -> list[Prefetch]:
+        """Plan to fetch a tile's share of the next chunk, if that pays."""
         code, size = self.code, self.run.tile * self.outputs * FLOAT32.itemsize
         if not is_worth_prefetching(self.grid, code.target):
-            return None
+            return []
         tiles = code.binary("mul", code.binary("sub", rows[1], rows[0]), self.grid.line)
         share = code.binary("udiv", literal(size), tiles)
-        step = code.binary("udiv", share, self.run.tile // 2)
+        step = code.binary("udiv", share, self.least_steps)
         before = code.binary("mul", share, code.materialize(tile))
         start = code.advanced(place.w, "i8", Offset(before, size))
-        return Prefetch(start, code.intrinsic("umin", step, literal(CACHE_LINE)), lines=1)
+        return [Prefetch(start, code.intrinsic("umin", step, literal(CACHE_LINE)), lines=1)]
