@@ -20,11 +20,10 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.kernel import Kernel
 from tflrun.ir.reduction import STEP, Reduction
 from tflrun.ir.sizes import NeedsConstant, below, is_free
-from tflrun.ir.types import BOOL, FLOAT32, Array
+from tflrun.ir.types import BOOL, FLOAT32, LARGEST_WHOLE_FLOAT, Array
 from tflrun.ir.view import View
 
 _MOST_ELEMENTS = 64
-_LARGEST_WHOLE_FLOAT = 2**24  # up to which float32 has every integer
 
 
 def _truncated(a: int, b: int) -> int:
@@ -91,7 +90,7 @@ class _Interpreter:
 
     def value(self, expr: Expr) -> Any:
         to_float = expr.op == "cast" and expr.dtype == FLOAT32  # as for the limit of a RANGE
-        if to_float and abs(number := self.value(expr.args[0]) + 0) <= _LARGEST_WHOLE_FLOAT:
+        if to_float and abs(number := self.value(expr.args[0]) + 0) <= LARGEST_WHOLE_FLOAT:
             return number
         if expr.dtype != BOOL and (expr.dtype.kind != "i" or expr.dtype.itemsize < 4):
             raise NeedsConstant

@@ -9,7 +9,7 @@ from tflrun.ir.kernel import Contract, Core, Window
 from tflrun.ir.quantization import max_magnitude
 from tflrun.ir.reduction import identity
 from tflrun.ir.sliding import Pair, Sliding
-from tflrun.ir.types import FLOAT32, FLOAT64, INT64, Array
+from tflrun.ir.types import FLOAT32, FLOAT64, INT64, LARGEST_WHOLE_FLOAT, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 
@@ -30,7 +30,7 @@ def _contract(core: Contract, x: Array, w: Array) -> Array:
     working = core.dtype
     if core.dtype.kind != "f":
         largest = max_magnitude(x.dtype, core.x_zero) * max_magnitude(w.dtype, core.w_zero)
-        working = FLOAT32 if core.depth * largest <= 2**24 else FLOAT64
+        working = FLOAT32 if core.depth * largest <= LARGEST_WHOLE_FLOAT else FLOAT64
     x, w = (
         np.subtract(values, zero, dtype=working) if zero else np.asarray(values, working)
         for values, zero in ((x, core.x_zero), (w, core.w_zero))

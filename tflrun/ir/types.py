@@ -21,6 +21,8 @@ COMPLEX64: DType = np.dtype(np.complex64)
 # Arrays of `bytes` objects: NumPy's own byte strings would drop trailing zeros.
 STRING: DType = np.dtype(object)
 
+LARGEST_WHOLE_FLOAT = 2**24  # up to which float32 has every integer
+
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)

@@ -10,7 +10,7 @@ from tflrun.ir.expr import Expr
 from tflrun.ir.functions import equal, where
 from tflrun.ir.graph import Node
 from tflrun.ir.sizes import NeedsConstant, integer, is_free
-from tflrun.ir.types import INT32, Array
+from tflrun.ir.types import INT32, LARGEST_WHOLE_FLOAT, Array
 from tflrun.ir.view import View
 from tflrun.limits import check_tensor
 from tflrun.ops.movement.parts import pad_and_dilate
@@ -103,7 +103,9 @@ def range_(build: Builder, node: Node, *operands: View) -> View:
 
 def _whole(number: Any) -> Any:
     """Return a bound or a step as an integer. Adding floats is exact only if they are whole."""
-    if isinstance(number, np.floating) and not (number.is_integer() and abs(number) <= 2**24):
+    if isinstance(number, np.floating) and not (
+        number.is_integer() and abs(number) <= LARGEST_WHOLE_FLOAT
+    ):
         raise NeedsConstant
     return integer(number)
 

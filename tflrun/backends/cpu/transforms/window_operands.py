@@ -13,7 +13,17 @@ from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
 from tflrun.classes import dataclass
 from tflrun.ir.index import coordinates
 from tflrun.ir.kernel import Kernel, Window, accumulator
-from tflrun.ir.types import BOOL, FLOAT16, FLOAT32, INT8, INT32, INT64, UINT8, DType
+from tflrun.ir.types import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    INT8,
+    INT32,
+    INT64,
+    LARGEST_WHOLE_FLOAT,
+    UINT8,
+    DType,
+)
 
 _MOST_DOTTED_TAPS = 7  # along each axis, since they are unrolled
 
@@ -73,7 +83,7 @@ def _summed_in_floats(kernel: Kernel, core: Window) -> Kernel | None:
     if not {core.x.dtype.kind, core.w.dtype.kind} <= {"i", "u"}:
         return None
     x, w = (reach(view[coordinates(view.shape)]) for view in (core.x, core.w))
-    room = 2**24 - max(x, abs(core.fill)) * w * core.depth
+    room = LARGEST_WHOLE_FLOAT - max(x, abs(core.fill)) * w * core.depth
     if room < 0:
         return None
     unbiased, biases = split_bias(kernel, accumulator(core.dtype), {"i1", "i2"})
