@@ -143,6 +143,7 @@ RING_LAYERS = {
 }
 CONTRACTIONS = "float stem deep int8 uint8 stem_uint8 far_zero scores scores_int8".split()
 _WITHOUT_WARPS = ("int16", "columns", "long", "variance", "shuffle")
+_ONLY_WITH_WARPS = ("wide_heads",)  # its portable code has a constant too wide for Oclgrind
 
 
 def backend_with(precision="float32", **traits):
@@ -173,7 +174,7 @@ def main(style, seeds):
     gpu["emulated"] = not open_device(None).traits.matrix_units
     for seed in range(seeds):
         for name in LAYERS:
-            if style != "matrix" or name not in _WITHOUT_WARPS:
+            if name not in (_WITHOUT_WARPS if style == "matrix" else _ONLY_WITH_WARPS):
                 check(backend_with(**gpu), [name], f"{name}{seed}")
         check(backend_with("float16", **gpu), ["stem", "scores", "depthwise", "encoder"], seed)
     phases = check(backend_with("float16", **gpu), ["excited"]).phases

@@ -12,13 +12,7 @@ from tflrun.ir.structure import segment_structure
 from tflrun.ir.types import Array
 
 _MOST_STUDIED_BYTES = 1 << 16
-_COMPILER = (
-    "backends/",
-    "ir/",
-    "compiler/pipeline.py",
-    "compiler/long_reductions.py",
-    "records.py",
-)
+_COMPILER = ("backends/", "ir/", "compiler/pipeline.py", "records.py")
 
 
 def may_study(buffer: Buffer) -> bool:

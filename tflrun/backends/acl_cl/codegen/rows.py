@@ -13,10 +13,10 @@ from tflrun.backends.acl_cl.codegen.expressions import (
 from tflrun.backends.acl_cl.codegen.functions import Function, Pointers, lane, lanes_for
 from tflrun.backends.acl_cl.codegen.routine import Routine, Tiling
 from tflrun.backends.acl_cl.traits import Traits
-from tflrun.compiler.long_reductions import steps_are_adjacent
 from tflrun.ir.expr import Expr, rewrite, substitute, variable
 from tflrun.ir.index import coordinate, positioned, unravel
 from tflrun.ir.kernel import Kernel
+from tflrun.ir.long_reductions import steps_are_adjacent
 from tflrun.ir.reduction import Reduction, identity, reductions
 from tflrun.ir.types import FLOAT16, FLOAT32, ceil_div
 

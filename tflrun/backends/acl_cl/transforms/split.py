@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from tflrun.backends.acl_cl.backend import OpenCL
 from tflrun.backends.acl_cl.traits import Traits
-from tflrun.compiler.long_reductions import (
+from tflrun.ir.kernel import Kernel, Segment
+from tflrun.ir.long_reductions import (
     in_memory,
     in_two_stages,
     steps_are_adjacent,
     with_reductions,
 )
-from tflrun.ir.kernel import Kernel, Segment
 from tflrun.ir.reduction import reductions
 from tflrun.ir.types import ceil_div
 

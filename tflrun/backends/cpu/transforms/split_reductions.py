@@ -11,14 +11,14 @@ import math
 from dataclasses import replace
 
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, kernel_pass
-from tflrun.compiler.long_reductions import (
+from tflrun.ir.kernel import Kernel
+from tflrun.ir.long_reductions import (
     in_memory,
     in_two_stages,
     stepping_address,
     steps_are_adjacent,
     with_reductions,
 )
-from tflrun.ir.kernel import Kernel
 from tflrun.ir.reduction import Reduction, reductions
 from tflrun.ir.types import Shape
 
