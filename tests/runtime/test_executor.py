@@ -172,10 +172,16 @@ def test_a_failing_backend_is_left_with_one_note(gpu, caplog, fails):
         tflrun.load(programs.running_total(), "acl_cl", strict=True).run(X)
 
 
-def test_a_model_still_runs_after_ctrl_c(backend):
-    model = tflrun.load(programs.endless_loop(), backend)
-    model.run(np.nan)  # the loop ends at once, but its condition is compiled
+def test_a_model_still_runs_after_ctrl_c(backend, request):
+    """The loop must outlast a late timer, so no limit and no cycle may end it."""
+    tflrun.set_limits(loop_turns=10**12, work_per_byte=10**15)
+    request.addfinalizer(lambda: tflrun.set_limits(loop_turns=None, work_per_byte=None))
+    net = Net()
+    bounds, x = [net.input((), "int32") for _ in range(2)], net.input(())
+    counted = programs.counted_loop(net, *bounds, [x], lambda body, i, v: [body.op("ADD", v, 1.0)])
+    model = tflrun.load(net.model(*counted), backend)
+    assert model.run(0, 2, 1.0)[0] == 3
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.05, _thread.interrupt_main).start()
-        model.run(1.0)
-    assert np.isnan(model.run(np.nan)[0])
+        model.run(0, 2**31 - 1, 1.0)
+    assert model.run(0, 5, 1.0)[0] == 6
