@@ -7,7 +7,6 @@ constants are fitted to published models on an H200 and a Xeon.
 from __future__ import annotations
 
 import math
-import re
 from typing import TYPE_CHECKING, NamedTuple
 
 from tflrun.errors import BackendError
@@ -15,7 +14,8 @@ from tflrun.errors import BackendError
 if TYPE_CHECKING:
     from tflrun.ir.graph import Module, Node
 
-_LAYER = re.compile(r"CONV|FULLY_CONNECTED|MATMUL|LSTM|RNN|SVDF|COMPOSITE|moe", re.IGNORECASE)
+# A layer has one of these in its name.
+_LAYERS = ("CONV", "FULLY_CONNECTED", "MATMUL", "LSTM", "RNN", "SVDF", "COMPOSITE", "MOE")
 _VIEWS = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "SLICE", "STRIDED_SLICE", "SPLIT", "UNPACK")
 # In microseconds. A core takes these for a million multiply-adds, or for as many results.
 _MULTIPLY_ADDS, _VNNI_BYTES, _AMX_BYTES, _RESULTS, _OTHER_RESULTS = 13, 5, 2, 230, 100
@@ -66,7 +66,7 @@ def _count(node: Node) -> Workload:
     products = 0
     if node.op == "BATCH_MATMUL" and node.inputs and (left := node.inputs[0]):
         products = size * math.prod(left.shape[-2:]) // max(math.prod(shape[-2:-1]), 1)
-    if not (shape and weights and _LAYER.search(node.op)):
+    if not (shape and weights and any(word in node.op.upper() for word in _LAYERS)):
         return Workload(products, 0, 0, 0, 1, other_results=size * (node.op not in _VIEWS))
     products = products or size * max(math.prod(weights.shape) // max(shape[-1], 1), 1)
     has_bytes, output = weights.dtype.itemsize == 1, node.output.dtype
