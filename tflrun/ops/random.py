@@ -69,7 +69,7 @@ class _Generator:
     ahead: dict[int, Array] = field(default_factory=dict)  # later draws, by their counters
 
     def draw(self, words: int, advance: int | None = None) -> Array:
-        """A small draw also makes the next ones like it, since the rounds take 0.2 ms at least."""
+        """A small draw also makes the next ones like it, since NumPy's calls cost the most."""
         advance = ceil_div(words, 4) if advance is None else advance
         drawn = self.ahead.get(self.counter)
         if drawn is None or drawn.size != words:

@@ -119,7 +119,7 @@ def _optimized_blocks(
 
 
 def _multiplies_floats(kernel: Kernel) -> bool:
-    """Intel's cores take about a hundred times as long to multiply a subnormal float."""
+    """Intel's cores are very slow to multiply a subnormal float."""
     return isinstance(kernel.core, Contract | Attention) and kernel.core.dtype.kind == "f"
 
 
