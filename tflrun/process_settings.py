@@ -54,9 +54,9 @@ def compiling() -> Iterator[None]:
 
 
 @contextmanager
-def single_run() -> Iterator[None]:
+def single_run(is_single: bool = True) -> Iterator[None]:
     """Enclose a model's only run. A backend may then make slower code that compiles sooner."""
-    token = _single_run.set(True)
+    token = _single_run.set(is_single)
     try:
         yield
     finally:

@@ -17,6 +17,7 @@ from tflrun.errors import BackendError, InputError, ModelError
 from tflrun.ir.types import Array
 from tflrun.limits import CYCLE_CHECK_INTERVAL, Budget
 from tflrun.log import warn
+from tflrun.process_settings import single_run
 from tflrun.runtime.bound_steps import BoundSteps
 from tflrun.runtime.free_guards import PARAMETERS
 from tflrun.runtime.plan import Call, Plan, Step
@@ -170,6 +171,7 @@ class Executor:
         values, _ = self._evaluate(plan, inputs)
         return [on_host(values[tensor]) for tensor in plan.outputs]
 
+    @single_run(False)  # its subgraphs run many times
     def loop(self, condition: int, body: int, inputs: Sequence[Value]) -> list[Array]:
         """Run a WHILE that no segment holds. Its values stay on their devices meanwhile."""
         from tflrun.ops.control_flow import truth

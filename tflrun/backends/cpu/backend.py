@@ -12,7 +12,9 @@ from tflrun.backends.cpu.runtime.program import CpuProgram, Scratch
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.weights import WeightBinder
 from tflrun.backends.weights import Block, WeightCache, cancel_prefault
+from tflrun.cache import StaleExecutable
 from tflrun.ir.types import FLOAT16
+from tflrun.process_settings import is_single_run
 
 if TYPE_CHECKING:
     from tflrun.ir.kernel import Kernel, Segment
@@ -53,6 +55,8 @@ class CpuBackend(Backend):
 
     def load(self, executable: bytes, weights: WeightCache) -> Program:
         decoded = records.decode(executable, RECORD_TYPES)
+        if decoded.is_provisional and not is_single_run():
+            raise StaleExecutable
         blocks = [weights.block(layout) for layout in decoded.blocks]
         return self._program(decoded, blocks, weights, store=True)
 

@@ -77,7 +77,7 @@ def _without_code(
         own = list(islice(remaining, len(block.kernels)))
         kept = [*(view.buffer for view in block.outputs), *block.inputs, *packed]
         widths = choose_widths(own, context)
-        if segment.sizes:  # a cascade's bands are worked out for exact shapes
+        if segment.sizes or target.compact:  # a cascade's bands need exact shapes, and take time
             arranged.append([alone(routine, threads, widths[routine]) for routine in own])
         else:
             grouped = arrange(own, kept, target, threads, widths)

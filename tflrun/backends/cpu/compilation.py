@@ -23,6 +23,7 @@ from tflrun.backends.cpu.executable import (
 )
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
 from tflrun.backends.cpu.host import import_jit
+from tflrun.backends.cpu.provisional import suits_compact_code
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.weights import WeightBinder
 from tflrun.backends.weights import Block, WeightCache
@@ -31,6 +32,7 @@ from tflrun.ir.buffer import Buffer
 from tflrun.ir.kernel import Segment
 from tflrun.ir.sizes import hint, is_free
 from tflrun.ir.types import Shape
+from tflrun.process_settings import is_single_run
 
 _LARGE_BYTES = 1 << 17  # a larger weight is read in place or deferred, if it is in the file
 _HEAVY_BYTES = 32 << 20  # of weights; with fewer, paging LLVM out saves little and slows a rebuild
@@ -41,6 +43,8 @@ class Compilation:
         self, segment: Segment, weights: WeightCache, target: Target, threads: int, variant: Variant
     ) -> None:
         self._segment, self._weights = segment, weights
+        if is_single_run() and suits_compact_code(segment, target, threads):
+            target = target._replace(compact=True)
         self._target, self._threads, self._variant = target, threads, variant
         self._digest, buffers = fingerprint(segment)
         self._cells = {buffer: FIRST_BUFFER + number for number, buffer in enumerate(buffers)}
@@ -76,6 +80,7 @@ class Compilation:
             self._group(binary, deferred),
             tuple((cell, self._offsets[cell], self._constants[cell].nbytes) for cell in sources),
             len(segment.donated),
+            self._target.compact,
         )
         return executable, binder.blocks
 

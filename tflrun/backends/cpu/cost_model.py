@@ -10,6 +10,7 @@ from tflrun.backends.cpu.target import AMX_ROWS, Target
 from tflrun.ir.types import FLOAT32, ceil_div, round_up
 
 MOST_PIXELS, _MOST_VECTORS = 16, 8
+_MOST_COMPACT_PIXELS = 6
 _L1_BYTES, _L1_WAYS, _L1_WAY_BYTES = 24 << 10, 8, 4096  # weights can count on 24 KB of L1
 _L2_BYTES_PER_CYCLE = 24
 # A shallow product of bytes spends most of its time requantizing. A tile with this few totals
@@ -167,6 +168,16 @@ def choose_sparse_tile(
     unragged = (1, math.factorial(_MOST_SPARSE_PIXELS))
     chosen = best(pixels, [best(unragged, range(1, widest + 1)).vectors])
     return chosen if chosen.cycles < math.prod(pixels) * needed * runs * steps / 2 else None
+
+
+def choose_compact_tile(
+    pixels: tuple[int, int], outputs: int, steps: int, dot: Dot, target: Target
+) -> Tile:
+    """Choose a few pixels by one vector, for which the epilogue is written only once."""
+    across = ceil_div(pixels[1], _MOST_COMPACT_PIXELS)
+    width, count = ceil_div(pixels[1], across), pixels[0] * across
+    count *= ceil_div(outputs, dot.lanes(target))
+    return Tile(1, width, 1, count * _tile_cycles(width, 1, False, steps, dot, target))
 
 
 def choose_amx_tile(pixels: tuple[int, int], outputs: int, runs: int, steps: int) -> Tile:

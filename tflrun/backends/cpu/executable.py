@@ -150,6 +150,7 @@ class Executable(NamedTuple):
     deferred: WeightGroup  # the other weights; loading packs them, unless the cache has them
     sources: tuple[tuple[int, int, int], ...]  # their constants: a cell, an offset and a size
     donated: int = 0  # how many of the first inputs and outputs are
+    is_provisional: bool = False  # whether it has compact code, which serves only single runs
 
 
 IN_FILE = -1

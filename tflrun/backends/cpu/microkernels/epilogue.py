@@ -16,6 +16,7 @@ from tflrun.ir.types import DType, round_up
 
 _DOWN, _ACROSS = "down", "across"  # a pixel's place within its tile
 _MOST_UNROLLED_WORK = 160  # operations; a tile with more is finished in a loop, from the stack
+_MOST_COMPACT_WORK = 18  # with more, that loop is the shorter code
 _SIDE_BY_SIDE = 4  # vectors
 
 _Place = tuple[tuple[Offset, Offset], Emitter]  # a pixel within the tile, and its vector's emitter
@@ -59,7 +60,8 @@ class Epilogue:
 
     def finish(self, code: Frame, vectors: Sequence[Bindings], totals: Sequence[Value]) -> None:
         """Emit a tile's epilogue: unrolled if it is short, else as a loop over spilled totals."""
-        if self.work * len(totals) <= _MOST_UNROLLED_WORK or len(self._pixels) == 1:
+        most = _MOST_COMPACT_WORK if code.target.compact else _MOST_UNROLLED_WORK
+        if self.work * len(totals) <= most or len(self._pixels) == 1:
             places = self._places(code, self._pixels, vectors)
             for start in range(0, len(totals), _SIDE_BY_SIDE):
                 batch = slice(start, start + _SIDE_BY_SIDE)
@@ -74,11 +76,10 @@ class Epilogue:
         spilled = code.stack(len(totals) * lanes * self._dtype.itemsize)
         for number, total in enumerate(totals):
             code.store(code.advanced(spilled, element, number * lanes), total)
-        columns = self._columns(len(vectors))
+        columns = Axis(0, self._width) if code.target.compact else self._columns(len(vectors))
         with code.loop(0, self._height) as down, code.loop(0, columns.tiles) as across:
-            self._store(
-                code, *self._reloaded(code, vectors, spilled, lanes, down.index, across.index)
-            )
+            at = down.index, across.index
+            self._store(code, *self._reloaded(code, vectors, spilled, lanes, columns, *at))
 
     def parts(self, vectors: int) -> int:
         """Return how many calls of `finish_part` cover a tile."""
@@ -89,11 +90,11 @@ class Epilogue:
     ) -> None:
         """Emit one part of the epilogue, for `sums` in memory that do not include the bias yet."""
         lanes = code.target.vector_bytes // self._dtype.itemsize
-        per_row = self._columns(len(vectors)).tiles
+        columns = self._columns(len(vectors))
         down, column = Offset(), part
         if self._height > 1:
-            down, column = (code.divided(part, per_row, op) for op in ("udiv", "urem"))
-        places, totals = self._reloaded(code, vectors, sums, lanes, down, column)
+            down, column = (code.divided(part, columns.tiles, op) for op in ("udiv", "urem"))
+        places, totals = self._reloaded(code, vectors, sums, lanes, columns, down, column)
         if self._biases:
             pairs = zip(totals, self.initial(code, vectors, lanes), strict=False)
             totals = [emit_operation(code, "add", self._dtype, pair) for pair in pairs]
@@ -105,12 +106,12 @@ class Epilogue:
         vectors: Sequence[Bindings],
         totals: Value,
         lanes: int,
+        columns: Axis,
         down: Offset,
         column: Offset,
     ) -> tuple[list[_Place], list[Value]]:
         """Load the spilled totals of the few neighbouring pixels that one iteration handles."""
-        columns, element = self._columns(len(vectors)), element_of(self._dtype)
-        first = columns.position(code, column)
+        element, first = element_of(self._dtype), columns.position(code, column)
         pixels = [(down, first.plus(across)) for across in range(columns.tile)]
         pixel = code.weighted_sum([(down, self._width), (first, 1)])
         at = code.weighted_sum([(pixel, len(vectors) * lanes)])

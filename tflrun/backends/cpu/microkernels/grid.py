@@ -55,9 +55,9 @@ class Grid:
     @property
     def streaming_tiles(self) -> int:
         """The tiles in a row of a column, or 0 if the layer is too small to need streams."""
-        kernel = self._kernel
+        kernel, target = self._kernel, self._target
         largest = max(hint(buffer.nbytes) for buffer in (self.core.x.buffer, *kernel.writes))
-        exceeds = largest > self._target.cache_bytes * 3 // 4
+        exceeds = largest > target.cache_bytes * 3 // 4 and not target.compact
         return self.line if exceeds and not kernel.has_free_sizes else 0
 
     def place(self, code: Frame, column: Offset, row: Offset, across: Offset) -> Place:

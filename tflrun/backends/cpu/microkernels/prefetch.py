@@ -35,6 +35,8 @@ class Prefetch(NamedTuple):
 
 def is_worth_prefetching(grid: Grid, target: Target) -> bool:
     """Whether a layer's tiles should prefetch its weights."""
+    if target.compact:
+        return False
     resident = hint(grid.core.w.buffer.nbytes) <= target.cache_bytes // 4
     tiles = hint(grid.tiles_to_a_panel)
     return tiles > 1 and not (resident and tiles > _MOST_PREFETCHING_TILES)

@@ -78,6 +78,8 @@ def write_window(kernel: Kernel, target: Target, label: str) -> Routine:
 @functools.lru_cache(maxsize=256)
 def _choose_tile(sliding: Sliding, by_columns: bool, target: Target) -> tuple[int, int]:
     """Choose the tile with the least work, among those that leave registers for the operands."""
+    if target.compact:
+        return 1, 1
     room, (rows, columns) = target.registers // 2, map(hint, sliding.output)
     depth = sliding.taps
 
@@ -138,8 +140,10 @@ class _Tile:
         for row, column in product(rows, columns):
             x = convert(self._code, x_at(row, column), core.x.dtype, core.dtype)
             for (down, tap_row), (across, tap_column) in product(row.uses, column.uses):
-                place = down * width + across
-                totals[place] = self._with(totals[place], x, weights(tap_row, tap_column))
+                place, w = down * width + across, weights(tap_row, tap_column)
+                if w and core.w:
+                    w = convert(self._code, w, core.w.dtype, core.dtype)
+                totals[place] = self._with(totals[place], x, w)
         return totals
 
     def _operands(self, emitter: Emitter) -> _Operands:

@@ -15,6 +15,7 @@ from tflrun.backends.cpu.cost_model import (
     TRIPLE,
     Tile,
     choose_amx_tile,
+    choose_compact_tile,
     choose_paired_tile,
     choose_sparse_tile,
     choose_tile,
@@ -52,6 +53,12 @@ def choose_packing(
     core: Contract, problem: Problem, dot: Dot, context: Context
 ) -> tuple[Tile, Packing]:
     w, target = core.w, context.target
+    if target.compact:  # its layout would be a poor one for other shapes, so it is not noted
+        steps = problem.runs * problem.steps
+        small = choose_compact_tile(problem.pixels, problem.outputs, steps, dot, target)
+        if isinstance(core, Paired):
+            small = small._replace(depth=TRIPLE, paired=True)
+        return small, Packing(dot.w, small.vectors, problem.steps)
     if isinstance(core, Paired):
         triples = problem.steps // TRIPLE - 1  # the last holds no channels
         paired = choose_paired_tile(_planned(problem.pixels[1]), problem.outputs, triples, target)

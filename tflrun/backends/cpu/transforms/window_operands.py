@@ -38,17 +38,18 @@ def convert_window_operands(kernel: Kernel, out: Rewriter) -> Kernel:
     core = kernel.core
     if not isinstance(core, Window):
         return kernel
-    if _takes_byte_dots(core, out.target):
+    compact = out.target.compact  # if so, the routine converts operands as it loads them
+    if not compact and _takes_byte_dots(core, out.target):
         return replace(kernel, core=ByteWindow(core.x, core.w, core.sliding, INT32, fill=core.fill))
     x, w = core.x, core.w
     dtype = {FLOAT16: FLOAT32, BOOL: UINT8}.get(core.dtype, core.dtype)
-    if in_floats := _summed_in_floats(kernel, core):
+    if not compact and (in_floats := _summed_in_floats(kernel, core)):
         kernel, dtype = in_floats, FLOAT32
     else:
         kernel = with_accumulator(kernel, accumulator(dtype).cast(core.dtype))
     if not has_dense_channels(x) or not _holds(x.dtype, core.fill):
         x = out.map("permute", x.shape, lambda at: core.x[at].cast(dtype))
-    if w is not None and (w.dtype != dtype or not has_dense_channels(w)):
+    if w is not None and not ((compact or w.dtype == dtype) and has_dense_channels(w)):
         given = w
         w = out.map("pack", w.shape, lambda at: given[at].cast(dtype))
     return replace(kernel, core=replace(core, x=x, w=w, dtype=dtype))

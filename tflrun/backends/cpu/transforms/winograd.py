@@ -29,6 +29,7 @@ from tflrun.backends.cpu.transforms.packing import direct_cycles
 from tflrun.backends.cpu.transforms.recode import Recode
 from tflrun.backends.cpu.transforms.retry_flags import retry_unless_finite
 from tflrun.backends.cpu.transforms.rewriter import Rewriter, is_plain_contraction, kernel_pass
+from tflrun.backends.cpu.transforms.winograd_by_axes import combine_by_axes, evaluate_by_axes
 from tflrun.backends.cpu.transforms.winograd_outliers import add_outlier_check, flag_large_input
 from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
 from tflrun.backends.cpu.transforms.winograd_tiles import Tiling
@@ -150,7 +151,13 @@ def _winograd(kernel: Kernel, tiling: Tiling, out: Rewriter) -> Kernel:
     matrices = Contract(x.expand(1, 2), w.expand(2, 3), Sliding((1, tiles)), core.dtype)
     name = "winograd " + "x".join(map(str, tiling.outputs))
     out.add(name, Kernel(shape, (store,), matrices, kernel.nodes))
+    if _goes_by_axes(tiling, out.target):
+        return combine_by_axes(kernel, products, tiling, out)
     return _combined(kernel, products, tiling)
+
+
+def _goes_by_axes(tiling: Tiling, target: Target) -> bool:
+    return target.compact and min(tiling.inputs) > 1
 
 
 def _evaluated_filter(
@@ -184,11 +191,13 @@ def _evaluated_filter(
 def _evaluate_input(
     core: Contract, tiling: Tiling, x: View, out: Rewriter, flags_large: bool
 ) -> None:
-    shape = (*tiling.grid, core.x.shape[3])
-    *cell, channel = coordinates(shape)
     source = core.x
     if source.dtype != x.dtype or core.x_zero:
         source = out.recoded(source, Recode(x.dtype, -core.x_zero))
+    if _goes_by_axes(tiling, out.target):
+        return evaluate_by_axes(source, tiling, x, out, flags_large)
+    shape = (*tiling.grid, core.x.shape[3])
+    *cell, channel = coordinates(shape)
     places = np.ndindex(tiling.inputs)
     pixels = [element_or(source, (*tiling.source(cell, place), channel), 0) for place in places]
     values = _along_both(Scheme.evaluate_input, tiling, pixels)
@@ -208,11 +217,9 @@ def _combined(kernel: Kernel, products: View, tiling: Tiling) -> Kernel:
     tile = ravel(cell, tiling.grid)
     values = [products[point, tile, output] for point in range(products.shape[0])]
     totals = _along_both(Scheme.combine, tiling, values)
-    doublings = sum(scheme.taps > 1 for scheme in tiling.schemes)
     stores = []
     for place, total in zip(np.ndindex(tiling.outputs), totals, strict=True):
-        result = total if total.dtype.kind == "f" else total >> doublings
-        stores += stores_at(kernel, (*tiling.result(cell, place), output), result)
+        stores += stores_at(kernel, (*tiling.result(cell, place), output), tiling.unscaled(total))
     if products.dtype.kind == "f":
         # Each product reaches some corner of the tile, so checking the corners is enough.
         width = tiling.outputs[1]

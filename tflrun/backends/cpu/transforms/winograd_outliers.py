@@ -30,10 +30,7 @@ _MOST_RATIO = 1024.0  # costs 10 of float32's 24 bits
 
 
 def flag_large_input(core: Contract, tiling: Tiling, pixels: Sequence[Expr]) -> Store:
-    """Set NEEDS_CHECKS if a tile's `pixels`, in row-major order, may hold an outlier.
-
-    A sum of squares takes one instruction for each value, and is at least the largest square.
-    """
+    """Set NEEDS_CHECKS if a tile's `pixels`, in row-major order, may hold an outlier."""
 
     def share(axis: int) -> range:
         """Return the pixels that a tile checks. Tiles overlap, so a part of each may suffice."""
@@ -44,11 +41,21 @@ def flag_large_input(core: Contract, tiling: Tiling, pixels: Sequence[Expr]) -> 
             return range(padding, padding + scheme.outputs)
         return range(scheme.points)
 
-    def squares(row: int) -> Expr:
-        first, *others = (pixels[row * tiling.inputs[1] + column] for column in share(1))
+    width = tiling.inputs[1]
+    return flag_large_values([[pixels[y * width + x] for x in share(1)] for y in share(0)])
+
+
+def flag_large_values(lines: Sequence[Sequence[Expr]]) -> Store:
+    """Set NEEDS_CHECKS if any of these values may be large enough to be an outlier.
+
+    A sum of squares takes one instruction for each value, and is at least the largest square.
+    """
+
+    def squares(line: Sequence[Expr]) -> Expr:
+        first, *others = line
         return fold(lambda total, x: fma(x, x, total), others, first * first)
 
-    return set_flag(NEEDS_CHECKS, fold(Expr.__add__, map(squares, share(0))) >= _MOST_RATIO**2)
+    return set_flag(NEEDS_CHECKS, fold(Expr.__add__, map(squares, lines)) >= _MOST_RATIO**2)
 
 
 def add_outlier_check(core: Contract, tiling: Tiling, out: Rewriter) -> None:

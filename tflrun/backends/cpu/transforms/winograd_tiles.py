@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tflrun.backends.cpu.transforms.winograd_schemes import Scheme
+from tflrun.ir.expr import Expr
 from tflrun.ir.index import Index
 from tflrun.ir.sliding import Pair, Sliding
 from tflrun.ir.types import Shape, ceil_div
@@ -39,7 +40,14 @@ class Tiling(NamedTuple):
     def outputs(self) -> Pair:
         return self.schemes[0].outputs, self.schemes[1].outputs
 
-    def result(self, tile: Sequence[Index], place: Sequence[int]) -> tuple[Index, Index, Index]:
+    def unscaled(self, total: Expr) -> Expr:
+        """Undo the doubling of integer weights along each axis that has several taps."""
+        doublings = sum(scheme.taps > 1 for scheme in self.schemes)
+        return total if total.dtype.kind == "f" else total >> doublings
+
+    def result(
+        self, tile: Sequence[Index], place: Sequence[Index | int]
+    ) -> tuple[Index, Index, Index]:
         """Return the batch, row and column of the result at a place in a tile of the grid."""
         y, x = (
             (tile[1 + 2 * axis] * self.outputs[axis] + place[axis]) * dilation + tile[2 + 2 * axis]
@@ -47,7 +55,9 @@ class Tiling(NamedTuple):
         )
         return tile[0], y, x
 
-    def source(self, tile: Sequence[Index], place: Sequence[int]) -> tuple[Index, Index, Index]:
+    def source(
+        self, tile: Sequence[Index], place: Sequence[Index | int]
+    ) -> tuple[Index, Index, Index]:
         """Do as `result`, for an input. It may lie in the padding."""
         batch, y, x = self.result(tile, place)
         return batch, y - self.sliding.padding[0], x - self.sliding.padding[1]
