@@ -66,17 +66,19 @@ class _Generator:
     key: int
     stream: int
     counter: int = 0
+    last_words: int = 0
     ahead: dict[int, Array] = field(default_factory=dict)  # later draws, by their counters
 
     def draw(self, words: int, advance: int | None = None) -> Array:
-        """A small draw also makes the next ones like it, since NumPy's calls cost the most."""
+        """A small draw that recurs also makes the next ones, since NumPy's calls cost the most."""
         advance = ceil_div(words, 4) if advance is None else advance
         drawn = self.ahead.get(self.counter)
         if drawn is None or drawn.size != words:
-            firsts = [self.counter + n * advance for n in range(_WORDS_AHEAD // (words + 4) + 1)]
+            later = _WORDS_AHEAD // (words + 4) if words == self.last_words else 0
+            firsts = [self.counter + n * advance for n in range(later + 1)]
             rows = _philox(self.key, self.stream, firsts, words)
             drawn, self.ahead = rows[0], dict(zip(firsts[1:], rows[1:], strict=True))
-        self.counter += advance
+        self.counter, self.last_words = self.counter + advance, words
         return drawn
 
 
