@@ -8,7 +8,8 @@
 ; A barrier's cost is the cache lines that pass between cores. So a worker watches only its own
 ; queue, which has all that it needs. Where each has a single task, only the caller steals.
 ;
-; pool.py replaces PAUSE by the processor's hint for a spin loop, and keeps MXCSR only for x86.
+; pool.py replaces PAUSE by the processor's hint for a spin loop and FLUSHING by its value, and keeps
+; MXCSR only for x86.
 
 %Worker = type {
   i64,              ; 0: its queue: the tasks left, as end << 32 | first
@@ -87,7 +88,7 @@ entry:
   store i32 0, ptr %word
   call void @llvm.x86.sse.stmxcsr(ptr %word)
   %before = load i32, ptr %word
-  %old = and i32 %before, u0x8040
+  %old = and i32 %before, FLUSHING
   %same = icmp eq i32 %old, %mode
   br i1 %same, label %exit, label %change
 change:

@@ -19,6 +19,7 @@ from tflrun.cache import DiskCache, cache_key
 from tflrun.errors import BackendError
 from tflrun.forking import postponing_forks
 
+FLUSHING = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero
 _LINE = 128  # bytes between words that different threads write
 _idle: dict[int, list[int]] = defaultdict(list)  # the addresses of free pools, by their size
 
@@ -94,7 +95,7 @@ def load_dispatcher() -> Dispatcher:
         pause = "call void @llvm.aarch64.isb(i32 15)"
     elif target.is_x86:
         pause = "call void @llvm.x86.sse2.pause()"
-    source = read_source("pool.ll").replace("  PAUSE", pause)
+    source = read_source("pool.ll").replace("  PAUSE", pause).replace("FLUSHING", str(FLUSHING))
     if not target.is_x86:
         source = source.replace("call void @llvm.x86.sse.", "; ")
     source += read_source("bound_call.ll").replace("[HEADER", f"[{object.__basicsize__}")

@@ -32,7 +32,7 @@ from tflrun.backends.cpu.executable import (
 from tflrun.backends.cpu.runtime.bound_call import BoundCallBuilder, can_guard
 from tflrun.backends.cpu.runtime.library import Library
 from tflrun.backends.cpu.runtime.loops import LoopMonitor
-from tflrun.backends.cpu.runtime.pool import bind_phases, load_dispatcher, run_phases
+from tflrun.backends.cpu.runtime.pool import FLUSHING, bind_phases, load_dispatcher, run_phases
 from tflrun.backends.values import DeviceArray, Value, is_broadcast_zero, on_host
 from tflrun.backends.weights import Block
 from tflrun.ir.types import Array
@@ -42,7 +42,6 @@ from tflrun.model_file import ModelFile
 _MOST_COPIED_BYTES = 1 << 13
 _MOST_RESIDENT_BYTES = 1 << 18  # a program holds two of each, so a larger one is a new array
 
-_FLUSHING = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero
 _DONATED = object()  # the side of an array that belongs to no program
 
 _RunCode = Callable[[int, int, int, int], int | None]  # as `run_phases`
@@ -59,7 +58,7 @@ class LoadedBinary:
         self.cells = (ctypes.c_void_p * (binary.first_routine + binary.routines))()
         self.cells[LITERALS] = self._literals.ctypes.data
         self.cells[FLAGS] = ctypes.addressof(self.flags)
-        self.cells[FLOAT_MODE] = _FLUSHING * binary.flushes_subnormals
+        self.cells[FLOAT_MODE] = FLUSHING * binary.flushes_subnormals
         self.cells[binary.first_routine :] = [
             self._library.address(routine_name(number)) for number in range(binary.routines)
         ]
