@@ -24,11 +24,12 @@ from tflrun.ir.evaluate import evaluate, position_grid
 from tflrun.ir.expr import TRUE, Expr, variable, walk
 from tflrun.ir.index import Index, coordinates
 from tflrun.ir.kernel import Kernel
-from tflrun.ir.types import INT64, ceil_div
+from tflrun.ir.types import INT16, INT32, INT64, ceil_div
 from tflrun.ir.view import View, replace_loads
 
 _STEPS = 4  # in a block
-_HEADER_WORDS = 4  # of the table
+_HEADER_WORDS = 5  # of the table
+_SHIFT = variable("shift", INT32)
 
 
 def is_plain_packing(kernel: Kernel) -> bool:
@@ -57,10 +58,21 @@ def write_packing(kernel: Kernel, target: Target, label: str) -> Routine:
     (store,), (load,), (_, lanes, group) = kernel.stores, kernel.loads, kernel.shape[-3:]
     weight = variable("weight", load.dtype)
     (converted,) = replace_loads([store.value], [load.payload], lambda _: weight)
+    converted, shift = _without_zero_point(converted)
     body, declarations = _code(weight, converted, lanes, group, target)
-    pointers = [(buffer, 0) for buffer in (_table(kernel).buffer, load.payload, store.buffer)]
+    table = _table(kernel, shift).buffer
+    pointers = [(buffer, 0) for buffer in (table, load.payload, store.buffer)]
     rows, cycles = math.prod(kernel.shape[:-3]), kernel.size / group / 2
     return Routine(kernel, label, body, declarations, pointers, rows, (), 1, cycles, 0, rows)
+
+
+def _without_zero_point(converted: Expr) -> tuple[Expr, int]:
+    """Replace what a widening to int16 adds with `_SHIFT`, since each layer has its own."""
+    if converted.op == "cast" and converted.dtype == INT16 and converted.args[0].op == "add":
+        x, shift = converted.args[0].args
+        if shift.is_constant and shift.dtype == INT32:
+            return (x + _SHIFT).cast(INT16), int(shift.payload)
+    return converted, 0
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,7 +90,8 @@ def _code(
     def entry(at: Offset | int) -> Value:
         return code.load(code.advanced(table, "i64", at), "i64")
 
-    blocks, last_step, lane_stride, step_stride = map(entry, range(_HEADER_WORDS))
+    blocks, last_step, lane_stride, step_stride, shift = map(entry, range(_HEADER_WORDS))
+    known = {_SHIFT: code.convert("trunc", shift, "i32")}
     with code.loop(code.operand(0), code.operand(1)) as row, code.loop(0, blocks) as block:
         at = code.weighted_sum([(row.index, 2)], _HEADER_WORDS)
         source = code.advanced(source, element, Offset(entry(at)))
@@ -94,18 +107,18 @@ def _code(
         for number in range(_STEPS):
             vector = code.shuffle(words, range(number, words.lanes, _STEPS))
             vector = code.convert("bitcast", vector, element, lanes * group)
-            vector = Emitter(code, vector.lanes, {}, {weight: vector}).value(converted)
+            vector = Emitter(code, vector.lanes, {}, known | {weight: vector}).value(converted)
             distance = code.binary("mul", code.materialize(step.plus(number)), step_stride)
             code.store(code.advanced(result, vector.element, Offset(distance)), vector)
     return code.body, list(code.declarations)
 
 
-def _table(kernel: Kernel) -> View:
-    """Return the sizes that the routine needs, then each row's source and result addresses."""
+def _table(kernel: Kernel, shift: int) -> View:
+    """Return the numbers that the routine needs, then each row's source and result addresses."""
     source, result = kernel.loads[0].address, kernel.stores[0].address
     steps, (step, lane, _) = kernel.shape[-3], coordinates(kernel.shape)[-3:]
     rows = (*kernel.shape[:-3], 1, 1, 1)
     starts = np.empty((*rows, 2), np.int64)
     starts[..., :1], starts[..., 1:] = evaluate([source, result], position_grid(rows))
     header = [ceil_div(steps, _STEPS), steps - _STEPS, source.stride(lane), result.stride(step)]
-    return View.of(np.concatenate([np.array(header, np.int64), starts.ravel()]))
+    return View.of(np.concatenate([np.array([*header, shift], np.int64), starts.ravel()]))
