@@ -9,8 +9,8 @@ from tflrun.backends.cpu.target import Target
 from tflrun.ir.blocks import loops
 from tflrun.ir.kernel import Segment
 
-# For each distinct layer and each thread. Compact code then loses at most about a fifth of the
-# time in a run that it has saved in compiling.
+# For each distinct layer and each thread. Compact code saves a few milliseconds of compiling for
+# each layer, once, and every later start should lose much less than that.
 _MOST_CYCLES = 8_000_000
 _BYTES_PER_CYCLE = 4  # without cascades, every tensor goes through memory
 
