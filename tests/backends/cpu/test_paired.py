@@ -1,11 +1,18 @@
 """Float products by Winograd's inner product, on any processor with AVX-512."""
 
+import re
+
 import numpy as np
 import pytest
 
 import tflrun
+from tests.backends.cpu import sketches
 from tests.models import Net
+from tests.segments import Sketch
+from tflrun.backends.cpu import cascades
+from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.host import host_target
+from tflrun.backends.cpu.microkernels import contract
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms import paired
 from tflrun.model import introspect
@@ -62,6 +69,26 @@ def test_results_are_accurate_and_the_same_on_any_threads(name):
     (y,) = one.run(x)
     assert worst_error(y - bias, x[:, ::stride, ::stride], weights) < 6e-6
     np.testing.assert_array_equal(*three.run(x), y)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("pixels", [64, 127, 128, 129])
+def test_a_narrow_last_tile_serves_a_cascade(pixels, threads, monkeypatch):
+    sketch, grids = Sketch(), []
+    sketch.node.dense_weights = True
+    x = sketch.input((1, 1, pixels, 600))
+    sketch.returning(sketches.layer(sketch, sketches.layer(sketch, x, 768), 600))
+
+    def remainder_grid(*args, original=contract._remainder_grid):
+        grids.append(original(*args))
+        return grids[-1]
+
+    monkeypatch.setattr(contract, "_remainder_grid", remainder_grid)
+    monkeypatch.setattr(cascades, "spill_cycles", lambda size, target: 1e9)
+    program = sketch.compiled(CpuBackend(host_target(), threads))
+    assert any(grids)
+    assert any(re.search(r"paired \S+ \+", phase.label) for phase in program.program.phases)
+    sketch.check(program)
 
 
 def spread(*shape):

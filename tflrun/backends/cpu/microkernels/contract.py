@@ -7,13 +7,14 @@ for each column of the grid, for each row:
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 
 from tflrun.backends.cpu.cost_model import TRIPLE
 from tflrun.backends.cpu.llvm.routine import Frame, Routine, element_of
 from tflrun.backends.cpu.llvm.writer import Offset, Value, literal
 from tflrun.backends.cpu.microkernels import dots, halves
-from tflrun.backends.cpu.microkernels.grid import Grid
+from tflrun.backends.cpu.microkernels.grid import Grid, Place
 from tflrun.backends.cpu.microkernels.prefetch import (
     Prefetch,
     fetch_all,
@@ -26,6 +27,7 @@ from tflrun.ir.kernel import Kernel
 from tflrun.ir.types import ceil_div
 
 _BLOCK_TRIPLES = 128
+_LEAST_REPEATED = 0.025  # of the pixels
 
 
 def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
@@ -36,18 +38,45 @@ def write_contract(kernel: Kernel, target: Target, label: str) -> Routine:
         code.each_row(grid.rows) as row,
         code.loop(0, grid.line) as across,
     ):
-        x, w, vectors = grid.place(code, column, row, across.index)
-        totals = grid.epilogue.initial(code, vectors, grid.lanes)
+        place = grid.place(code, column, row, across.index)
         prefetches = next_of_streams(code, math.prod(runs.counts) * runs.steps // tile.depth)
-        prefetches += filter(None, [next_panel(code, grid, w, row, across.index)])
-        summed = _sum_pairs if tile.paired else _sum_tile
-        if tile.halved:
-            totals = halves.shared(code, totals, tile.vectors)
-        totals = summed(code, grid.core, x, w, totals, prefetches)
-        if tile.halved:
-            totals = halves.separated(code, totals, tile.vectors, kernel.shape[-1])
-        grid.epilogue.finish(code, vectors, totals)
+        prefetches += filter(None, [next_panel(code, grid, place.w, row, across.index)])
+        if narrow := _remainder_grid(kernel, grid.core, target):
+            number, last = code.materialize(row), grid.rows - 1
+            with code.when(code.binary("icmp ne", number, last)):
+                _write_tile(code, grid, place, prefetches)
+            with code.when(code.binary("icmp eq", number, last)):
+                place = narrow.place(code, column, Offset(None, narrow.rows - 1), Offset())
+                _write_tile(code, narrow, place, prefetches)
+        else:
+            _write_tile(code, grid, place, prefetches)
     return grid.routine(code, label + " paired" * tile.paired + " halved" * tile.halved)
+
+
+def _remainder_grid(kernel: Kernel, core: Product, target: Target) -> Grid | None:
+    """Return a grid whose last tile has just the pixels that whole tiles leave, if that pays.
+
+    A paired tile has few widths to choose from, so its last one may repeat many pixels.
+    """
+    *leading, pixels, _ = kernel.shape
+    if not core.tile.paired or target.compact or kernel.has_free_sizes or math.prod(leading) > 1:
+        return None
+    repeated = -pixels % core.tile.width
+    if repeated < _LEAST_REPEATED * pixels:
+        return None
+    narrow = core.tile._replace(width=core.tile.width - repeated)
+    return Grid(replace(kernel, core=replace(core, tile=narrow)), target)
+
+
+def _write_tile(code: Frame, grid: Grid, place: Place, prefetches: list[Prefetch]) -> None:
+    tile, totals = grid.core.tile, grid.epilogue.initial(code, place.vectors, grid.lanes)
+    summed = _sum_pairs if tile.paired else _sum_tile
+    if tile.halved:
+        totals = halves.shared(code, totals, tile.vectors)
+    totals = summed(code, grid.core, place.x, place.w, totals, prefetches)
+    if tile.halved:
+        totals = halves.separated(code, totals, tile.vectors, grid.outputs)
+    grid.epilogue.finish(code, place.vectors, totals)
 
 
 def _sum_tile(

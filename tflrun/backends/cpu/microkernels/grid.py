@@ -33,7 +33,7 @@ class Grid:
         core = kernel.core
         assert isinstance(core, Product)
         self._kernel, self._target, self.core = kernel, target, core
-        self.lanes = core.dot.lanes(target)
+        self.lanes, self.outputs = core.dot.lanes(target), kernel.shape[-1]
         tiles = [core.tile.height, core.tile.width, fitted(self.lanes, kernel.shape[-1])]
         extents = zip(kernel.shape, [1] * (len(kernel.shape) - 3) + tiles, strict=True)
         axes = [Axis(number, *both) for number, both in enumerate(extents)]
