@@ -11,8 +11,8 @@ from tests.programs import counted_loop
 from tests.segments import Sketch
 from tflrun.backends.cpu import codegen
 from tflrun.backends.cpu.backend import CpuBackend
+from tflrun.backends.cpu.compact import suits_compact_code
 from tflrun.backends.cpu.host import host_target
-from tflrun.backends.cpu.provisional import suits_compact_code
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.transforms import paired
 from tflrun.cli import main

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from tflrun import records
 from tflrun.backends import pages
 from tflrun.backends.base import RunPasses
+from tflrun.backends.cpu.compact import suits_compact_code
 from tflrun.backends.cpu.executable import (
     FIRST_BUFFER,
     IN_FILE,
@@ -23,7 +24,6 @@ from tflrun.backends.cpu.executable import (
 )
 from tflrun.backends.cpu.fingerprint import compiler_digest, fingerprint
 from tflrun.backends.cpu.host import import_jit
-from tflrun.backends.cpu.provisional import suits_compact_code
 from tflrun.backends.cpu.target import Target
 from tflrun.backends.cpu.weights import WeightBinder
 from tflrun.backends.weights import Block, WeightCache

@@ -28,7 +28,7 @@ class Target(NamedTuple):
     cache_bytes: int = 1 << 20  # the size of a core's largest private cache
     l1_bytes: int = 32 << 10
     llvmlite: str = ""  # its version, so that a cache key made from a target covers that too
-    compact: bool = False  # whether to write short code, as `provisional.py` explains
+    compact: bool = False  # whether to write short code, as `compact.py` explains
 
     @staticmethod
     def of(triple: str, processor: str, features: Collection[str]) -> Target:
