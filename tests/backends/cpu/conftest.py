@@ -3,6 +3,7 @@
 import pytest
 
 from tests.backends.cpu import targets
+from tflrun.backends.cpu import codegen
 from tflrun.backends.cpu.backend import CpuBackend
 
 
@@ -30,3 +31,22 @@ def run(target):
         return labels
 
     return check
+
+
+@pytest.fixture
+def log_compilations(monkeypatch, tmp_path):
+    """Empties the cache, and returns a list that gets `describe(context, binary)` for each."""
+    monkeypatch.setenv("TFLRUN_CACHE_DIR", str(tmp_path / "cache"))
+
+    def start(describe):
+        log, generate = [], codegen.generate
+
+        def logged(segment, run_passes, context, *rest):
+            binary, source = generate(segment, run_passes, context, *rest)
+            log.append(describe(context, binary))
+            return binary, source
+
+        monkeypatch.setattr(codegen, "generate", logged)
+        return log
+
+    return start

@@ -9,7 +9,6 @@ from tests.backends.cpu.targets import FOREIGN, compile_for
 from tests.models import Net
 from tests.programs import counted_loop
 from tests.segments import Sketch
-from tflrun.backends.cpu import codegen
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.compact import suits_compact_code
 from tflrun.backends.cpu.host import host_target
@@ -25,17 +24,9 @@ SHAPE = (1, 12, 12, 16)
 
 
 @pytest.fixture
-def compiled(monkeypatch, tmp_path):
+def compiled(log_compilations):
     """Whether each segment that is compiled gets compact code. The cache is empty."""
-    monkeypatch.setenv("TFLRUN_CACHE_DIR", str(tmp_path / "cache"))
-    log, generate = [], codegen.generate
-
-    def logged(segment, run_passes, context, *rest):
-        log.append(context.target.compact)
-        return generate(segment, run_passes, context, *rest)
-
-    monkeypatch.setattr(codegen, "generate", logged)
-    return log
+    return log_compilations(lambda context, _: context.target.compact)
 
 
 def check_same_bits(sketch, target):
@@ -65,9 +56,10 @@ def half_window(sketch):
 
 
 def test_a_window_converts_its_weights_as_it_loads_them():
-    builds = (half_window, lambda s: layer(s, s.input((1, 9, 9, 8), "int16"), size=(3, 3)))
-    for build in builds[host_target().family == "plain" :]:
-        check_same_bits(sketched(build), host_target())
+    shorts = sketched(lambda s: layer(s, s.input((1, 9, 9, 8), "int16"), size=(3, 3)))
+    check_same_bits(shorts, host_target())
+    if host_target().family != "plain":  # which refuses float16
+        check_same_bits(sketched(half_window), host_target())
 
 
 WINOGRAD = {  # the input's shape, the filter's size, its padding and its dilation

@@ -9,7 +9,6 @@ import tflrun
 from tests.backends.cpu.sketches import layer
 from tests.models import Net, litert, tensor
 from tests.segments import Sketch
-from tflrun.backends.cpu import codegen as compiler
 from tflrun.backends.cpu.backend import CpuBackend
 from tflrun.backends.cpu.executable import Variant
 from tflrun.backends.cpu.host import host_target
@@ -21,18 +20,11 @@ SHAPE = (1, 24, 24, 32)
 
 
 @pytest.fixture
-def compiled(monkeypatch, tmp_path):
+def compiled(log_compilations):
     """Each variant that is compiled, and whether it has a Winograd layer. The cache is empty."""
-    monkeypatch.setenv("TFLRUN_CACHE_DIR", str(tmp_path / "cache"))
-    log, generate = [], compiler.generate
-
-    def logged(segment, run_passes, context, *rest):
-        binary, source = generate(segment, run_passes, context, *rest)
-        log.append((context.variant, any("winograd" in phase.label for phase in binary.phases)))
-        return binary, source
-
-    monkeypatch.setattr(compiler, "generate", logged)
-    return log
+    return log_compilations(
+        lambda context, binary: (context.variant, any("winograd" in p.label for p in binary.phases))
+    )
 
 
 def conv(net, x, weights=None, bias=0.0):
